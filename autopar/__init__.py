@@ -1,0 +1,1 @@
+"""Automatic parallelism for unmodified PyTorch models."""

@@ -1,0 +1,1 @@
+"""What the hardware does, and what a program costs on it."""

@@ -1,0 +1,1 @@
+"""The search for plans, and what it reports."""
