@@ -1,0 +1,271 @@
+"""Fit the presets' coefficients to published microbenchmarks, and score them on held-out points.
+
+    python benchmarks/fit_presets.py DATA/micro
+
+The folder holds gemm.csv, attention.csv and collectives.csv (docs/clusters.md names the sources).
+Each fit is made twice: on two thirds of the points, to score on the rest, and then on all.
+"""
+
+import argparse
+import csv
+import json
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from autopar.costmodel.device import Device, Roofline, attention_work, matmul_work
+from autopar.costmodel.links import Curve, Group, Network, NodeLink, formula_s
+from autopar.costmodel.records import to_plain
+from autopar.ir.files import write_atomically
+
+ROOT = Path(__file__).resolve().parent.parent
+Row = dict[str, Any]
+
+
+class Sheet(NamedTuple):
+    """What the maker's data sheet says, and the name under which the GPU was measured."""
+
+    measured_as: str
+    model: str
+    memory_gib: float
+    memory_tb_per_s: float
+    processors: int
+    half_tflops: float
+    fp32_tflops: float
+    nic_gbps: float
+    nics: int
+
+
+SHEETS = {
+    "a100-80g": Sheet("A100-SXM-80GB", "A100 SXM 80GB", 79.2, 2.039, 108, 312, 19.5, 200, 8),
+    "a100-40g": Sheet("A100-SXM-80GB", "A100 SXM 40GB", 39.4, 1.555, 108, 312, 19.5, 200, 8),
+    "h100": Sheet("H100-SXM-80GB", "H100 SXM 80GB", 79.2, 3.35, 132, 989, 67, 400, 8),
+    "h200": Sheet("H200-SXM-141GB", "H200 SXM 141GB", 139.8, 4.8, 132, 989, 67, 400, 8),
+    "b200": Sheet("B200-SXM", "B200 SXM 180GB", 178.4, 8.0, 148, 2250, 75, 400, 8),
+    "l40s": Sheet("L40S", "L40S 48GB", 44.4, 0.864, 142, 362, 91.6, 200, 2),
+}
+# The microbenchmarks say nothing of these.
+LAUNCH_S, OVERLAP, RESERVE_BYTES = 8e-6, 0.8, 3 << 29
+# Source: the preset of its nodes, each NIC's Gb/s, and NICs per node.
+FABRICS = {
+    "alcf:sophia": ("a100-40g", 200, 8),
+    "xxrjun:cluster01": ("h100", 400, 8),
+    "alcf:polaris": ("a100-40g", 200, 2),
+    "aws-efa-eks:p4d-efa": ("a100-40g", 100, 4),
+    "keitaw:aws-p5-efa": ("h100", 400, 8),
+    "lessizzmore:gcp-a3mega": ("h100", 200, 8),
+}
+DGX_LIKE = ("alcf:sophia", "xxrjun:cluster01")
+OP_NAMES = {"all_reduce": "allreduce", "all_gather": "allgather"}
+L40S_WARNING = (
+    "the L40S preset's links were measured on one PCIe server, where 8 ranks reach only about "
+    "1 GB/s. Run `autopar calibrate`, or import your own nccl-tests logs."
+)
+
+
+def read(path: Path) -> list[Row]:
+    with open(path, newline="") as file:
+        rows = list(csv.DictReader(file))
+    for row in rows:
+        row.update({key: int(value) for key, value in row.items() if value.isdecimal()})
+        row["seconds"] = float(row["time_us"]) * 1e-6
+        row["op"] = OP_NAMES.get(row.get("op"), row.get("op"))
+    return rows
+
+
+class Fitter:
+    """Robust least squares on log time. Keeps the errors at the points that it held out."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def fit(
+        self,
+        label: tuple[str, str],
+        rows: Sequence[Row],
+        model: Callable[[Sequence[float], Row], float],
+        ranges: Sequence[tuple[float, float, float]],
+    ) -> list[float]:
+        low, start, high = np.log(np.array(ranges)).T
+
+        def residuals(logs: np.ndarray, rows: Sequence[Row]) -> np.ndarray:
+            values = np.exp(logs).tolist()
+            return np.log([model(values, row) / row["seconds"] for row in rows])
+
+        def solve(rows: Sequence[Row]) -> np.ndarray:
+            return least_squares(
+                residuals, start, bounds=(low, high), args=(rows,),
+                loss="soft_l1", f_scale=0.05, ftol=1e-4,
+            ).x  # fmt: skip
+
+        shuffled = random.Random(0).sample(rows, len(rows))
+        held_out, kept = shuffled[: len(rows) // 3], shuffled[len(rows) // 3 :]
+        errors = np.abs(np.expm1(residuals(solve(kept), held_out)))
+        self.errors[label[0]][label[1]] += errors.tolist()
+        return [float(f"{value:.4g}") for value in np.exp(solve(rows))]
+
+    def report(self) -> dict[str, Any]:
+        def figures(errors: list[float]) -> dict[str, float]:
+            median, tail = np.percentile(errors, [50, 90]).round(4).tolist()
+            return {"points": len(errors), "median_error": median, "p90_error": tail}
+
+        both = self.errors["within_node"] | self.errors["between_nodes"]
+        return {
+            kind: {"all": figures([e for errors in parts.values() for e in errors])}
+            | {name: figures(errors) for name, errors in parts.items()}
+            for kind, parts in {**self.errors, "collectives": both}.items()
+        }
+
+
+def fit_device(fitter: Fitter, gpu: str, gemms: list[Row], attentions: list[Row]) -> Device:
+    sheet = SHEETS[gpu]
+    peak, memory_rate = sheet.half_tflops * 1e12, sheet.memory_tb_per_s * 1e12
+
+    def own(rows: list[Row]) -> list[Row]:  # The two harnesses disagree, so keep to one.
+        return [r for r in rows if r["gpu"] == sheet.measured_as and "sglang" in r["source"]]
+
+    def matmul_s(values: Sequence[float], row: Row) -> float:
+        line, shape = Roofline(*values), (row["m"], row["n"], row["k"], 1)
+        return line.seconds(*matmul_work(shape, "bf16", sheet.processors, line))
+
+    def attention_s(values: Sequence[float], row: Row) -> float:
+        line, length = Roofline(*values), row["seq_len"]
+        shape = (row["batch"], row["heads"], row["kv_heads"], length, length, row["head_dim"], 1)
+        return line.seconds(*attention_work(shape, "bf16", sheet.processors, line, False))
+
+    ranges = [
+        (0.1 * peak, 0.7 * peak, peak),
+        (0.2 * memory_rate, 0.8 * memory_rate, memory_rate),
+        (5e-7, 3e-6, 5e-5),
+        (1, 2, 6),
+        (1, 50, 2000),
+        (0.01, 0.5, 1),
+    ]
+    gemms, attentions = own(gemms), own(attentions)
+    kernels = [row["kernel"] for row in attentions]
+    usual = max(sorted(set(kernels)), key=kernels.count)
+    attentions = [row for row in attentions if row["kernel"] == usual]
+    matmul = Roofline(*fitter.fit(("matmul", gpu), gemms, matmul_s, ranges))
+    attention = Roofline(*fitter.fit(("attention", gpu), attentions, attention_s, ranges))
+    # A 16-row matmul streams its weight once; above 256 MB no cache helps it.
+    streams = [r for r in gemms if r["m"] == 16 and r["n"] * r["k"] > 128e6]
+    rate = float(np.median([2 * r["n"] * r["k"] / r["seconds"] for r in streams]))
+    dtypes = ("fp32", "bf16", "fp16")
+    device = Device(
+        type="cuda",
+        model=sheet.model,
+        memory_bytes=int(sheet.memory_gib * 2**30),
+        reserve_bytes=RESERVE_BYTES,
+        launch_s=LAUNCH_S,
+        memory_bytes_per_s=float(f"{rate:.4g}"),
+        peak_flops=dict.fromkeys(dtypes, peak),
+        matmul=dict.fromkeys(dtypes, matmul),
+        attention=dict.fromkeys(dtypes, attention),
+        processors=sheet.processors,
+        kernel_overhead_s=float(f"{min(row['seconds'] for row in gemms):.3g}"),
+    )
+    return device.with_peak_flops({"fp32": sheet.fp32_tflops * 1e12})
+
+
+def fit_node_link(fitter: Fitter, gpu: str, collectives: list[Row]) -> NodeLink:
+    series = defaultdict(list)
+    for row in collectives:
+        if row["gpu"] == SHEETS[gpu].measured_as and row["source"].startswith("aiconfigurator"):
+            series[row["op"], row["ranks"]].append(row)
+
+    def seconds(values: Sequence[float], row: Row) -> float:
+        link = NodeLink(1, curves=(Curve(row["op"], row["ranks"], *values),))
+        return formula_s(row["op"], row["bytes"], Group(row["ranks"]), link, Network(1))
+
+    ranges = [(1e-6, 1e-5, 1e-4), (1e8, 1e11, 1e12), (0.4, 0.9, 2)]
+    curves = tuple(
+        Curve(*key, *fitter.fit(("within_node", gpu), rows, seconds, ranges))
+        for key, rows in sorted(series.items())
+    )
+    rate = next(c.bytes_per_s for c in curves if (c.op, c.ranks) == ("allgather", 8))
+    return NodeLink(rate, reduces_in_switch=gpu in ("h100", "h200", "b200"), curves=curves)
+
+
+def network_of(values: Sequence[float], nic_gbps: float, nics: int) -> Network:
+    efficiency, *latencies = values
+    return Network(round(efficiency * nic_gbps * 1e9 / 8), nics, *latencies)
+
+
+def fit_network(
+    fitter: Fitter, sources: Sequence[str], links: dict[str, NodeLink], collectives: list[Row]
+) -> list[float]:
+    def seconds(values: Sequence[float], row: Row) -> float:
+        gpu, nic_gbps, nics = FABRICS[row["source"]]
+        group, network = Group(row["ranks"], row["nodes"]), network_of(values, nic_gbps, nics)
+        return formula_s(row["op"], row["bytes"], group, links[gpu], network)
+
+    rows = [row for row in collectives if row["source"] in sources and row["nodes"] > 1]
+    ranges = [
+        (0.3, 0.9, 1),
+        (1e-6, 5e-6, 2e-4),
+        (1e-6, 1e-5, 3e-4),
+        (3e-7, 2e-6, 5e-5),
+        (0.4, 1, 2),
+    ]
+    return fitter.fit(("between_nodes", " + ".join(sources)), rows, seconds, ranges)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of microbenchmark tables")
+    parser.add_argument("--presets", type=Path, default=ROOT / "costmodel" / "presets.json")
+    parser.add_argument("--out", type=Path, default=ROOT / "results" / "fit_presets.json")
+    args = parser.parse_args()
+    gemms, attentions, collectives = (
+        read(args.data / f"{name}.csv") for name in ("gemm", "attention", "collectives")
+    )
+    fitter = Fitter()
+    measured = [gpu for gpu in SHEETS if gpu != "a100-40g"]
+    devices = {gpu: fit_device(fitter, gpu, gemms, attentions) for gpu in measured}
+    links = {gpu: fit_node_link(fitter, gpu, collectives) for gpu in measured}
+    # The 40 GB A100 is the same chip on the same NVLink, with slower memory.
+    small, large = SHEETS["a100-40g"], devices["a100-80g"]
+    ratio = small.memory_tb_per_s / SHEETS["a100-80g"].memory_tb_per_s
+    devices["a100-40g"] = replace(
+        large.with_memory_rate(large.memory_bytes_per_s * ratio),
+        model=small.model,
+        memory_bytes=int(small.memory_gib * 2**30),
+    )
+    links["a100-40g"] = links["a100-80g"]
+    network = fit_network(fitter, DGX_LIKE, links, collectives)
+    for source in FABRICS:  # Other fabrics test the formulas; no preset uses their coefficients.
+        if source not in DGX_LIKE:
+            fit_network(fitter, [source], links, collectives)
+    gpus = {
+        gpu: {
+            "device": to_plain(devices[gpu]),
+            "node_link": to_plain(links[gpu]),
+            "network": to_plain(network_of(network, sheet.nic_gbps, sheet.nics)),
+            "nic_gbps": sheet.nic_gbps,
+            "overlap": OVERLAP,
+            "warnings": [L40S_WARNING] if gpu == "l40s" else [],
+        }
+        for gpu, sheet in SHEETS.items()
+    }
+    credit = "Fitted by benchmarks/fit_presets.py; docs/clusters.md credits the measurements."
+    document = {"format": 1, "credit": credit, "gpus": gpus}
+    write_atomically(args.presets, json.dumps(document, indent=1) + "\n")
+    report = fitter.report()
+    write_atomically(args.out, json.dumps({"format": 1, "held_out": report}, indent=1) + "\n")
+    for kind, parts in report.items():
+        for name, row in parts.items():
+            if kind != "collectives" or name == "all":
+                print(
+                    f"{kind:14} {name:32} {row['points']:5} held out: "
+                    f"median {row['median_error']:6.1%}, 90th percentile {row['p90_error']:6.1%}"
+                )
+
+
+if __name__ == "__main__":
+    main()

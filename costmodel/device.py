@@ -1,0 +1,173 @@
+"""One device: its limits, and the formulas that time its kernels.
+
+A kernel is named by a kind, a dtype and a shape; `SHAPES` lists what each shape holds.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+_ATTENTION = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "causal")
+SHAPES = {
+    "matmul": ("m", "n", "k", "batch"),
+    "attention": _ATTENTION,
+    "attention_backward": _ATTENTION,
+    "memory": ("bytes",),
+    "optimizer": ("elements",),
+    "optimizer_fused": ("elements",),
+}
+Shape = tuple[int, ...]
+
+# Output tiles that GPU libraries choose from, and the share of the top rate that each sustains.
+_TILES = ((256, 128, 1.0), (128, 128, 0.92), (128, 64, 0.75), (64, 64, 0.55), (64, 16, 0.25))
+_QUERY_TILE = 128
+# Backward does five matmuls for forward's two, and its atomic adds lose a further tenth.
+_BACKWARD_FLOPS = 2.5 / 0.9
+# fp32 values moved per element: fused AdamW reads four and writes three; the default makes
+# eight passes.
+_OPTIMIZER_BYTES = {"optimizer_fused": 7 * 4, "optimizer": 20 * 4}
+
+
+def blend(first: float, second: float, sharpness: float) -> float:
+    """The sum at sharpness 1, tending to the larger as sharpness grows."""
+    return float((first**sharpness + second**sharpness) ** (1 / sharpness))
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """A kernel family's time: a fixed cost, then arithmetic blended with memory traffic."""
+
+    flops: float
+    bytes_per_s: float
+    overhead_s: float = 0.0
+    sharpness: float = 2.0
+    # Each tile's prologue and epilogue, as extra length of the summed dimension.
+    ramp: float = 0.0
+    # How much of a part-filled last wave of tiles is lost; split-k kernels win some back.
+    wave_loss: float = 0.0
+
+    def seconds(self, flops: float, nbytes: float) -> float:
+        return self.overhead_s + blend(
+            flops / self.flops, nbytes / self.bytes_per_s, self.sharpness
+        )
+
+    def slower(self, factor: float) -> "Roofline":
+        return replace(
+            self,
+            flops=self.flops / factor,
+            bytes_per_s=self.bytes_per_s / factor,
+            overhead_s=self.overhead_s * factor,
+        )
+
+
+def _occupied(tiles: float, processors: int, wave_loss: float) -> float:
+    """How many tiles' time the processors spend, idle ones included."""
+    waves = math.ceil(tiles / processors) * processors
+    return float(tiles * (waves / tiles) ** wave_loss)
+
+
+def matmul_work(shape: Shape, dtype: str, processors: int, line: Roofline) -> tuple[float, float]:
+    """FLOPs, padding included, and bytes."""
+    m, n, k, batch = shape
+    nbytes = batch * (m * k + k * n + m * n) * DTYPE_BYTES[dtype]
+    if not processors:
+        return 2.0 * batch * m * n * (k + line.ramp), nbytes
+    long, short = max(m, n), min(m, n)
+    area = min(
+        _occupied(batch * -(-long // rows) * -(-short // columns), processors, line.wave_loss)
+        * (rows * columns / rate)
+        for rows, columns, rate in _TILES
+    )
+    return 2.0 * area * (k + line.ramp), nbytes
+
+
+def attention_work(
+    shape: Shape, dtype: str, processors: int, line: Roofline, backward: bool
+) -> tuple[float, float]:
+    batch, heads, kv_heads, q_len, kv_len, head_dim, causal = shape
+    keys = kv_len - min(q_len, kv_len) / 2 if causal else kv_len
+    rows: float = batch * heads * q_len
+    if processors:
+        tiles = batch * heads * -(-q_len // _QUERY_TILE)
+        rows = _occupied(tiles, processors, line.wave_loss) * _QUERY_TILE
+    # The softmax costs the same for any head size: about as much as 32 more columns.
+    flops = 4.0 * rows * (keys + line.ramp) * (head_dim + 32) * (128 / 160)
+    nbytes = 2 * batch * head_dim * (heads * q_len + kv_heads * kv_len) * DTYPE_BYTES[dtype]
+    return (flops * _BACKWARD_FLOPS, nbytes * 2.5) if backward else (flops, nbytes)
+
+
+@dataclass(frozen=True)
+class Device:
+    type: str
+    model: str
+    memory_bytes: int
+    reserve_bytes: int
+    launch_s: float
+    memory_bytes_per_s: float
+    peak_flops: dict[str, float]
+    matmul: dict[str, Roofline]
+    attention: dict[str, Roofline]
+    # Streaming multiprocessors; 0 where work is not cut into tiles, as on a CPU.
+    processors: int = 0
+    kernel_overhead_s: float = 0.0
+
+    def formula_s(self, kind: str, dtype: str, shape: Shape) -> float:
+        if kind == "matmul":
+            line = self.matmul[dtype]
+            return line.seconds(*matmul_work(shape, dtype, self.processors, line))
+        if kind.startswith("attention"):
+            line, backward = self.attention[dtype], kind == "attention_backward"
+            return line.seconds(*attention_work(shape, dtype, self.processors, line, backward))
+        nbytes = shape[0] * _OPTIMIZER_BYTES.get(kind, 1)
+        return self.kernel_overhead_s + nbytes / self.memory_bytes_per_s
+
+    def with_peak_flops(self, peaks: dict[str, float]) -> "Device":
+        """A device of other peak rates, that reaches the same share of them."""
+
+        def scaled(lines: dict[str, Roofline]) -> dict[str, Roofline]:
+            return lines | {
+                dtype: replace(lines[dtype], flops=lines[dtype].flops * peak / old[dtype])
+                for dtype, peak in peaks.items()
+            }
+
+        old = self.peak_flops
+        return replace(
+            self,
+            peak_flops=old | peaks,
+            matmul=scaled(self.matmul),
+            attention=scaled(self.attention),
+        )
+
+    def with_memory_rate(self, bytes_per_s: float) -> "Device":
+        def scaled(lines: dict[str, Roofline]) -> dict[str, Roofline]:
+            ratio = bytes_per_s / self.memory_bytes_per_s
+            return {d: replace(v, bytes_per_s=v.bytes_per_s * ratio) for d, v in lines.items()}
+
+        return replace(
+            self,
+            memory_bytes_per_s=bytes_per_s,
+            matmul=scaled(self.matmul),
+            attention=scaled(self.attention),
+        )
+
+
+def slowest_and_smallest(devices: Sequence[Device]) -> tuple[Device, tuple[str, ...]]:
+    """One device that stands for all of them, and a warning if they differ."""
+    slowest = min(devices, key=lambda device: device.matmul["bf16"].flops)
+    memory_bytes = min(device.memory_bytes for device in devices)
+    peaks = {d: min(device.peak_flops[d] for device in devices) for d in DTYPE_BYTES}
+    worst = slowest.with_peak_flops(peaks).with_memory_rate(
+        min(device.memory_bytes_per_s for device in devices)
+    )
+    if all(device == slowest for device in devices):
+        return slowest, ()
+    warning = mixed_warning([device.model for device in devices], memory_bytes)
+    return replace(worst, memory_bytes=memory_bytes), (warning,)
+
+
+def mixed_warning(models: Sequence[str], memory_bytes: int) -> str:
+    return (
+        f"the devices differ ({', '.join(sorted(set(models)))}): all are priced as the slowest, "
+        f"with the smallest memory ({memory_bytes / 2**30:.1f} GiB)."
+    )

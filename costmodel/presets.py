@@ -1,0 +1,78 @@
+"""Clusters of common GPUs, from the coefficients that benchmarks/fit_presets.py writes."""
+
+import json
+import math
+import re
+from dataclasses import replace
+from functools import cache
+from importlib import resources
+from typing import Any
+
+from autopar.costmodel.cluster import Cluster, uniform_hosts
+from autopar.costmodel.device import Device
+from autopar.costmodel.links import Network, NodeLink
+from autopar.costmodel.records import from_plain
+from autopar.ir.errors import AutoparError, did_you_mean
+
+GPUS = ("a100-40g", "a100-80g", "h100", "h200", "b200", "l40s")
+_ALIASES = {"a100": "a100-80g", "h100-80g": "h100", "h200-141g": "h200", "l40s-48g": "l40s"}
+SPEC = re.compile(r"(\d{1,9})\s*[x×]\s*([a-z][a-z0-9_ -]*)", re.IGNORECASE)
+
+
+@cache
+def _coefficients() -> dict[str, Any]:
+    text = resources.files("autopar.costmodel").joinpath("presets.json").read_text("utf-8")
+    gpus: dict[str, Any] = json.loads(text)["gpus"]
+    return gpus
+
+
+def gpu_name(gpu: str) -> str:
+    """The preset's own name for `gpu`, which may be spelt as in `A100_80GB`."""
+    name = re.sub(r"gb$", "g", re.sub(r"[_ ]", "-", gpu.strip().lower()))
+    name = _ALIASES.get(name, name)
+    if name not in GPUS:
+        raise AutoparError(
+            f"there is no preset for {gpu!r}.{did_you_mean(name, GPUS)} The presets are "
+            f"{', '.join(GPUS)}; for other hardware run `autopar calibrate` on it."
+        )
+    return name
+
+
+def gpu_for_model(model: str) -> str | None:
+    """The preset for a name that the driver prints, such as `NVIDIA A100-SXM4-40GB`."""
+    words = re.split(r"[^a-z0-9]+", model.lower())
+    if "a100" in words:
+        return "a100-40g" if "40gb" in words else "a100-80g"
+    return next((gpu for gpu in GPUS if gpu in words), None)
+
+
+def preset(
+    gpu: str,
+    devices: int,
+    devices_per_node: int = 8,
+    network_gbps_per_node: float | None = None,
+) -> Cluster:
+    """`devices` GPUs in DGX-like nodes. The network's rate is nominal, over all of a node's NICs."""
+    gpu = gpu_name(gpu)
+    entry = _coefficients()[gpu]
+    hosts = uniform_hosts(devices, devices_per_node)
+    network = from_plain(Network, entry["network"], "network")
+    nics = min(network.nics, devices_per_node) if network.nics < 8 else devices_per_node
+    network = replace(network, nics=nics)
+    if network_gbps_per_node is not None:
+        if not 0 < network_gbps_per_node < math.inf:
+            raise AutoparError(
+                f"the network's rate must be above 0 Gb/s, not {network_gbps_per_node}."
+            )
+        usual_nics = network_gbps_per_node / entry["nic_gbps"]
+        nics = min(math.ceil(usual_nics), devices_per_node)
+        network = replace(network.scaled(1, usual_nics / nics), nics=nics)
+    return Cluster(
+        name=f"{devices}x{gpu}",
+        device=from_plain(Device, entry["device"], "device"),
+        hosts=hosts,
+        node_link=from_plain(NodeLink, entry["node_link"], "node_link"),
+        network=network,
+        overlap=entry["overlap"],
+        warnings=tuple(entry["warnings"]),
+    )

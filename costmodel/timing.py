@@ -1,0 +1,80 @@
+"""Timing a call on a device: warm-up, repeats within a budget, and the spread of the samples."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+
+Call = Callable[[], object]
+_SAMPLE_S = 3e-4
+_MAX_SAMPLES = 15
+_MAX_CALLS = 20  # To a sample. More would outlast the GPU's head start, below.
+
+
+def summarise(samples: Sequence[float]) -> tuple[float, float]:
+    """The median, and the interquartile range over it."""
+    median = max(statistics.median(samples), 1e-9)
+    if len(samples) < 2:
+        return median, 0.0
+    low, _, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return median, (high - low) / median
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return any(sign in str(error) for sign in ("can't allocate memory", "ALLOC_FAILED"))
+
+
+@cache
+def _thread_clock_is_fine() -> bool:
+    readings = [time.thread_time() for _ in range(50)]
+    return sum(b > a for a, b in itertools.pairwise(readings)) > 40
+
+
+def host_clock() -> Callable[[], float]:
+    """For one thread, its own CPU time: that leaves out what other processes take."""
+    alone = torch.get_num_threads() == 1
+    return time.thread_time if alone and _thread_clock_is_fine() else time.perf_counter
+
+
+class Timer:
+    """The device time of a call that involves no other rank."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        if device.type == "cuda":
+            self._ballast = torch.ones(2048, 2048, device=device)
+
+    def __call__(self, call: Call, budget_s: float) -> tuple[float, float]:
+        first_s = self._sample(call, 1)  # Picks the kernel and fills the allocator.
+        samples = [self._sample(call, 1)]
+        calls = min(_MAX_CALLS, int(_SAMPLE_S / max(min(first_s, samples[0]), 1e-7)) + 1)
+        count = min(_MAX_SAMPLES, int(budget_s / max(calls * samples[0], 1e-7)))
+        samples += [self._sample(call, calls) for _ in range(max(count - 2, 1))]
+        return summarise(samples if len(samples) > 2 else [min(samples)] * 2)
+
+    def _sample(self, call: Call, calls: int) -> float:
+        if self.device.type != "cuda":
+            clock = host_clock()
+            began = clock()
+            for _ in range(calls):
+                call()
+            return (clock() - began) / calls
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # While the GPU works on this the host queues the calls, so launches are not timed.
+        torch.mm(self._ballast, self._ballast)
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e-3 / calls
