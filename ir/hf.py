@@ -176,9 +176,9 @@ def _load_config(spec: str) -> Any:
         if not local:
             return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         settings = json.loads(read_text(path / "config.json" if path.is_dir() else path))
-        model_type = settings.get("model_type") if isinstance(settings, dict) else None
+        model_type = str(settings.get("model_type", "")) if isinstance(settings, dict) else ""
         if model_type not in transformers.CONFIG_MAPPING:
-            hint = did_you_mean(str(model_type), transformers.CONFIG_MAPPING.keys())
+            hint = did_you_mean(model_type, transformers.CONFIG_MAPPING.keys())
             raise ValueError(f"transformers knows no model_type {model_type!r}.{hint}")
         return transformers.CONFIG_MAPPING[model_type].from_dict(settings)
     except AutoparError:

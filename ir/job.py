@@ -81,6 +81,7 @@ class Job:
     def from_file(cls, path: str | Path, batch: int | None = None, seq: int | None = None) -> "Job":
         """Read a model file, or `hf:MODEL_ID_OR_CONFIG_PATH`. The model is lazy."""
         source = str(path)
+        definitions: dict[str, Any]
         if source.startswith(hf.PREFIX):
             definitions = dict(zip(_REQUIRED, hf.from_config(source, batch, seq)))
             place = Path(source.removeprefix(hf.PREFIX))

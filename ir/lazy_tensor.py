@@ -19,6 +19,7 @@ _OVERWRITES = {aten.normal_, aten.uniform_, aten.zero_, aten.fill_, aten.copy_}
 _UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
 _UNINITIALISED |= {aten.new_empty, aten.new_empty_strided}
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_CPU = torch.device("cpu")
 BASE_DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
@@ -33,7 +34,7 @@ class LazyTensor(torch.Tensor):
     def __new__(cls, view: View, recording: Recording) -> "LazyTensor":
         meta = view.meta
         tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device="cpu"
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=_CPU
         )
         tensor._view, tensor._recording = view, recording
         recording.views.add(view)
@@ -80,7 +81,7 @@ class LazyTensor(torch.Tensor):
             "process, or call autopar.ir.lazy.materialize_model on it first."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyTensor(size={tuple(self.shape)}, dtype={self.dtype})"
 
     # These read memory without going through the dispatcher, or may be called with it off.
@@ -148,7 +149,7 @@ def record(op: Any, arguments: Arguments, recording: Recording) -> Any:
     meta_args, meta_kwargs = tree_unflatten([metas.get(id(x), x) for x in leaves], structure)
     device = kwargs.get("device")
     if device is not None:
-        meta_kwargs["device"], kwargs["device"] = torch.device("meta"), torch.device("cpu")
+        meta_kwargs["device"], kwargs["device"] = torch.device("meta"), _CPU
     if kwargs.get("pin_memory"):
         meta_kwargs["pin_memory"] = kwargs["pin_memory"] = False
     try:

@@ -32,7 +32,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 def read_settings(path: str | Path) -> dict[str, Any]:
     """The mapping in a JSON, YAML or TOML file, whatever the file is called."""
-    text = read_text(path).translate(_PLAIN)
+    text = re.sub(r"(?m)^```\w* *$", "", read_text(path).translate(_PLAIN))  # Markdown fences.
     if not text.strip():
         raise PlanError(f'{path} is empty. Write settings in it, such as {{"sharding.stage": 1}}.')
     if re.match(r"(\s|//[^\n]*\n|/\*.*?\*/)*+\{", text, re.DOTALL):
@@ -55,8 +55,9 @@ def read_settings(path: str | Path) -> dict[str, Any]:
 def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
-        if mapping.setdefault(key, value) != value:
+        if key in mapping and mapping[key] != value:
             raise ValueError(f"{key!r} is given twice, with different values. Keep one.")
+        mapping[key] = value
     return mapping
 
 
@@ -92,7 +93,7 @@ def _yaml(text: str) -> Any:
             return super().construct_mapping(node, deep)
 
     # YAML would read 010 as octal and 1:30 in base 60, so each field reads its own text.
-    Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_yaml_str)
+    Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: node.value)
     try:
         documents = [d for d in yaml.load_all(text.expandtabs(), Loader) if d is not None]
     except yaml.YAMLError as error:

@@ -95,7 +95,7 @@ def test_misspelt_attributes_are_refused():
         "{'sharding.stage': 2, 'amp.master_grad': False}",
         "---\n# mine\nsharding:\n\tstage: 2\namp:\n  master_grad: no\nrecompute:\n",
         "# mine\n[sharding]\nstage = 2\n[amp]\nmaster_grad = false\n",
-        "sharding.stage=2\namp.master_grad=false",
+        "```toml\nsharding.stage=2\namp.master_grad=false\n```\n",
     ],
 )
 def test_files_as_people_save_them(text, encoding, tmp_path):
