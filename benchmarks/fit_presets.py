@@ -206,11 +206,12 @@ def fit_network(
         return formula_s(row["op"], row["bytes"], group, links[gpu], network)
 
     rows = [row for row in collectives if row["source"] in sources and row["nodes"] > 1]
+    # The data has few small messages on many nodes, so hops are kept above what hardware allows.
     ranges = [
         (0.3, 0.9, 1),
-        (1e-6, 5e-6, 2e-4),
+        (2e-6, 5e-6, 2e-4),
         (1e-6, 1e-5, 3e-4),
-        (3e-7, 2e-6, 5e-5),
+        (5e-7, 2e-6, 5e-5),
         (0.4, 1, 2),
     ]
     return fitter.fit(("between_nodes", " + ".join(sources)), rows, seconds, ranges)

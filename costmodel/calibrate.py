@@ -144,7 +144,7 @@ def build_profile(found: Survey) -> Cluster:
         device=device,
         hosts=hosts,
         node_link=NodeLink(rate, latency_s, 5 * latency_s),
-        network=Network(rate / 10, _nics(found.collectives), *[5 * latency_s] * 2, latency_s),
+        network=Network(rate / 10, _nics(found.collectives), latency_s, 5 * latency_s, latency_s),
         overlap=round(found.overlap, 3),
         basis="measured",
         kernels=tuple(_rounded(point) for point in kernels),
@@ -165,18 +165,14 @@ def _pooled(reports: Sequence[Report]) -> list[KernelPoint]:
         for point in report.kernels:
             found[point.kind, point.dtype, point.shape][report.seat.model].append(point)
     models = {report.seat.model for report in reports if report.kernels}
+
+    def typical(same: list[KernelPoint]) -> KernelPoint:
+        seconds = statistics.median(point.seconds for point in same)
+        return replace(same[0], seconds=seconds, spread=statistics.mean(p.spread for p in same))
+
     return [
-        KernelPoint(
-            *key,
-            *max(
-                (
-                    statistics.median(p.seconds for p in same),
-                    statistics.mean(p.spread for p in same),
-                )
-                for same in by_model.values()
-            ),
-        )
-        for key, by_model in found.items()
+        max(map(typical, by_model.values()), key=lambda point: point.seconds)
+        for by_model in found.values()
         if len(by_model) == len(models)  # Else the slowest may be the one that left it out.
     ]
 

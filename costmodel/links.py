@@ -11,6 +11,9 @@ OPS = ("allreduce", "reduce", "broadcast", "allgather", "reduce_scatter", "allto
 # A tree keeps fewer links busy than a ring, and a lone send fewer of NCCL's channels.
 _TREE_EFFICIENCY = 0.85
 _SEND_EFFICIENCY = 0.9
+# NCCL takes the quicker of a low-latency protocol and a full-rate one: the factor on each hop's
+# latency, and the share of the bandwidth.
+_PROTOCOLS = ((1.0, 0.4), (3.0, 1.0))
 # Which fitted curve stands in for an op that has none.
 _LIKE = {"broadcast": "reduce_scatter", "reduce": "reduce_scatter", "sendrecv": "alltoall"}
 
@@ -148,7 +151,10 @@ def formula_s(op: str, nbytes: float, group: Group, link: NodeLink, network: Net
 
     def total_s(local_hops: float, network_hops: float, transfer_s: float) -> float:
         hops_s = local_hops * network.local_hop_s + network_hops * network.latency_s
-        return blend(network.overhead_s + hops_s, transfer_s, network.sharpness)
+        return min(
+            blend(network.overhead_s + hops_s * delay, transfer_s / share, network.sharpness)
+            for delay, share in _PROTOCOLS
+        )
 
     def local_rate(op: str) -> float:
         if ranks == nodes:

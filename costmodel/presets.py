@@ -52,7 +52,7 @@ def preset(
     devices_per_node: int = 8,
     network_gbps_per_node: float | None = None,
 ) -> Cluster:
-    """`devices` GPUs in DGX-like nodes. The network's rate is nominal, over all of a node's NICs."""
+    """`devices` GPUs in DGX-like nodes. The network's rate is the sum over a node's NICs."""
     gpu = gpu_name(gpu)
     entry = _coefficients()[gpu]
     hosts = uniform_hosts(devices, devices_per_node)

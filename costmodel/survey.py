@@ -177,7 +177,7 @@ def _time_op(
     for size in sizes:
         nbytes = comm.whole_bytes(op, size, member.size)
         if len(points) >= 2:
-            # Only the part of a time above the latency grows. These times are the same on all ranks.
+            # Only the part above the latency grows. These times are the same on all ranks.
             growing_s = points[-1].seconds - min(point.seconds for point in points)
             allowed_s = budget_s / (4 if size > 1 << 22 else 1)
             if growing_s * nbytes / points[-1].bytes > allowed_s:
