@@ -145,5 +145,5 @@ def measure_overlap(member: Member, nbytes: int, repeats: int) -> float:
     timed(2, True)
     matmuls = min(int(1.5 * timed(0, True) / (timed(16, False) / 16)) + 1, 5000)
     rounds = [(timed(0, True), timed(matmuls, False), timed(matmuls, True)) for _ in range(repeats)]
-    reduce_s, compute_s, both_s = (summarise(column)[0] for column in zip(*rounds))
+    reduce_s, compute_s, both_s = map(min, zip(*rounds))  # The least disturbed of each.
     return min(max((reduce_s + compute_s - both_s) / min(reduce_s, compute_s), 0.0), 1.0)

@@ -60,7 +60,7 @@ def _decode(document: Any) -> Cluster:
             'this is not a cluster profile: it has no "format": 1. For other tools\' files, '
             "use `autopar cluster import`."
         )
-    if document["format"] != FORMAT:
+    if document["format"] not in (FORMAT, str(FORMAT)):
         raise AutoparError(
             f"its format is {document['format']!r}, and this autopar reads format {FORMAT}. "
             "Upgrade autopar, or calibrate again."

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -162,6 +162,10 @@ def _time_kernels(
         show(name, 0.6 * done_s / total_s)
         report.kernels += bench_kernels.measure(cases(), timer, budget_s * effort, report.skipped)
         done_s += budget_s
+    report.kernels = [
+        point if len(point.shape) == 1 else replace(point, seconds=point.seconds / drift)
+        for point, drift in zip(report.kernels, timer.drift())  # Memory keeps its own pace.
+    ]
     report.launch_s = bench_kernels.launch_s(device)
     report.contention = (time.perf_counter() - wall_began) / (clock() - own_began)
 
@@ -189,7 +193,8 @@ def _time_op(
         points.append(
             CollectivePoint(op, member.size, nbytes, seconds, layout.nodes, layout.sharing, spread)
         )
-    return points
+    # A size that came out slower than a larger one was disturbed: noise only ever adds time.
+    return [replace(p, seconds=min(q.seconds for q in points[i:])) for i, p in enumerate(points)]
 
 
 def _time_overlap(points: Sequence[CollectivePoint], device: torch.device, effort: float) -> float:

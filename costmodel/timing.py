@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 import torch
@@ -51,10 +51,35 @@ class Timer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        if device.type == "cuda":
-            self._ballast = torch.ones(2048, 2048, device=device)
+        size = 2048 if device.type == "cuda" else 192
+        self._ballast = torch.ones(size, size, device=device)
+        # For each call timed on a CPU, how long one fixed matmul took just then.
+        self._paces_s: list[float] = []
 
     def __call__(self, call: Call, budget_s: float) -> tuple[float, float]:
+        if self.device.type == "cuda":
+            return self._repeated(call, budget_s)
+        before_s, result = self._pace_s(), self._repeated(call, budget_s)
+        self._paces_s.append((before_s + self._pace_s()) / 2)
+        return result
+
+    def drift(self) -> Iterator[float]:
+        """How much slower than on average the CPU was during each call so far.
+
+        A shared host's speed wanders by half within seconds, which would pass for a shape's own.
+        """
+        if not self._paces_s:
+            return itertools.repeat(1.0)
+        mean_s = statistics.mean(self._paces_s)
+        return (pace_s / mean_s for pace_s in self._paces_s)
+
+    def _pace_s(self) -> float:
+        return summarise([self._sample(self._multiply, 1) for _ in range(5)])[0]
+
+    def _multiply(self) -> None:
+        torch.mm(self._ballast, self._ballast)
+
+    def _repeated(self, call: Call, budget_s: float) -> tuple[float, float]:
         first_s = self._sample(call, 1)  # Picks the kernel and fills the allocator.
         samples = [self._sample(call, 1)]
         calls = min(_MAX_CALLS, int(_SAMPLE_S / max(min(first_s, samples[0]), 1e-7)) + 1)
@@ -71,7 +96,7 @@ class Timer:
             return (clock() - began) / calls
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # While the GPU works on this the host queues the calls, so launches are not timed.
-        torch.mm(self._ballast, self._ballast)
+        self._multiply()
         start.record()
         for _ in range(calls):
             call()

@@ -16,7 +16,7 @@ from autopar.costmodel.presets import SPEC, gpu_for_model, gpu_name, preset
 from autopar.ir.errors import AutoparError
 from autopar.ir.files import read_text
 
-_ESCAPE = re.compile(r"(?:\x1b|\^\[)?\[[04]m|\x1b\[[\d;]*[A-Za-z]")
+_ESCAPE = re.compile(r"(?:\x1b|\^\[)\[[04]m|\[4m(?=GPU0)|\x1b\[[\d;]*[A-Za-z]")
 _NVLINKS = {"a100-40g": 12, "a100-80g": 12, "h100": 18, "h200": 18, "b200": 18}
 _FALLBACK = "a100-80g"
 

@@ -123,7 +123,7 @@ def _load(text: str, path: str) -> _Object:
         document: _Object = decoder.raw_decode(text, start)[0]
     except json.JSONDecodeError as error:
         raise AutoparError(
-            f"{path}:{error.lineno}: not valid JSON ({error.msg}). Is the file cut?"
+            f"{path}:{error.lineno}: not valid JSON ({error.msg}). Correct it, or save it whole."
         ) from None
     except (RecursionError, ValueError):
         raise AutoparError(f"{path}:1: this is not Paddle's cluster JSON.") from None
