@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from autopar.ir.errors import PlanError, did_you_mean
 
 AXES = ("dp", "tp", "pp", "sep", "ep")
-# The axes that split ops, outermost first where two of them split the same factor.
-SPLIT_AXES = ("dp", "ep", "sep", "tp")
 # Outermost first, so that neighbouring ranks differ along the axis with the most traffic.
 DEFAULT_ORDER = ("pp", "dp", "ep", "sep", "tp")
 
@@ -42,6 +40,7 @@ class ProcessMesh:
     sep: int = 1
     ep: int = 1
     order: tuple[str, ...] = DEFAULT_ORDER
+    ranks: tuple[int, ...] = ()  # The rank at each position, where they are not simply in order.
 
     def __getitem__(self, axis: str) -> int:
         size: int = getattr(self, axis)
@@ -58,10 +57,6 @@ class ProcessMesh:
     def degrees(self) -> dict[str, int]:
         return {axis: self[axis] for axis in AXES}
 
-    @property
-    def split_axes(self) -> tuple[str, ...]:
-        return tuple(axis for axis in SPLIT_AXES if self[axis] > 1)
-
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self[axis] for axis in axes)
 
@@ -69,21 +64,26 @@ class ProcessMesh:
         return self.size(self.order[self.order.index(axis) + 1 :])
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        return {axis: rank // self.stride(axis) % self[axis] for axis in AXES}
+        position = self.ranks.index(rank) if self.ranks else rank
+        return {axis: position // self.stride(axis) % self[axis] for axis in AXES}
 
     def rank_at(self, coordinates: Mapping[str, int]) -> int:
+        position = self._position(coordinates)
+        return self.ranks[position] if self.ranks else position
+
+    def _position(self, coordinates: Mapping[str, int]) -> int:
         return sum(index * self.stride(axis) for axis, index in coordinates.items())
 
     def group(self, axes: Iterable[str], rank: int = 0) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axes`; the last axis runs fastest."""
         axes = tuple(axes)
-        ranks = [self.rank_at(self.coordinates(rank) | dict.fromkeys(axes, 0))]
+        ranks = [self._position(self.coordinates(rank) | dict.fromkeys(axes, 0))]
         for axis in axes:
             stride = self.stride(axis)
             ranks = [first + index * stride for first in ranks for index in range(self[axis])]
-        return tuple(ranks)
+        return tuple([self.ranks[position] for position in ranks] if self.ranks else ranks)
 
     def groups(self, axes: Iterable[str]) -> list[tuple[int, ...]]:
         axes = tuple(axes)
         others = [axis for axis in self.order if axis not in axes]
-        return [self.group(axes, first) for first in self.group(others)]
+        return [self.group(axes, first) for first in self.group(others, self.rank_at({}))]

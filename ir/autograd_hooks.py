@@ -1,0 +1,88 @@
+"""What a model can do to its own backward pass: custom Functions are kept, hooks are refused."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils.checkpoint import CheckpointFunction
+
+from autopar.ir.errors import CaptureError
+from autopar.ir.graph import leaves
+from autopar.ir.tracer import Tracer
+
+
+@dataclass(frozen=True)
+class CustomFunction:
+    """A user's autograd.Function as one op, under the autocast that it was called in."""
+
+    described_by: Any
+    device_type: str
+    autocast: torch.dtype | None
+    random: bool
+
+    @property
+    def __name__(self) -> str:
+        return str(self.described_by.__name__)
+
+    def __call__(self, *args: Any) -> Any:
+        args = tuple(a.contiguous() if isinstance(a, Tensor) else a for a in args)
+        with torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None):
+            return self.described_by.apply(*args)
+
+
+def _refuse(what: str, way_out: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise CaptureError(f"{what} would see only one rank's part of a gradient. {way_out}")
+
+    return refuse
+
+
+def check_no_hooks(model: nn.Module) -> None:
+    way_out = "Remove it, or read gradients with engine.full_gradients()."
+    for name, module in model.named_modules():
+        if module._backward_hooks or module._backward_pre_hooks:
+            _refuse(f"the backward hook on {name or 'the model'}", way_out)()
+    for name, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            _refuse(f"the gradient hook on {name}", way_out)()
+
+
+@contextlib.contextmanager
+def watching_autograd(tracer: Tracer) -> Iterator[None]:
+    def run(function: Any, args: tuple[Any, ...]) -> Any:
+        return super(_SingleLevelFunction, function).apply(*args)
+
+    def apply(function: Any, *args: Any) -> Any:
+        if tracer.touched is not None:
+            return run(function, args)
+        if function is CheckpointFunction:  # Recompute is the plan's business.
+            return args[0](*args[2:])
+        with tracer.inside_node() as touched, torch.no_grad():
+            run(function, args)
+        given = {id(leaf) for leaf in leaves(args)}
+        for tensor, written, _ in touched:
+            lasting = hasattr(tensor, "tracked") or id(tensor) in tracer.stand_ins
+            if lasting and (written or id(tensor) not in given):
+                raise CaptureError(
+                    f"{function.__name__} changes a tensor in place, or uses one that is not "
+                    "among its arguments. Pass each tensor in, and return new ones."
+                )
+        device = tracer.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        random = any(drew for *_, drew in touched)
+        return tracer.record_primitive(CustomFunction(function, device, autocast, random), args)
+
+    as_function = "Write it as a torch.autograd.Function, which keeps its backward."
+    first_order = "Gradients inside the loss (a gradient penalty) are not supported."
+    with (
+        mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
+        mock.patch.object(Tensor, "register_hook", _refuse("a tensor hook", as_function)),
+        mock.patch.object(torch.autograd, "grad", _refuse("torch.autograd.grad", first_order)),
+        mock.patch.object(torch.autograd, "backward", _refuse("backward()", first_order)),
+    ):
+        yield

@@ -1,0 +1,194 @@
+"""The captured model: values, the nodes that compute them, and blocks of nodes."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._pytree import TreeSpec
+
+from autopar.ir.sizes import Shape
+
+if TYPE_CHECKING:
+    from autopar.ir.rules.base import NodeRule
+    from autopar.ir.signature import Signature
+
+
+class Placeholder(Enum):
+    DEVICE = "the rank's device"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A whole tensor, as one device would see it."""
+
+    shape: Shape
+    dtype: torch.dtype
+    kind: str = "result"  # or input, parameter, buffer, constant
+    name: str = ""
+    node: "Node | None" = None
+    requires_grad: bool = False
+    hoisted: bool = True  # It needs no weight and no random number, so any rank can compute it.
+    has_data: bool = False  # It depends on what the batch holds, not only on its shape.
+    tensor: torch.Tensor | None = None  # A constant's content.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.name}:{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild an op's arguments, which nest only in lists, tuples and dicts."""
+    if isinstance(tree, list):
+        return [map_leaves(item, change) for item in tree]
+    if isinstance(tree, tuple):
+        return tuple([map_leaves(item, change) for item in tree])
+    if isinstance(tree, dict):
+        return {key: map_leaves(item, change) for key, item in tree.items()}
+    return change(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(tree, found.append)
+    return found
+
+
+@dataclass(eq=False)
+class Node:
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Value, ...]
+    module: str = ""
+    unit: str = ""  # The call of a repeated layer that ran it, if any.
+    random: bool = False
+
+    def __post_init__(self) -> None:
+        self.inputs = [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Value)]
+        for output in self.outputs:
+            output.node = self
+
+    def rebuilt(self, change: Callable[[Any], Any]) -> "Node":
+        args, kwargs = map_leaves((self.args, self.kwargs), change)
+        return Node(self.op, args, kwargs, self.outputs, self.module, self.unit, self.random)
+
+    def calling(self, op: Callable[..., Any], *args: Any) -> "Node":
+        """A node that computes this one's outputs in another way."""
+        return Node(op, args, {}, self.outputs, self.module, self.unit, self.random)
+
+    @functools.cached_property
+    def rule(self) -> "NodeRule":
+        from autopar.ir.rules.base import bind_rule
+
+        return bind_rule(self)
+
+    @property
+    def op_name(self) -> str:
+        return self.op.__name__.removesuffix(".default")
+
+    def __repr__(self) -> str:
+        args = [repr(arg) for arg in self.args] + [f"{k}={v!r}" for k, v in self.kwargs.items()]
+        return f"{', '.join(map(repr, self.outputs))} = {self.op_name}({', '.join(args)})"
+
+
+@dataclass(eq=False)
+class Block:
+    """The unit of pipelining, recompute and weight gathering."""
+
+    name: str
+    is_layer: bool
+    nodes: list[Node]
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    kind: int = 0  # The index of the first block that has the same structure.
+
+
+@dataclass(eq=False)
+class Graph:
+    signature: "Signature"
+    inputs: list[Value]
+    parameters: dict[str, Value]
+    blocks: list[Block]
+    outputs: list[Value]  # The loss first, where there is one.
+    output_leaves: list[Any]  # The result's leaves: Values and whatever is not a tensor.
+    output_spec: TreeSpec
+    updates: dict[Value, Value]  # A buffer or constant, and what it holds after the step.
+    mode: str  # train, evaluate or predict
+    # What later stages derive from this graph, so that it is freed with it.
+    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def trains(self) -> bool:
+        return self.mode == "train"
+
+    @property
+    def has_loss(self) -> bool:
+        return self.mode != "predict"
+
+    @property
+    def example(self) -> dict[str, int]:
+        return self.signature.example
+
+    @functools.cached_property
+    def kinds(self) -> list[int]:
+        return sorted({block.kind for block in self.blocks})
+
+    @functools.cached_property
+    def results(self) -> list[Value]:
+        """Every value that the Engine reads after the forward pass."""
+        return list(dict.fromkeys([*self.outputs, *self.updates.values()]))
+
+    @functools.cached_property
+    def producers(self) -> dict[Value, tuple[int, int]]:
+        """A value that leaves a block: the block, and its place among that block's outputs."""
+        return {
+            value: (index, place)
+            for index, block in enumerate(self.blocks)
+            for place, value in enumerate(block.outputs)
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for two captures whose op dist attrs are interchangeable."""
+        parts = [
+            (block.name, block.kind, [(n.op_name, [v.shape for v in n.outputs]) for n in nodes])
+            for index, block in enumerate(self.blocks)
+            for nodes in [block.nodes if block.kind == index else []]
+        ]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+    def nodes(self) -> Iterator[Node]:
+        for block in self.blocks:
+            yield from block.nodes
+
+    def __str__(self) -> str:
+        lines = []
+        for index, block in enumerate(self.blocks):
+            if block.kind == index:
+                lines += [f"{block.name}:", *(f"  {node}" for node in block.nodes)]
+            else:
+                lines.append(f"{block.name}: as {self.blocks[block.kind].name}")
+        return "\n".join(lines)
+
+
+def ancestors(value: Value) -> list[Value]:
+    """`value` and all that it is computed from, each after its own inputs."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(value, False)]
+    while stack:
+        current, done = stack.pop()
+        if done:
+            order.append(current)
+        elif current not in seen:
+            seen.add(current)
+            stack.append((current, True))
+            stack += [(source, False) for source in (current.node.inputs if current.node else ())]
+    return order

@@ -1,0 +1,24 @@
+"""Python functions that capture records as single nodes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def is_capturing() -> bool:
+    return hasattr(_get_current_dispatch_mode(), "record_primitive")
+
+
+def primitive(function: F) -> F:
+    """While a model is captured, a call becomes one node; otherwise it simply runs."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        record = getattr(_get_current_dispatch_mode(), "record_primitive", None)
+        return record(call, args) if record else function(*args)
+
+    return cast(F, call)

@@ -1,0 +1,140 @@
+"""Python values that a capture freezes: flags, numbers on modules, globals, random generators."""
+
+import functools
+import operator
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+_PLAIN = (bool, int, float, str, type(None), np.number, np.bool_)
+_MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
+_MAX_ITEMS = 256
+
+
+def _is_users(code: Any) -> bool:
+    return isinstance(code, types.CodeType) and not code.co_filename.startswith(_LIBRARIES)
+
+
+def _is_users_class(kind: type) -> bool:
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind is types.SimpleNamespace or bool(path and not path.startswith(_LIBRARIES))
+
+
+class PythonState:
+    """Every plain value within reach of the model and the user's functions."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
+        self._seen = {id(module) for module in model.modules()}
+        self._readers: list[tuple[str, Callable[[], Any]]] = []
+        for path, module in model.named_modules():
+            self._watch_fields(path or "model", vars(module), _MODULE_FIELDS)
+            self._watch_class(type(module))
+        self._watch("compute_loss", lambda: function)
+        self.values = self.read()
+
+    def read(self) -> list[Any]:
+        try:
+            return [read() for _, read in self._readers]
+        except (LookupError, ValueError):  # Something was deleted.
+            return []
+
+    def changed(self) -> list[str]:
+        now = self.read()
+        if not now and self.values:
+            return ["a deleted attribute"]
+        return [name for (name, _), a, b in zip(self._readers, self.values, now) if not _same(a, b)]
+
+    def unchanged(self) -> bool:
+        now = self.read()
+        return len(now) == len(self.values) and all(map(_same, self.values, now))
+
+    def _watch_fields(self, owner: str, fields: Any, skipped: Any = ()) -> None:
+        for key in list(fields):
+            if key not in skipped and not str(key).startswith("__"):
+                self._watch(f"{owner}.{key}", functools.partial(operator.getitem, fields, key))
+
+    def _watch_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if id(base) not in self._seen and _is_users_class(base):
+                self._seen.add(id(base))
+                self._watch_fields(base.__name__, vars(base))
+
+    def _watch(self, name: str, read: Callable[[], Any]) -> None:
+        value = read()
+        if isinstance(value, (*_PLAIN, torch.Tensor)):
+            self._readers.append((name, read))
+        elif id(value) not in self._seen:
+            self._seen.add(id(value))
+            self._watch_inside(name, value, read)
+
+    def _watch_inside(self, name: str, value: Any, read: Callable[[], Any]) -> None:
+        if isinstance(value, random.Random):
+            self._readers.append((name, value.getstate))
+        elif isinstance(value, np.random.Generator | np.random.RandomState):
+            self._readers.append((name, lambda: _state(value)))
+        elif isinstance(value, list | tuple | dict) and len(value) <= _MAX_ITEMS:
+            self._readers.append((name, read))
+            self._readers.append((name, lambda: len(value)))
+            for key in list(value) if isinstance(value, dict) else range(len(value)):
+                self._watch(f"{name}[{key!r}]", functools.partial(operator.getitem, value, key))
+        elif isinstance(value, functools.partial):
+            for field in ("func", "args", "keywords"):
+                self._watch(name, functools.partial(getattr, value, field))
+        elif isinstance(value, types.MethodType):
+            self._watch(name, lambda: value.__func__)
+            self._watch(name, lambda: value.__self__)
+        elif isinstance(value, types.FunctionType):
+            self._watch_function(value)
+        elif isinstance(value, type):
+            self._watch_class(value)
+        elif hasattr(value, "__dict__") and _is_users_class(type(value)):
+            self._watch_fields(name, vars(value), _MODULE_FIELDS)
+            self._watch_class(type(value))
+
+    def _watch_function(self, function: types.FunctionType) -> None:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if _is_filled(cell) and (_is_users(function.__code__) or callable(cell.cell_contents)):
+                self._watch(name, functools.partial(getattr, cell, "cell_contents"))
+        if _is_users(function.__code__):
+            for name in sorted(set(_names(function.__code__)) & function.__globals__.keys()):
+                self._watch(name, functools.partial(operator.getitem, function.__globals__, name))
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    try:
+        return cell.cell_contents is cell.cell_contents
+    except ValueError:
+        return False
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return isinstance(a, _PLAIN) and bool(a == b)
+
+
+def _state(generator: Any) -> str:
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    return repr([np.asarray(part).tolist() for part in generator.get_state()])
+
+
+def global_random_state() -> Any:
+    return random.getstate(), _state(np.random)

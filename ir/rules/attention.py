@@ -1,0 +1,139 @@
+"""Scaled dot-product attention, with grouped KV heads, and rotary position embedding."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from autopar.ir.graph import Value
+from autopar.ir.primitives import primitive
+from autopar.ir.rules.base import Part, Rule, aten, rewrite, rule
+
+# What the runtime passes in place of a mask that it knows to hide only the future, or nothing.
+CAUSAL, UNMASKED = "causal", "unmasked"
+
+
+@primitive
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, causal: bool, scale: float | None
+) -> Tensor:
+    """All are [batch, heads, length, width]; `k` and `v` may have fewer heads."""
+    if isinstance(mask, str):
+        mask, causal = None, causal or mask == CAUSAL
+    if q.numel() == 0:  # Kernels reject an empty shard; its gradients must still flow.
+        nothing = k.sum() + v.sum() + (mask.sum() if mask is not None else 0)
+        return (q.sum(-1, keepdim=True) + nothing).expand(*q.shape[:-1], v.shape[-1]).to(q.dtype)
+    k, v, groups = k.to(q.dtype), v.to(q.dtype), q.shape[1] // k.shape[1]
+    if groups > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # Only the flash kernel takes grouped heads, and it takes neither a mask nor fp32.
+        k, v, groups = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1), 1
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=groups > 1
+    )
+
+
+attention.random = lambda q, k, v, mask, dropout, *args: dropout > 0  # type: ignore[attr-defined]
+
+
+def _some_query_heads(part: Part, q: Tensor, k: Tensor, v: Tensor, *args: Any) -> Tensor:
+    """More ranks than KV heads: each takes the KV heads that its query heads use."""
+    groups = part.size // k.shape[1]
+    first, last = part.offset // groups, (part.offset + part.length - 1) // groups
+    if part.length and first == last:
+        return attention(q, k.narrow(1, first, 1), v.narrow(1, first, 1), *args)
+    heads = torch.arange(part.offset, part.offset + part.length, device=q.device) // groups
+    return attention(q, k.index_select(1, heads), v.index_select(1, heads), *args)
+
+
+@rule(attention)
+def attention_rule(q: Value, k: Value, v: Value, *args: Any) -> Rule:
+    spec = "b (k g) _ _, b k _ _, b k _ _, b (k g) _ _ -> b (k g) _ _"
+    if q.shape[1] == k.shape[1]:
+        return Rule(spec)
+    also = "_ h _ _, _ _ _ _, _ _ _ _, _ h _ _ -> _ h _ _"
+    return Rule(spec, sizes={"k": k.shape[1]}, also=also, own={"h": _some_query_heads})
+
+
+@primitive
+def attention_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask in the additive form that kernels take, made once rather than in every layer."""
+    if mask.dtype != torch.bool:
+        return mask.to(dtype)
+    return torch.full_like(mask, -torch.inf, dtype=dtype).masked_fill_(mask, 0)
+
+
+@rule(attention_mask)
+def attention_mask_rule(mask: Value, dtype: torch.dtype) -> Rule:
+    return Rule("b h _ _ -> b h _ _")
+
+
+def mask_form(mask: Tensor) -> str | None:
+    """CAUSAL or UNMASKED if an additive mask is exactly that."""
+    visible = mask == 0
+    if bool(visible.all()):
+        return UNMASKED
+    if mask.shape[-1] == mask.shape[-2]:
+        past = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
+        if bool(torch.where(past, visible, mask <= torch.finfo(mask.dtype).min).all()):
+            return CAUSAL
+    return None
+
+
+@rewrite(aten.scaled_dot_product_attention.default)
+def as_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if q.ndim == k.ndim == v.ndim == 3:
+        mask = mask.unsqueeze(1) if mask is not None and mask.ndim == 3 else mask
+        q, k, v = q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1)
+        return as_attention(q, k, v, mask, dropout, causal, scale).squeeze(1)
+    if not q.ndim == k.ndim == v.ndim == 4 or q.shape[1] % k.shape[1] or k.shape[1] != v.shape[1]:
+        return NotImplemented
+    if mask is not None:
+        mask = mask.reshape([1] * (4 - mask.ndim) + list(mask.shape))
+        for dim in (0, 1) if not mask.requires_grad else ():
+            if statically_known_true(mask.stride(dim) == 0):  # Expanded: let the kernel broadcast.
+                mask = mask.narrow(dim, 0, 1)
+        mask = attention_mask(mask, q.dtype)
+    return attention(q, k, v, mask, dropout, causal, scale)
+
+
+def _rotate(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
+    half = x.shape[-1] // 2
+    result = x * cos
+    result[..., :half].addcmul_(x[..., half:], first_sin, value=-sign)
+    result[..., half:].addcmul_(x[..., :half], second_sin, value=sign)
+    return result
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(x, cos, *sin.chunk(2, -1), 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        cos, sin = ctx.saved_tensors
+        first_sin, second_sin = sin.chunk(2, -1)
+        return _rotate(grad, cos, second_sin, first_sin, -1), None, None
+
+
+@primitive
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x * cos + cat(-second half, first half) * sin`, in two passes over memory, not five."""
+    return _Rotary.apply(x, cos, sin)  # type: ignore[no-any-return]
+
+
+@rule(rotary)
+def rotary_rule(x: Value, cos: Value, sin: Value) -> Rule:
+    return Rule("... _, ... _, ... _ -> ... _")

@@ -1,0 +1,145 @@
+"""Losses, captured as a loss for each row, a sum and a count, so that any split is exact."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Value
+from autopar.ir.primitives import primitive
+from autopar.ir.rules.base import Exchange, Part, Rule, aten, rewrite, rule
+
+NONE, MEAN, SUM = 0, 1, 2  # torch's codes for `reduction`
+
+
+def reduce_losses(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Holds one tensor of the logits' size, which backward turns into the gradient in place."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, ignored: int, part: Any) -> Tensor:
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        classes = ctx.classes = logits.shape[1]
+        counted = labels != ignored
+        known = (labels >= 0) & (labels < (part.size if part else classes))
+        torch._assert_async((known | ~counted).all(), "a label is out of range")
+        columns = labels - part.offset if part else labels
+        held = counted & (columns >= 0) & (columns < classes)
+        columns = (columns * held).unsqueeze(1)
+        if classes == 0:
+            logits = logits.new_full((len(logits), 1), -torch.inf)
+        top = logits.amax(1, keepdim=True).to(wide).clamp_(min=torch.finfo(wide).min)
+        picked = torch.where(held.unsqueeze(1), logits.gather(1, columns).to(wide), 0)
+        odds = torch.sub(logits, top).exp_()
+        total = odds.sum(1, keepdim=True)
+        if part:
+            tops, totals, picks = part.all_gather(torch.stack([top, total, picked])).unbind(1)
+            shared_top = tops.amax(0)
+            total, picked = (totals * (tops - shared_top).exp()).sum(0), picks.sum(0)
+            share, top = (top - shared_top).exp() / total, shared_top
+        else:
+            share = total.reciprocal()
+        ctx.save_for_backward(odds, share, columns, held, counted)
+        return torch.where(counted, (total.log() + (top - picked)).squeeze(1), 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        odds, share, columns, held, counted = ctx.saved_tensors
+        odds.mul_(torch.where(counted, grad, 0).unsqueeze(1) * share)
+        odds.scatter_add_(1, columns, torch.where(held, -grad, 0).unsqueeze(1))
+        return odds[:, : ctx.classes], None, None, None
+
+
+@primitive
+def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """[rows, classes] and [rows] to a loss for each row, in fp32 at least; 0 where ignored."""
+    return _CrossEntropy.apply(logits, labels, ignored, None)  # type: ignore[no-any-return]
+
+
+def _some_classes(part: Part, logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    return _CrossEntropy.apply(logits, labels, ignored, part)  # type: ignore[no-any-return]
+
+
+def _row_statistics(factor: str, ranks: int, logits: Value, labels: Value) -> list[Exchange]:
+    return [Exchange("allgather", ranks * 3 * logits.shape[0] * max(4, logits.dtype.itemsize))]  # type: ignore[operator]
+
+
+@rule(cross_entropy)
+def cross_entropy_rule(logits: Value, labels: Value, ignored: int) -> Rule:
+    return Rule("n v, n -> n", own={"v": _some_classes}, exchanges=_row_statistics)
+
+
+def _as_rows(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    scores = scores.unsqueeze(0) if scores.ndim == 1 else scores.movedim(1, -1)
+    return scores.reshape(-1, scores.shape[-1]), labels.reshape(-1).long()
+
+
+def _label_weights(labels: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
+    counted = labels != ignored
+    return counted if weight is None else weight[labels * counted] * counted
+
+
+def _reduce_rows(losses: Tensor, weights: Tensor, shape: Any, reduction: int) -> Tensor:
+    if reduction == NONE:
+        return losses.reshape(shape)
+    return losses.sum() / weights.sum() if reduction == MEAN else losses.sum()
+
+
+@rewrite(aten.cross_entropy_loss.default)
+def as_cross_entropy(
+    logits: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
+) -> Tensor:
+    if target.is_floating_point():
+        dim = min(1, logits.ndim - 1)
+        if smoothing:
+            target = target * (1 - smoothing) + smoothing / logits.shape[dim]
+        if weight is not None:
+            target = target * weight.reshape([-1] + [1] * (logits.ndim - 2))
+        return reduce_losses(-(logits.log_softmax(dim) * target).sum(dim), reduction)
+    rows, labels = _as_rows(logits, target)
+    weights = _label_weights(labels, weight, ignored)
+    losses = cross_entropy(rows, labels, ignored)
+    if weight is not None:
+        losses = losses * weights
+    if smoothing:
+        spread = -rows.log_softmax(1) if weight is None else -rows.log_softmax(1) * weight
+        losses = losses * (1 - smoothing) + spread.mean(1) * (labels != ignored) * smoothing
+    return _reduce_rows(losses, weights, target.shape, reduction).to(logits.dtype)
+
+
+@rewrite(aten.nll_loss_nd.default, aten.nll_loss.default, aten.nll_loss2d.default)
+def negative_log_likelihood(
+    scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int
+) -> Tensor:
+    rows, labels = _as_rows(scores, target)
+    counted, weights = labels != ignored, _label_weights(labels, weight, ignored)
+    picked = rows.gather(1, (labels * counted).unsqueeze(1)).squeeze(1)
+    return _reduce_rows(
+        torch.where(counted, -picked, 0) * weights, weights, target.shape, reduction
+    )
+
+
+def _elementwise_loss(op: Any, reduction_at: int) -> None:
+    @rewrite(op)
+    def unreduced(*args: Any, **kwargs: Any) -> Any:
+        if args[reduction_at] == NONE:
+            return NotImplemented
+        losses = op(*args[:reduction_at], NONE, *args[reduction_at + 1 :], **kwargs)
+        return reduce_losses(losses, args[reduction_at])
+
+    @rule(op)
+    def describe(*args: Any, **kwargs: Any) -> Rule:
+        return Rule("..., ..., ..., ... -> ...")
+
+
+_elementwise_loss(aten.mse_loss.default, 2)
+_elementwise_loss(aten.l1_loss.default, 2)
+_elementwise_loss(aten.smooth_l1_loss.default, 2)
+_elementwise_loss(aten.huber_loss.default, 2)
+_elementwise_loss(aten.soft_margin_loss.default, 2)
+_elementwise_loss(aten.kl_div.default, 2)
+_elementwise_loss(aten.binary_cross_entropy.default, 3)
+_elementwise_loss(aten.binary_cross_entropy_with_logits.default, 4)

@@ -1,0 +1,89 @@
+"""Ops that work along dims. Only a sum can be split along the dims that it reduces."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Value
+from autopar.ir.rules.base import Rule, aten, named, rewrite, rule
+
+Dims = Sequence[int] | int | None
+
+
+def chosen_dims(ndim: int, dims: Dims) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted({dim % ndim for dim in dims or range(ndim)}) if ndim else []
+
+
+def _reduced(x: Value, dims: Dims, keepdim: bool) -> list[str]:
+    names = named(x, chosen_dims(x.ndim, dims))
+    return names if keepdim else [name for name in names if name != "_"]
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList)
+def sum_rule(x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Rule:
+    summed = " ".join(f"d{dim}" for dim in chosen_dims(x.ndim, dims))
+    if dtype == torch.bool:
+        summed = ""
+    linear = (0,) if x.dtype.is_floating_point and dtype in (None, torch.float32) else ()
+    return Rule(([named(x)], [_reduced(x, dims, keepdim)]), sums=summed, linear=linear)
+
+
+@rewrite(aten.mean.default, aten.mean.dim)
+def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    dims, count = chosen_dims(x.ndim, dims), 1
+    for dim in dims:
+        count = count * x.shape[dim]
+    dtype = dtype or x.dtype
+    wide = torch.float32 if dtype.itemsize < 4 else dtype  # The sum alone could overflow fp16.
+    total = x.sum(dims, keepdim, dtype=None if wide == x.dtype else wide)
+    return (total / count).to(dtype)
+
+
+@rule(
+    aten.amax.default,
+    aten.amin.default,
+    aten.argmax.default,
+    aten.argmin.default,
+    aten.max.dim,
+    aten.min.dim,
+    aten.any.dim,
+    aten.all.dim,
+    aten.prod.dim_int,
+    aten.logsumexp.default,
+)
+def reduction(x: Value, dims: Dims, keepdim: bool, **kwargs: Any) -> Rule:
+    return Rule(([named(x, chosen_dims(x.ndim, dims))], [_reduced(x, dims, keepdim)] * 2))
+
+
+@rule(aten.linalg_vector_norm.default)
+def vector_norm(x: Value, order: Any, dims: Dims, keepdim: bool, **kwargs: Any) -> Rule:
+    return reduction(x, dims, keepdim)
+
+
+@rule(
+    aten.softmax.int,
+    aten.log_softmax.int,
+    aten._softmax.default,
+    aten._log_softmax.default,
+    aten.cumsum.default,
+    aten.cumprod.default,
+    aten.glu.default,
+    aten.flip.default,
+    aten.sort.default,
+)
+def along(x: Value, dims: Dims, *args: Any, **kwargs: Any) -> Rule:
+    names = named(x, chosen_dims(x.ndim, dims))
+    return Rule(([names], [names] * 2))
+
+
+@rule(aten.topk.default)
+def top_k(x: Value, k: Any, dim: int, *args: Any) -> Rule:
+    return along(x, dim)
+
+
+@rule(aten.tril.default, aten.triu.default)
+def triangle(x: Value, diagonal: Any) -> Rule:
+    return Rule("... _ _ -> ... _ _", linear=(0,))

@@ -1,0 +1,175 @@
+"""Which batches a captured graph serves: their structure, sizes and guards."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.printers import PythonPrinter
+
+from autopar.ir.python_state import PythonState
+from autopar.ir.sizes import Shape, Size, Sym, evaluate, holds, product
+
+Dims = frozenset[tuple[int, int]]  # Pairs of a leaf's position in the batch and one of its dims.
+
+
+class _Record(dict[str, Any]):
+    """The fields of a dataclass or a mapping of a class that pytree does not know."""
+
+    kind: type
+
+
+def _rebuild(values: Any, context: tuple[type, tuple[str, ...]]) -> Any:
+    kind, keys = context
+    fields = dict(zip(keys, values))
+    if not dataclasses.is_dataclass(kind):
+        return kind(fields)
+    instance: Any = object.__new__(kind)
+    for key, value in fields.items():
+        object.__setattr__(instance, key, value)
+    return instance
+
+
+pytree.register_pytree_node(_Record, lambda r: (list(r.values()), (r.kind, tuple(r))), _rebuild)
+
+
+def _opened(leaf: Any) -> Any:
+    if isinstance(leaf, Mapping):
+        record = _Record(leaf)
+    elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        record = _Record((f.name, getattr(leaf, f.name)) for f in dataclasses.fields(leaf))
+    else:
+        return leaf
+    opened = _Record((key, pytree.tree_map(_opened, value)) for key, value in record.items())
+    opened.kind = type(leaf)
+    return opened
+
+
+def _is_text_list(node: Any) -> bool:
+    return isinstance(node, list | tuple) and bool(node) and all(isinstance(x, str) for x in node)
+
+
+def flatten_batch(batch: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    """A batch's leaves. Tokenizers' mappings and dataclasses are containers too."""
+    found, spec = pytree.tree_flatten(batch, _is_text_list)
+    if any(isinstance(leaf, Mapping) or dataclasses.is_dataclass(leaf) for leaf in found):
+        opened = pytree.tree_unflatten([_opened(leaf) for leaf in found], spec)
+        found, spec = pytree.tree_flatten(opened, _is_text_list)
+    return found, spec
+
+
+def symbol_names(leaves: list[Any], varying: Dims) -> dict[tuple[int, int], str]:
+    """The dims to trace as symbols: rows ("b"), likely sequences, and those seen to vary."""
+    tensors = [
+        (at, leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
+    ]
+    firsts = [leaf.shape[0] for _, leaf in tensors]
+    rows = max(firsts, key=firsts.count, default=0)
+    names: dict[tuple[int, int], str] = {}
+    by_size: dict[int, str] = {}
+    for at, leaf in tensors:
+        tokens = leaf.ndim == (3 if leaf.is_floating_point() else 2)
+        for dim, size in enumerate(leaf.shape):
+            if size < 2:
+                continue
+            if dim == 0 and size == rows:
+                names[at, dim] = "b"
+            elif (at, dim) in varying or (dim == 1 and tokens):
+                names[at, dim] = by_size.setdefault(size, f"s{len(by_size) or ''}")
+    return names
+
+
+class SizePrinter:
+    """Turns the tracer's symbolic numbers into Sizes, once tracing has settled them."""
+
+    def __init__(self, shape_env: Any, names: Mapping[sympy.Symbol, str]) -> None:
+        self._shape_env = shape_env
+        self._names = {
+            old: sympy.Symbol(n, integer=True, positive=True) for old, n in names.items()
+        }
+        self._sizes: dict[Any, Any] = {}
+
+    def source(self, expression: Any) -> str:
+        return str(PythonPrinter().doprint(expression.xreplace(self._names)))
+
+    def __call__(self, number: Any) -> Any:
+        if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return number
+        node = number.node
+        if node._expr not in self._sizes:
+            expression = self._shape_env.replace(node._expr)
+            if not expression.free_symbols:
+                size: Any = node.pytype(expression)
+            elif node.pytype is int:
+                size = self._factored(self._shape_env.simplify(expression))
+            else:
+                size = Sym(1, (f"({self.source(expression)})",))
+            self._sizes[node._expr] = size
+        return self._sizes[node._expr]
+
+    def _factored(self, expression: Any) -> Size:
+        if expression.is_Add:
+            expression = sympy.factor(expression)
+        sizes: list[Size] = []
+        for factor in sympy.Mul.make_args(expression):
+            base, power = factor.as_base_exp()
+            if factor.is_Integer:
+                sizes.append(int(factor))
+            elif power.is_Integer and power > 0 and not factor.is_Rational:
+                text = self.source(base)
+                sizes.append(Sym(1, (text if base.is_Symbol else f"({text})",) * int(power)))
+            else:
+                return Sym(1, (f"int({self.source(expression)})",))
+        return product(sizes)
+
+
+@dataclass
+class Signature:
+    spec: pytree.TreeSpec
+    tensors: dict[int, tuple[Shape, torch.dtype]]  # By position among the batch's leaves.
+    others: dict[int, Any]  # The leaves that are not tensors; their values are frozen.
+    guards: list[str]
+    example: dict[str, int]
+    example_shapes: dict[int, tuple[int, ...]]
+    python_state: PythonState | None = None
+
+    def bind(self, leaves: list[Any], spec: pytree.TreeSpec) -> dict[str, int] | None:
+        """The symbols' values for this batch, or None if the graph does not serve it."""
+        if spec != self.spec or not all(_equal(leaves[at], v) for at, v in self.others.items()):
+            return None
+        env: dict[str, int] = {}
+        sizes: list[tuple[Size, int]] = []
+        for at, (shape, dtype) in self.tensors.items():
+            leaf = leaves[at]
+            if not isinstance(leaf, Tensor) or leaf.dtype != dtype or leaf.ndim != len(shape):
+                return None
+            sizes += zip(shape, leaf.shape)
+        for size, actual in sizes:
+            if isinstance(size, Sym) and str(size) in self.example:
+                env[str(size)] = actual
+        for name, value in self.example.items():
+            env.setdefault(name, value)
+        if min(env.values(), default=2) < 2 or any(evaluate(s, env) != n for s, n in sizes):
+            return None
+        if not all(holds(guard, env) for guard in self.guards):
+            return None
+        return env if self.python_state is None or self.python_state.unchanged() else None
+
+    def differing_dims(self, leaves: list[Any], spec: pytree.TreeSpec) -> Dims:
+        return frozenset(
+            (at, dim)
+            for at, shape in (self.example_shapes if spec == self.spec else {}).items()
+            for dim, (was, now) in enumerate(zip(shape, getattr(leaves[at], "shape", ())))
+            if was != now
+        )
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return type(a) is type(b) and bool(np.array_equal(a, b))
+    return type(a) is type(b) and bool(a == b)

@@ -1,0 +1,296 @@
+"""Records the ops that a forward pass runs on fake tensors.
+
+Autograd is switched off underneath, so ops arrive whole (`linear`, not its decomposition), with
+autocast's casts already explicit. Shape inference is remembered by op and operand shapes, so a
+repeated layer costs little more than its Python.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from autopar.ir.aliasing import OnCopy, Tracked, out_of_place
+from autopar.ir.errors import CaptureError
+from autopar.ir.graph import Node, Placeholder, Value, ancestors, leaves, map_leaves
+from autopar.ir.rules.base import REWRITES, RULES, Keep, aten, is_pointwise
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_READS_VALUES = {
+    aten._local_scalar_dense.default,
+    aten.item.default,
+    aten.is_nonzero.default,
+    aten.equal.default,
+    aten.allclose.default,
+}
+_CHECKS = {"_assert_async", "_assert_scalar", "_assert_tensor_metadata", "record_stream"}
+_READS_STRIDES = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_VALUE_DEPENDENCE = (
+    "Python reads a tensor's value, as in a branch on data, .item() or .tolist(). Ranks would "
+    "each take their own path. Use torch.where, or decide outside the model."
+)
+
+
+class Use(NamedTuple):
+    tensor: Tensor | None
+    written: bool
+    random: bool
+
+
+@functools.cache
+def _schema(op: Any) -> tuple[str, list[Any], list[int], bool]:
+    """The op's name, its positional arguments, those that it writes, and if it returns tensors."""
+    schema = op._schema
+    writes = [i for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write]
+    makes_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+    positional = [argument for argument in schema.arguments if not argument.kwarg_only]
+    return schema.name.partition("::")[2], positional, writes, makes_tensors
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, fake_mode: FakeTensorMode, device: torch.device) -> None:
+        super().__init__()
+        self.fake_mode, self.device = fake_mode, device
+        self.nodes: list[Node] = []
+        self.module = self.unit = ""
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # By the id of a real tensor.
+        self.state: list[tuple[Value, Tracked]] = []  # What lives on after the step.
+        self.touched: list[Use] | None = None  # While inside one opaque node.
+        self._metas: dict[Any, int] = {}
+        self._inferred: dict[Any, Any] = {}
+
+    def add_source(self, sizes: Any, dtype: torch.dtype, kind: str, name: str, grad: bool) -> Any:
+        key = ("source", self._key(sizes), dtype)
+        if key not in self._inferred:
+            with self.inside_node():
+                self._inferred[key] = torch.empty(sizes, dtype=dtype, device=self.device)
+        model = self._inferred[key]
+        value = Value(tuple(sizes), dtype, kind, name, None, grad, kind != "parameter")
+        value.has_data = kind == "input"
+        fake = self._new_fake(model, Tracked(value, self._meta(model)))
+        if kind != "input":
+            self.state.append((value, fake.tracked))
+        return fake
+
+    def value_of(self, tensor: Tensor) -> Value:
+        return self._fake(tensor).tracked.read(self.emit)  # type: ignore[no-any-return]
+
+    def emit(self, op: Any, args: Any, kwargs: Any, like: Any) -> tuple[Value, ...]:
+        """Add a node whose outputs have the shapes and dtypes of `like`."""
+        outputs = tuple(Value(tuple(model.shape), model.dtype) for model in like)
+        random = getattr(op, "random", torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()))
+        random = random(*args) if callable(random) else random
+        node = Node(op, args, kwargs, outputs, self.module, self.unit, random)
+        differentiable = op is not aten.detach.default and any(v.requires_grad for v in node.inputs)
+        for output in outputs:
+            floating = output.dtype.is_floating_point or output.dtype.is_complex
+            output.requires_grad = differentiable and floating
+            output.hoisted = not random and all(source.hoisted for source in node.inputs)
+            output.has_data = any(source.has_data for source in node.inputs)
+        self.nodes.append(node)
+        return outputs
+
+    def record_primitive(self, op: Any, args: tuple[Any, ...]) -> Any:
+        if self.touched is not None:
+            return getattr(op, "__wrapped__", op)(*args)
+        with self.inside_node():
+            return self.record(op, args, {})
+
+    @contextlib.contextmanager
+    def inside_node(self) -> Iterator[list[Use]]:
+        """Run ops without recording them. Yields the uses that they make of tensors."""
+        outer, self.touched = self.touched, []
+        try:
+            yield self.touched
+        finally:
+            self.touched = outer
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:
+            return op(*args)
+        name, positional, writes, makes_tensors = _schema(op)
+        if self.touched is not None:
+            written = leaves([args[i] for i in writes if i < len(args)])
+            used = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
+            random = torch.Tag.nondeterministic_seeded in op.tags
+            self.touched += [Use(t, any(t is w for w in written), random) for t in used or [None]]
+            return op(*args, **kwargs)
+        if name in _CHECKS:
+            return None
+        if op in _READS_VALUES:
+            real = map_leaves(args, self._computed)
+            with _disable_current_modes():
+                return op(*real, **kwargs)
+        if name in _READS_STRIDES:
+            raise CaptureError(f"{name} depends on a tensor's memory, which a plan rearranges.")
+        if not makes_tensors and not writes:
+            return op(*args, **kwargs)
+        args = (*args, *(kwargs.pop(a.name, a.default_value) for a in positional[len(args) :]))
+        if writes:
+            return self._mutate(op, args, kwargs)
+        if name == "lift_fresh":
+            with self:
+                return aten.clone.default(self._fake(args[0], literal=True))
+        if op in REWRITES:
+            with self:
+                result = REWRITES[op](*args, **kwargs)
+            if isinstance(result, Keep):
+                return self.record(result.op or op, result.args, {} if result.op else kwargs)
+            if result is not NotImplemented:
+                return result
+        elif (
+            op not in RULES and not is_pointwise(op) and op.has_kernel_for_dispatch_key(_COMPOSITE)
+        ):
+            with self:
+                return op.decompose(*args, **kwargs)
+        return self.record(op, args, kwargs)
+
+    def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("generator") is not None:
+            raise CaptureError("the model draws from a torch.Generator. Use the default one.")
+        if "device" in kwargs or "pin_memory" in kwargs:
+            kept = {k: v for k, v in kwargs.items() if k not in ("pin_memory", "layout")}
+            kwargs = kept | {"device": self.device}
+        args, kwargs = map_leaves((args, kwargs), self._fake)
+        key = (op, self._key((args, tuple(kwargs.items()))))
+        if key not in self._inferred:
+            self._inferred[key] = self._infer(op, args, kwargs)
+        result, models, metas, views = self._inferred[key]
+        outputs = self.emit(op, *map_leaves((args, kwargs), self._argument), models)
+        fakes = iter(
+            self._new_fake(model, Tracked(value, meta, args[0].tracked if is_view else None))
+            for model, value, meta, is_view in zip(models, outputs, metas, views)
+        )
+        return map_leaves(result, lambda leaf: next(fakes) if isinstance(leaf, Tensor) else leaf)
+
+    def _infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self.inside_node(), enable_python_dispatcher(), torch.no_grad():
+            with torch.autocast(self.device.type, enabled=False):
+                result = op(*args, **kwargs)
+        models = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        if not all(isinstance(n, int) or n.node.has_hint() for m in models for n in m.shape):
+            raise CaptureError(
+                f"the shape that {op.__name__} returns depends on a tensor's values, as with "
+                "x[mask] or nonzero(). Keep every row, and multiply by the mask instead."
+            )
+        viewable = getattr(op, "is_view", False) and isinstance(args[0], Tensor)
+        storage = args[0].untyped_storage()._cdata if viewable else None
+        views = [model.untyped_storage()._cdata == storage for model in models]
+        return result, models, [self._meta(model) for model in models], views
+
+    def _mutate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, _, writes, _ = _schema(op)
+        target = kwargs.pop("out", None)
+        if target is None and (writes != [0] or not isinstance(args[0], Tensor)):
+            raise CaptureError(
+                f"{name} changes several tensors in place. Use a form that does not."
+            )
+        twin = op.overloadpacket if target is not None else out_of_place(op)
+        original = args[0] if target is None else target
+        target = self._fake(original)
+        if torch.Tag.inplace_view in op.tags:  # As unsqueeze_: the same object, seen another way.
+            with self:
+                target.tracked = twin(self._new_fake(target, target.tracked), *args[1:]).tracked
+            with self.inside_node():
+                op(target, *args[1:])
+            return original
+        if self.value_of(target).requires_grad and not torch.is_grad_enabled():
+            raise CaptureError(
+                "the model changes a weight or an activation in place under no_grad. "
+                "Compute a new tensor, or make the change between steps."
+            )
+        with self:
+            result = twin(*args, **kwargs) if twin else self._record_on_copy(op, args, kwargs)
+            result = result.to(target.dtype)
+        if result.ndim != target.ndim:
+            raise CaptureError(f"{name} resizes its output. Use the tensor that the op returns.")
+        value = self.value_of(result)
+        target.tracked.write(value, self.emit)
+        if value.requires_grad and not target.requires_grad:
+            target.requires_grad = True
+        return original
+
+    def _record_on_copy(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self.inside_node():
+            return self.record(OnCopy(op), args, kwargs)
+
+    def _fake(self, leaf: Any, literal: bool = False) -> Any:
+        """The traced tensor for `leaf`; one from outside becomes a constant."""
+        if not isinstance(leaf, Tensor) or hasattr(leaf, "tracked"):
+            return leaf
+        if id(leaf) not in self.stand_ins:
+            if leaf.requires_grad:
+                raise CaptureError(
+                    "the loss uses a trainable tensor that is not a parameter of the model. "
+                    "Register it on the model, as an nn.Parameter."
+                )
+            if isinstance(leaf, FakeTensor) and leaf.fake_mode is self.fake_mode:
+                raise CaptureError("a tensor was made in a way that capture cannot follow.")
+            name = "literal" if literal else f"constant{len(self.stand_ins)}"
+            fake = self.add_source(tuple(leaf.shape), leaf.dtype, "constant", name, False)
+            fake.tracked.value.tensor = leaf
+            self.stand_ins[id(leaf)] = leaf, fake
+        return self.stand_ins[id(leaf)][1]
+
+    def _argument(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.device):
+            return Placeholder.DEVICE
+        if not isinstance(leaf, Tensor):
+            return leaf
+        value = self.value_of(leaf)
+        if value.requires_grad and not torch.is_grad_enabled():
+            return self.emit(aten.detach.default, (value,), {}, (value,))[0]
+        return value
+
+    def _key(self, tree: Any) -> Any:
+        if isinstance(tree, list | tuple):
+            return tuple([self._key(item) for item in tree])
+        if isinstance(tree, Tensor):
+            return Tensor, tree.tracked.meta  # type: ignore[attr-defined]
+        if isinstance(tree, SYMBOLIC):
+            return tree.node._expr
+        return (type(tree), tree) if getattr(tree, "__hash__", None) else object()
+
+    def _meta(self, fake: Tensor) -> int:
+        key = self._key((fake.shape, fake.stride(), fake.dtype))
+        return self._metas.setdefault(key, len(self._metas))
+
+    def _new_fake(self, model: Tensor, tracked: Tracked) -> Any:
+        with in_kernel_invocation_manager(self.fake_mode):
+            fake: Any = FakeTensor(self.fake_mode, model, self.device)
+        fake.tracked = tracked
+        fake.requires_grad = tracked.value.requires_grad
+        return fake
+
+    def _computed(self, leaf: Any) -> Any:
+        """The real content of a tensor that depends on nothing but shapes and literals."""
+        if not isinstance(leaf, Tensor):
+            return leaf
+        known: dict[Value, Tensor] = {}
+
+        def real(item: Any) -> Any:
+            if isinstance(item, SYMBOLIC):  # This adds a guard: other sizes are captured anew.
+                return item.node.pytype(item)
+            if item is Placeholder.DEVICE:
+                return torch.device("cpu")
+            return known[item] if isinstance(item, Value) else item
+
+        with _disable_current_modes():
+            for value in ancestors(self.value_of(leaf)):
+                if value.name == "literal" and value.tensor is not None:
+                    known[value] = value.tensor
+                elif value.node is None or not value.hoisted:
+                    raise CaptureError(_VALUE_DEPENDENCE)
+                else:
+                    args, kwargs = map_leaves((value.node.args, value.node.kwargs), real)
+                    results = leaves(value.node.op(*args, **kwargs))
+                    known.update(zip(value.node.outputs, results))
+        return known[self.value_of(leaf)]
