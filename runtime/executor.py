@@ -1,0 +1,281 @@
+"""Runs a Program's schedule on one rank."""
+
+import functools
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Value
+from autopar.ir.placement import MICRO, PARTIAL, Place, Shard, window
+from autopar.ir.sizes import concrete
+from autopar.runtime.codegen import BlockCode, generate
+from autopar.runtime.communication import Wait
+from autopar.runtime.frame import Frame
+from autopar.runtime.hoisted import Hoisted
+from autopar.runtime.partition import BlockProgram
+from autopar.runtime.passes.pipeline import last_readers
+from autopar.runtime.passes.reshard import result_roles
+from autopar.runtime.program import Program, Task
+from autopar.runtime.schedules import action_table
+from autopar.runtime.weights import Weights
+
+_MAX_BINDINGS = 8192
+
+
+@dataclass
+class _InFlight:
+    """One micro-batch in one stage, from its forward to its last backward action."""
+
+    place: Place
+    values: dict[Value, Tensor] = field(default_factory=dict)
+    grads: dict[Value, Tensor] = field(default_factory=dict)
+    arriving_grads: dict[Value, Tensor] = field(default_factory=dict)
+    waits: dict[str, list[Wait]] = field(default_factory=dict)
+    hoisted: dict[Any, Any] = field(default_factory=dict)
+    frames: dict[int, Frame] = field(default_factory=dict)
+
+
+class Executor:
+    def __init__(self, program: Program, weights: Weights) -> None:
+        self.program, self.weights, self.graph = program, weights, program.graph
+        self.links, self.device = weights.links, weights.device
+        self.stage = self.links.coordinates["pp"]
+        pp = program.mesh.pp
+        self.actions = action_table(
+            program.schedule, pp, program.virtual_stages, program.micro_batches
+        )[self.stage]
+        self.hoisted = Hoisted(self.graph, self.links, self.device)
+        mine = {
+            program.blocks[at] for chunk in program.chunks[self.stage :: pp] for at in chunk.blocks
+        }
+        compiled = program.strategy.compile.enable
+        self.code: dict[BlockProgram, BlockCode] = {
+            b: generate(b, self.links, self.device, compiled) for b in mine
+        }
+        self.roles = result_roles(self.graph)
+        self._results_of: dict[int, list[Value]] = {}
+        for value in self.roles:
+            if not value.hoisted:
+                self._results_of.setdefault(self.graph.producers[value][0], []).append(value)
+        self._split = any(action.kind == "BW" for action in self.actions)
+        self._is_random = any(node.random for node in self.graph.nodes())
+        self._anchor = torch.zeros((), device=self.device, requires_grad=True)
+        self._bindings: OrderedDict[Any, list[Any]] = OrderedDict()
+        on_gpu = self.device.type == "cuda"
+        self._generator = (
+            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        )
+
+    def run(
+        self, leaves: list[Any], env: dict[str, int], seed: int, loss_scale: float = 1.0
+    ) -> dict[Value, Tensor]:
+        """The graph's results, whole. The loss is only this rank's share: sum it over the world."""
+        self._seed, self._loss_scale, self._env = seed, loss_scale, env
+        self._in_flight: dict[tuple[int, int], _InFlight] = {}
+        self._sending: dict[str, list[Wait]] = {}
+        self._parts: dict[Value, list[Tensor]] = {value: [] for value in self.roles}
+        random_state = self._generator.get_state() if self._is_random else None
+        self.hoisted.start_step(functools.partial(self._source, leaves), env)
+        try:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                self._run_schedule()
+                results = {value: self._result(value) for value in self.roles}
+                updates = [
+                    (self._source(leaves, t), results[v].clone())
+                    for t, v in self.graph.updates.items()
+                ]
+                for target, content in updates:
+                    target.copy_(content)
+                return results
+        finally:
+            self.hoisted.end_step()
+            self._in_flight, self._parts = {}, {}
+            if random_state is not None:
+                self._generator.set_state(random_state)
+
+    def _source(self, leaves: list[Any], value: Value) -> Tensor:
+        if value.kind == "input":
+            return leaves[int(value.name)].detach()  # type: ignore[no-any-return]
+        return self.weights.model.get_buffer(value.name) if value.tensor is None else value.tensor
+
+    def _run_schedule(self) -> None:
+        program, weights = self.program, self.weights
+        for name, slot in weights.slots.items():
+            slot.trained = self.graph.parameters[name].requires_grad
+        weights.with_gradient.update(n for n, v in self.graph.parameters.items() if v.requires_grad)
+        for task in program.held(program.after, self.stage):
+            if task.kind == "finish":
+                weights.states[task.target].reopen()
+        for task in program.held(program.before, self.stage):
+            self._on_bucket(task)
+        for kind, chunk, micro in self.actions:
+            if (chunk, micro) not in self._in_flight:
+                self._in_flight[chunk, micro] = _InFlight(
+                    program.place(self._env, self.links.rank, micro)
+                )
+            flight = self._in_flight[chunk, micro]
+            if kind.startswith("SEND"):
+                self._send(kind, chunk, flight)
+            elif kind.startswith("RECV"):
+                self._receive(kind, chunk, flight)
+            else:
+                self._compute(kind, chunk, micro, flight)
+        for waits in self._sending.values():
+            _wait_for(waits)
+        for task in program.held(program.after, self.stage):
+            self._on_bucket(task)
+
+    def _on_bucket(self, task: Task) -> None:
+        getattr(self.weights.states[task.target], task.kind)()
+
+    def _compute(self, kind: str, index: int, micro: int, flight: _InFlight) -> None:
+        _wait_for(flight.waits.get("RECV_F" if kind == "F" else "RECV_B", []))
+        if kind != "F":
+            flight.grads.update(flight.arriving_grads)
+            flight.arriving_grads.clear()
+        for task in self.program.chunks[index].tasks[kind]:
+            if task.kind == "forward":
+                self._forward(task.target, flight)
+            elif task.kind == "backward":
+                self._backward(task.target, flight)
+            elif task.kind == "weight_grads":
+                if frame := flight.frames.pop(task.target, None):
+                    frame.run_deferred()
+            elif not task.last_only or micro == self.program.micro_batches - 1:
+                self._on_bucket(task)
+        flight.hoisted.clear()
+
+    def _bound(self, block: BlockProgram, place: Place) -> list[Any]:
+        key = (block, place.coordinates[MICRO], *place.env.values())
+        if key not in self._bindings:
+            self._bindings[key] = [bind(place) for bind in self.code[block].binders]
+            if len(self._bindings) > _MAX_BINDINGS:
+                self._bindings.popitem(last=False)
+        return self._bindings[key]
+
+    def _forward(self, index: int, flight: _InFlight) -> None:
+        block, lowered = self.graph.blocks[index], self.program.blocks[index]
+        frame = Frame(hash((self._seed, index)), self._generator, self._anchor, self._split)
+        for feed in lowered.feeds:
+            value = block.inputs[feed.place]
+            if value.hoisted:
+                frame.feeds.append(
+                    self.hoisted.get(value, feed.layout, flight.place, flight.hoisted)
+                )
+            elif feed.direct:
+                frame.feeds.append(self.weights.slots[value.name])
+            else:
+                held = (
+                    self.weights.slots[value.name].data
+                    if value.kind == "parameter"
+                    else flight.values[value]
+                )
+                frame.feeds.append(held.detach().requires_grad_(value.requires_grad))
+        trains = any(value.requires_grad for value in block.outputs)
+        with torch.set_grad_enabled(trains and lowered.recompute == "none"):
+            outputs = self.code[lowered].function(
+                frame, self._bound(lowered, flight.place), *frame.feeds
+            )
+        readers = last_readers(self.graph)
+        flight.values.update(
+            (v, t.detach()) for v, t in zip(block.outputs, outputs) if v in readers
+        )
+        for value in block.inputs:
+            if readers.get(value) == index:
+                del flight.values[value]
+        for value, tensor in zip(self._results_of.get(index, ()), outputs[len(block.outputs) :]):
+            self._parts[value].append(tensor.detach())
+        if trains:
+            frame.outputs = outputs if lowered.recompute == "none" else ()
+            flight.frames[index] = frame
+
+    def _backward(self, index: int, flight: _InFlight) -> None:
+        frame = flight.frames.get(index) if self._split else flight.frames.pop(index, None)
+        if frame is None:
+            return
+        block, lowered = self.graph.blocks[index], self.program.blocks[index]
+        if lowered.recompute != "none":
+            with torch.enable_grad():
+                frame.outputs = self.code[lowered].function(
+                    frame, self._bound(lowered, flight.place), *frame.feeds
+                )
+        grads = [flight.grads.pop(value, None) for value in block.outputs]
+        for value, tensor in zip(self._results_of.get(index, ()), frame.outputs[len(grads) :]):
+            grads.append(
+                torch.full_like(tensor, self._loss_scale) if self.roles[value] == "loss" else None
+            )
+        pairs = [(t, g) for t, g in zip(frame.outputs, grads) if g is not None and t.requires_grad]
+        if pairs:
+            torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])
+        for feed, given in zip(lowered.feeds, frame.feeds):
+            value = block.inputs[feed.place]
+            if feed.direct or not value.requires_grad or given.grad is None:
+                continue
+            if value.kind == "parameter":
+                frame.later(functools.partial(self.weights.slots[value.name].add, given.grad))
+            else:
+                flight.grads[value] = (
+                    given.grad + flight.grads[value] if value in flight.grads else given.grad
+                )
+        frame.feeds, frame.outputs = [], ()
+        if not self._split:
+            frame.run_deferred()
+
+    def _message(self, kind: str, index: int) -> tuple[list[Value], int]:
+        """The values of a message, and the pipeline rank at its other end."""
+        chunk = self.program.chunks[index]
+        onwards = kind in ("SEND_F", "RECV_B")
+        values = chunk.sends if onwards else chunk.receives
+        peer = (index + (1 if onwards else -1)) % self.program.mesh.pp
+        return [v for v in values if kind.endswith("F") or v.requires_grad], peer
+
+    def _new(self, value: Value, place: Place) -> Tensor:
+        shape = window(value.shape, self.program.layouts[value][0], place).local_shape
+        return torch.empty(shape, dtype=value.dtype, device=self.device)
+
+    def _send(self, kind: str, index: int, flight: _InFlight) -> None:
+        values, peer = self._message(kind, index)
+        waits = self._sending.setdefault(kind, [])
+        _wait_for(waits)  # So that sent tensors do not pile up.
+        held = flight.values if kind == "SEND_F" else flight.grads
+        for value in values:
+            tensor = held.pop(value) if value in held else self._new(value, flight.place).zero_()
+            waits.append(self.links["pp"].send(tensor.contiguous(), peer))
+
+    def _receive(self, kind: str, index: int, flight: _InFlight) -> None:
+        values, peer = self._message(kind, index)
+        held = flight.values if kind == "RECV_F" else flight.arriving_grads
+        held.update((value, self._new(value, flight.place)) for value in values)
+        flight.waits[kind] = [self.links["pp"].receive(held[value], peer) for value in values]
+
+    def _result(self, value: Value) -> Tensor:
+        program, is_loss = self.program, self.roles[value] == "loss"
+        if value.hoisted:
+            whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
+            return whole * (self.links.rank == 0) if is_loss else whole  # type: ignore[no-any-return]
+        layout, parts = dict(program.layouts[value][0]), self._parts[value]
+        whole = torch.zeros(concrete(value.shape, self._env), dtype=value.dtype, device=self.device)
+        in_time = layout.get(MICRO) if self.roles[value] != "update" else None
+        if isinstance(in_time, Shard):
+            outside = tuple(pair for pair in layout.items() if pair[0] == MICRO)
+            for micro, part in enumerate(parts):
+                window(value.shape, outside, program.place(self._env, None, micro)).put(whole, part)
+        elif parts:
+            whole = torch.stack(parts).sum(0) if in_time is PARTIAL else parts[0].contiguous()
+        if is_loss:
+            others = [axis for axis in program.attrs if axis != MICRO and axis not in layout]
+            return (
+                torch.zeros_like(whole) if any(self.links.coordinates[a] for a in others) else whole
+            )
+        producer = self.graph.producers[value][0]
+        owner = next(at for at, chunk in enumerate(program.chunks) if producer in chunk.blocks)
+        self.links["pp"].broadcast(whole, owner % program.mesh.pp)
+        return whole
+
+
+def _wait_for(waits: list[Wait]) -> None:
+    while waits:
+        waits.pop(0)()

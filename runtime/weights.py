@@ -1,0 +1,145 @@
+"""Takes over a model's parameters: afterwards each holds only this rank's piece."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autopar.ir.context import DistContext
+from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
+from autopar.runtime.bucket_state import BucketState, Slot
+from autopar.runtime.buckets import Piece, piece_of, plan_buckets
+from autopar.runtime.communication import WORLD, Communicator
+
+
+class Weights:
+    def __init__(
+        self, model: nn.Module, context: DistContext, links: Communicator, device: torch.device
+    ) -> None:
+        self.model, self.context, self.links, self.device = model, context, links, device
+        self.parameters = dict(model.named_parameters())
+        self.frozen = frozenset(n for n, p in self.parameters.items() if not p.requires_grad)
+        self.buckets = plan_buckets(
+            context.weights, context.stages, self.frozen, context.mesh, context.strategy
+        )
+        self.bucket_of = {name: at for at, b in enumerate(self.buckets) for name in b.offsets}
+        links.create(g for b in self.buckets for g in (b.reduce_group, *b.final_groups, *b.copies))
+        self.pieces = {name: self.piece(name, links.rank) for name in self.parameters}
+        self.states: dict[int, BucketState] = {}  # Of the buckets that this rank holds.
+        self.slots: dict[str, Slot] = {}
+        self.with_gradient: set[str] = set()  # Since the last update, on any rank.
+
+    def piece(self, name: str, rank: int) -> Piece:
+        bucket = self.buckets[self.bucket_of[name]]
+        return piece_of(bucket, name, self.context.weights[name], self.context.mesh, rank)
+
+    def own_piece(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's piece of a tensor that is shaped like the whole weight."""
+        piece, state = self.pieces[name], self.states.get(self.bucket_of[name])
+        local = piece.window.take(whole)
+        sharded = state is None or state.bucket.shards > 1
+        return local.reshape(-1)[piece.start : piece.stop] if sharded else local
+
+    def take_over(self, optimizer: Optimizer | None, seed: int, fake: bool = False) -> None:
+        """Rank 0's values count. One weight at a time is whole. `fake` leaves values unset."""
+        tensors = named_tensors(self.model)
+        lazy = [{name for name, tensor in tensors.items() if is_lazy(tensor)}]
+        if not fake and self.context.mesh.world_size > 1:
+            dist.broadcast_object_list(lazy, 0)
+
+        def initial(name: str, needed: bool) -> Tensor | None:
+            tensor = tensors[name]
+            if fake:
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+            if name in lazy[0]:
+                return materialize(tensor, name, seed) if needed else None
+            if self.links.rank == 0:
+                whole = (
+                    (materialize(tensor, name) if tensor.is_meta else tensor.detach())
+                    .to(self.device)
+                    .contiguous()
+                )
+            else:
+                whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+            world = self.links[WORLD]
+            world.broadcast(whole, world.members.index(0))
+            return whole
+
+        for at, bucket in enumerate(self.buckets):
+            if self.links.coordinates["pp"] in bucket.holders:
+                self.states[at] = BucketState(bucket, self.pieces, self.links, self.device)
+                self.slots |= self.states[at].slots
+            for name in bucket.offsets:
+                self._take_parameter(name, initial, optimizer)
+        buffers = dict(self.model.named_buffers())
+        for name, tensor in tensors.items():
+            if name in buffers or (name not in self.parameters and is_lazy(tensor)):
+                whole = (
+                    initial(name, True)
+                    if name in buffers or fake
+                    else materialize(tensor, name, seed)
+                )
+                assert whole is not None
+                adopt(tensor, whole.to(self.device))
+
+    def _take_parameter(
+        self, name: str, initial: Callable[[str, bool], Tensor | None], optimizer: Optimizer | None
+    ) -> None:
+        parameter, piece = self.parameters[name], self.pieces[name]
+        at = self.bucket_of[name]
+        whole = initial(name, piece.stop > piece.start)
+        if at in self.states:
+            own = self.states[at].shard_view(self.states[at].master, name, piece)
+        else:
+            own = torch.empty(0, dtype=self.buckets[at].master_dtype, device=self.device)
+        if whole is not None:
+            own.copy_(self.own_piece(name, whole))
+        state = optimizer.state.get(parameter, {}) if optimizer else {}
+        for key, held in state.items():
+            if isinstance(held, Tensor):
+                held = materialize(held, f"{name}.{key}") if is_lazy(held) else held
+                if held.shape == parameter.shape and (held.ndim or key != "step"):
+                    held = self.own_piece(name, held).to(own, copy=True)
+                state[key] = held
+        adopt(parameter, own)
+
+    def mark_changed(self) -> None:
+        """Call after writing to the parameters' pieces."""
+        for state in self.states.values():
+            state.stale = True
+
+    def gradient(self, name: str) -> Tensor | None:
+        """This rank's piece of a reduced gradient."""
+        state = self.states.get(self.bucket_of[name])
+        if state is None or state.summed is None or name not in self.with_gradient:
+            return None
+        return state.shard_view(state.summed, name, self.pieces[name])
+
+    def whole(self, name: str, own: Any, dtype: torch.dtype) -> Tensor | None:
+        """Put a tensor together on rank 0's host from each rank's piece. All ranks must call."""
+        world = self.links[WORLD]
+        if self.links.rank != 0:
+            piece = self.pieces[name]
+            if piece.primary and piece.stop > piece.start:
+                world.send(own.detach().to(dtype).reshape(-1), world.members.index(0))()
+            return None
+        windows: dict[Any, Tensor] = {}
+        for index, rank in enumerate(world.members):
+            piece = self.piece(name, rank)
+            if not piece.primary or piece.stop == piece.start:
+                continue
+            if rank == 0:
+                part = own.detach().reshape(-1)
+            else:
+                part = torch.empty(piece.stop - piece.start, dtype=dtype, device=self.device)
+                world.receive(part, index)()
+            if piece.window not in windows:
+                windows[piece.window] = torch.empty(piece.window.numel, dtype=dtype)
+            windows[piece.window][piece.start : piece.stop] = part
+        result = torch.empty(self.context.weights[name].shape, dtype=dtype)
+        for window, flat in windows.items():
+            window.put(result, flat)
+        return result
