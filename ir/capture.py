@@ -111,6 +111,7 @@ def _trace(call: _Call, symbols: dict[tuple[int, int], str]) -> Graph:
 
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+    fake_mode.cache_enabled = False  # The tracer remembers results itself, at half the cost.
     cuda = torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     tracer = Tracer(fake_mode, device)
