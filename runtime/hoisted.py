@@ -80,7 +80,7 @@ class Hoisted:
         self.assumed_forms: dict[Value, str | None] = {}  # For fake tensors, which hold no values.
         self._stamp: Any = None
         self._env: Any = None
-        self._lasting: dict[Wanted, Any] = {}  # While shapes and buffers stay the same.
+        self.lasting: dict[Wanted, Any] = {}  # While shapes and buffers stay the same.
         self._step: dict[Any, Any] = {}
         self._forms: dict[Any, str | None] = {}
         roots = {v for block in graph.blocks for v in block.inputs if v.hoisted}
@@ -95,7 +95,7 @@ class Hoisted:
         if stamp != self._stamp or len(self._forms) > _MAX_FORMS:
             self._forms.clear()
         if stamp != self._stamp or env != self._env:
-            self._lasting.clear()
+            self.lasting.clear()
         self._stamp, self._env = stamp, env
 
     def end_step(self) -> None:
@@ -105,7 +105,7 @@ class Hoisted:
     def get(
         self, value: Value, layout: Layout, place: Place, of_micro_batch: dict[Any, Any]
     ) -> Any:
-        cache = self._step if value.has_data else self._lasting
+        cache = self._step if value.has_data else self.lasting
         if any(axis == MICRO for axis, _ in layout):
             cache = of_micro_batch
         if (value, layout) not in cache:

@@ -26,6 +26,10 @@ class ProgramCache:
         self._executors: list[tuple[Executor, list[bool]]] = []  # The latest used comes first.
         self._varying: Dims = frozenset()
 
+    @property
+    def executors(self) -> list[Executor]:
+        return [executor for executor, _ in self._executors]
+
     def find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         """The executor, the batch's leaves, and the sizes that its symbols stand for."""
         leaves, spec = flatten_batch(batch)

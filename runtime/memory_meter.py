@@ -1,0 +1,117 @@
+"""Measures the bytes that tensors hold, storage by storage, whether they are real or fake."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Self
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+if TYPE_CHECKING:
+    from autopar.runtime.engine import Engine
+
+
+class TensorMemory(TorchDispatchMode):
+    """Counts the tensors made inside the `with` block, and those in `existing`.
+
+    Each op runs as it was called. A kernel's own scratch space and an allocator's rounding are not
+    seen. With a `device_type`, tensors elsewhere are left out.
+    """
+
+    def __init__(self, *existing: Any, device_type: str | None = None) -> None:
+        super().__init__()
+        self.live_bytes = self.peak_bytes = 0
+        self._device_type = device_type
+        self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._lock = threading.RLock()  # A collective's thread may drop the last reference.
+        self.track(existing)
+
+    def track(self, tensors: Any) -> None:
+        """Count tensors that already exist, nested in any lists, tuples and dicts."""
+        for tensor in tensors_within(tensors):
+            if self._device_type in (None, tensor.device.type):
+                self._note(tensor.untyped_storage())
+
+    def reset_peak(self) -> None:
+        self.peak_bytes = self.live_bytes
+
+    def _note(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+        with self._lock:
+            watch, before = self._storages.get(key) or (None, 0)
+            self._storages[key] = watch or weakref.ref(storage, lambda _: self._drop(key)), size
+            self.live_bytes += size - before
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+    def _drop(self, key: int) -> None:
+        with self._lock:
+            size = self._storages.pop(key)[1]
+            self.live_bytes -= size
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.note_results(func, (args, kwargs), result)
+        return result
+
+    def note_results(self, func: Any, arguments: Any, result: Any) -> None:
+        for tensor in tensors_within(result):
+            storage = tensor.untyped_storage()
+            if id(storage) in self._storages:
+                self._note(storage)
+            elif func is torch.ops.aten.lift_fresh.default or not any(
+                given.untyped_storage() is storage for given in tensors_within(arguments)
+            ):
+                self.track(tensor)
+
+    def __enter__(self) -> Self:
+        resize = torch.UntypedStorage.resize_
+
+        def noting(storage: torch.UntypedStorage, size: int) -> Any:
+            result = resize(storage, size)
+            if id(storage) in self._storages:
+                self._note(storage)
+            return result
+
+        # Resizing a storage is not an op, so no dispatch mode sees it.
+        self._patch = mock.patch.object(torch.UntypedStorage, "resize_", noting)
+        self._patch.start()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._patch.stop()
+
+
+def tensors_within(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        if tree.layout == torch.strided:
+            yield tree
+    elif isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if not isinstance(item, int):
+                yield from tensors_within(item)
+
+
+def engine_tensors(engine: "Engine") -> list[Any]:
+    """What an Engine holds between steps."""
+    return [
+        [(s.weights, s.master, s.gradients, s.summed) for s in engine.weights.states.values()],
+        list(engine.optimizer.state.values()),
+        list(engine.model.buffers()),
+        [e.hoisted.lasting for cache in engine.programs.values() for e in cache.executors],
+    ]
+
+
+def measure_peak_bytes(engine: "Engine", batch: Any) -> int:
+    """This rank's peak in a steady step. All ranks must call; it trains on `batch` once or twice."""
+    if not engine.steps:  # The first step has no optimizer state.
+        engine.step(batch)
+    with TensorMemory(engine_tensors(engine), device_type=engine.device.type) as meter:
+        engine.step(batch)
+    return meter.peak_bytes
