@@ -4,6 +4,7 @@ Every rank has the whole batch, so each computes just the part that a block asks
 that it asks for, and nothing is ever communicated.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -71,6 +72,29 @@ def mask_inputs(graph: Graph, mask: Value) -> list[Value]:
     if ("mask inputs", mask) not in graph.memo:
         graph.memo["mask inputs", mask] = [v for v in ancestors(mask) if v.kind == "input"]
     return graph.memo["mask inputs", mask]  # type: ignore[no-any-return]
+
+
+def planned_mask_form(graph: Graph, mask: Value) -> str | None:
+    """What a mask comes to on every batch of the example's shape; None if it must stay dense."""
+    key = ("mask form", mask)
+    if key not in graph.memo:
+        graph.memo[key] = None
+        steps = ancestors(mask)
+        if is_mask(mask) and all(value.node or value.name == "literal" for value in steps):
+            # One row tells, and a length just past the usual sliding window.
+            env = {n: 1 if n == "b" else min(size, 4100) for n, size in graph.example.items()}
+            place, cpu = Place(env, {}, {}), torch.device("cpu")
+            known = {value: value.tensor for value in steps}
+
+            def real(leaf: Any) -> Any:
+                return known[leaf] if isinstance(leaf, Value) else local_ops.bound(leaf, place, cpu)
+
+            with contextlib.suppress(RuntimeError, IndexError):  # It needs the real sizes.
+                for node in dict.fromkeys(value.node for value in steps if value.node):
+                    args, kwargs = map_leaves((node.args, node.kwargs), real)
+                    known.update(zip(node.outputs, tensors_in(node.op(*args, **kwargs))))
+                graph.memo[key] = mask_form(real(mask))
+    return graph.memo[key]  # type: ignore[no-any-return]
 
 
 class Hoisted:
