@@ -271,6 +271,8 @@ def _tracing(call: _Call, tracer: Tracer) -> Iterator[None]:
         scope.enter_context(mock.patch.object(torch.compiler, "_is_compiling_flag", True))
         scope.enter_context(mock.patch.object(torch.compiler, "_is_exporting_flag", True))
         scope.enter_context(mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
+        scope.enter_context(mock.patch.object(nn.RNNBase, "_update_flat_weights", _list_weights))
+        scope.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", lambda self: None))
         scope.enter_context(torch.enable_grad())
         scope.enter_context(call.precision.autocast(tracer.device.type))
         for key in _AUTOGRAD:
@@ -278,6 +280,10 @@ def _tracing(call: _Call, tracer: Tracer) -> Iterator[None]:
         scope.enter_context(watching_autograd(tracer))
         scope.enter_context(tracer)
         yield
+
+
+def _list_weights(layer: nn.RNNBase) -> None:
+    layer._flat_weights = [getattr(layer, name) for name in layer._flat_weights_names]
 
 
 @contextlib.contextmanager

@@ -4,13 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from autopar.ir.graph import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def is_capturing() -> bool:
     return hasattr(_get_current_dispatch_mode(), "record_primitive")
+
+
+def traced_value(tensor: Tensor) -> Value:
+    """For a rewrite that depends on how its operand was made."""
+    return cast(Any, _get_current_dispatch_mode()).value_of(tensor)  # type: ignore[no-any-return]
 
 
 def primitive(function: F) -> F:

@@ -20,6 +20,7 @@ from autopar.ir.aliasing import OnCopy, Tracked, out_of_place
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Node, Placeholder, Value, ancestors, leaves, map_leaves
 from autopar.ir.rules.base import REWRITES, RULES, Keep, aten, is_pointwise
+from autopar.ir.rules.custom import LibraryOp
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS_VALUES = {
@@ -141,7 +142,7 @@ class Tracer(TorchDispatchMode):
                 return aten.clone.default(self._fake(args[0], literal=True))
         if op in REWRITES:
             with self:
-                result = REWRITES[op](*args, **kwargs)
+                result = REWRITES[op](*map_leaves(args, self._fake), **kwargs)
             if isinstance(result, Keep):
                 return self.record(result.op or op, result.args, {} if result.op else kwargs)
             if result is not NotImplemented:
@@ -151,7 +152,7 @@ class Tracer(TorchDispatchMode):
         ):
             with self:
                 return op.decompose(*args, **kwargs)
-        return self.record(op, args, kwargs)
+        return self.record(op if op.namespace == "aten" else LibraryOp(op), args, kwargs)
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("generator") is not None:

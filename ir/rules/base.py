@@ -14,7 +14,8 @@ from autopar.ir.sizes import Size, product, quotient
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
-Operand = Sequence[str]  # A term for each dim: "h", "(h e)", "_" (never split), or "...".
+# A term for each dim: "h", "(h e)" or "...". What starts with "_" is never split.
+Operand = Sequence[str]
 
 
 class Part(Protocol):
@@ -161,7 +162,7 @@ class NodeRule:
         return found
 
 
-def _terms(spec: str) -> tuple[list[Operand], list[Operand]]:
+def parse_spec(spec: str) -> tuple[list[Operand], list[Operand]]:
     sides = [
         [re.findall(r"\([^)]*\)|[^\s()]+", operand) for operand in side.split(",")]
         for side in spec.split("->")
@@ -188,7 +189,7 @@ def _dims(node: Node, terms: Operand, value: Value) -> list[list[str]]:
 def _factors(
     node: Node, spec: str | tuple[Sequence[Operand], Sequence[Operand]], rule: Rule
 ) -> dict[str, Factor]:
-    inputs, outputs = _terms(spec) if isinstance(spec, str) else spec
+    inputs, outputs = parse_spec(spec) if isinstance(spec, str) else spec
     if len(inputs) < len(node.inputs) or len(outputs) < len(node.outputs):
         raise PlanError(f"the rule for {node.op_name} names too few tensors. Name each one.")
     operands = [*zip(inputs, node.inputs), *zip(outputs, node.outputs)]
@@ -205,7 +206,7 @@ def _factors(
         if len(unknown) == 1 and rest is not None:
             sizes[unknown[0]] = rest
     shards: dict[str, list[Shard | None]] = {}
-    unsplittable = {name for name, size in sizes.items() if size in (0, 1)}
+    unsplittable = {name for name, size in sizes.items() if size in (0, 1) or name[0] == "_"}
     for operand, dim, names, size in dims:
         if any(name not in sizes for name in names) or product(map(sizes.get, names)) != size:  # type: ignore[arg-type]
             unsplittable.update(names)

@@ -33,6 +33,12 @@ def arange(end: Any, **kwargs: Any) -> Rule:
     return Rule(" -> n", own={} if isinstance(end, float) else {"n": _counting_from_offset})
 
 
+@rewrite(aten.arange.start, aten.arange.start_step)
+def arange_from_zero(start: Any, end: Any, step: Any = 1, **kwargs: Any) -> Any:
+    plain = isinstance(start, int) and isinstance(step, int) and (start, step) == (0, 1)
+    return aten.arange.default(end, **kwargs) if plain else NotImplemented
+
+
 def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Cut the tie to a tensor that only lends its shape, so that the result can be hoisted."""
 
@@ -40,6 +46,10 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return make(x.shape, *args, dtype=dtype or x.dtype)
 
     return express
+
+
+def _integers_like(x: Tensor, *bounds: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
+    return torch.randint(*bounds, x.shape, dtype=dtype or x.dtype)  # type: ignore[call-overload,no-any-return]
 
 
 def _new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -63,6 +73,7 @@ rewrite(aten.ones_like.default)(_like(torch.ones))
 rewrite(aten.full_like.default)(_like(torch.full))
 rewrite(aten.rand_like.default)(_like(torch.rand))
 rewrite(aten.randn_like.default)(_like(torch.randn))
+rewrite(aten.randint_like.default, aten.randint_like.low_dtype)(_integers_like)
 rewrite(aten.new_zeros.default, aten.new_empty.default)(_new(torch.zeros))
 rewrite(aten.new_ones.default)(_new(torch.ones))
 rewrite(aten.new_full.default)(_new(torch.full))

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from autopar.ir.graph import Value
 from autopar.ir.primitives import primitive
 from autopar.ir.rules.base import Exchange, Part, Rule, aten, rewrite, rule
+from autopar.ir.rules.empty import zeros_from
 
 NONE, MEAN, SUM = 0, 1, 2  # torch's codes for `reduction`
 
@@ -122,7 +124,30 @@ def negative_log_likelihood(
     )
 
 
-def _elementwise_loss(op: Any, reduction_at: int) -> None:
+@primitive
+def ctc_loss(scores: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, *args: Any) -> Any:
+    """A loss for each row. The kernel reads the lengths, which fake tensors do not hold."""
+    blank, zero_infinity = args
+    if is_fake(scores) or scores.numel() == 0:
+        return zeros_from(scores.shape[1:2], scores)
+    return torch.ctc_loss(scores, targets, frames, lengths, blank, NONE, zero_infinity)
+
+
+@rule(ctc_loss)
+def ctc_loss_rule(scores: Value, targets: Value, *args: Any) -> Rule | None:
+    return Rule("_ b _, b _, b, b -> b") if targets.ndim == 2 else None
+
+
+@rewrite(aten.ctc_loss.Tensor)
+def as_ctc_loss(scores: Tensor, targets: Tensor, frames: Any, lengths: Any, *args: Any) -> Any:
+    blank, reduction, zero_infinity = args
+    if scores.ndim != 3:
+        return NotImplemented
+    losses = ctc_loss(scores, targets, frames, lengths, blank, zero_infinity)
+    return reduce_losses(losses / lengths.clamp(min=1) if reduction == MEAN else losses, reduction)
+
+
+def _unreduced_loss(op: Any, reduction_at: int, spec: str = "..., ..., ..., ... -> ...") -> None:
     @rewrite(op)
     def unreduced(*args: Any, **kwargs: Any) -> Any:
         if args[reduction_at] == NONE:
@@ -132,14 +157,15 @@ def _elementwise_loss(op: Any, reduction_at: int) -> None:
 
     @rule(op)
     def describe(*args: Any, **kwargs: Any) -> Rule:
-        return Rule("..., ..., ..., ... -> ...")
+        return Rule(spec)
 
 
-_elementwise_loss(aten.mse_loss.default, 2)
-_elementwise_loss(aten.l1_loss.default, 2)
-_elementwise_loss(aten.smooth_l1_loss.default, 2)
-_elementwise_loss(aten.huber_loss.default, 2)
-_elementwise_loss(aten.soft_margin_loss.default, 2)
-_elementwise_loss(aten.kl_div.default, 2)
-_elementwise_loss(aten.binary_cross_entropy.default, 3)
-_elementwise_loss(aten.binary_cross_entropy_with_logits.default, 4)
+_unreduced_loss(aten.mse_loss.default, 2)
+_unreduced_loss(aten.l1_loss.default, 2)
+_unreduced_loss(aten.smooth_l1_loss.default, 2)
+_unreduced_loss(aten.huber_loss.default, 2)
+_unreduced_loss(aten.soft_margin_loss.default, 2)
+_unreduced_loss(aten.kl_div.default, 2)
+_unreduced_loss(aten.binary_cross_entropy.default, 3)
+_unreduced_loss(aten.binary_cross_entropy_with_logits.default, 4)
+_unreduced_loss(aten.multi_margin_loss.default, 5, "... _, ..., _ -> ...")

@@ -1,5 +1,6 @@
 """Matrix products and table look-ups: the ops that hold most weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,6 +59,30 @@ def matmul(a: Value, b: Value) -> Rule:
         spec = "... m k, ... k n -> ... m n"
     # A contraction that broadcasts does not exist, so k is a true sum.
     return Rule(spec, sums="k")
+
+
+@rule(aten.einsum.default)
+def einsum(equation: str, tensors: Sequence[Value], path: Any = None) -> Rule:
+    left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
+    letters = sorted(set(left) - {",", "."})
+    if not arrow:
+        right = "." * ("." in left) + "".join(c for c in letters if left.count(c) == 1)
+    terms = [[c.replace(".", "...") for c in operand] for operand in (*left.split(","), right)]
+    return Rule((terms[:-1], terms[-1:]), sums=" ".join(c for c in letters if c not in right))
+
+
+@rewrite(aten.einsum.default)
+def einsum_in_one_dtype(equation: str, tensors: Sequence[Tensor], path: Any = None) -> Any:
+    """Autocast on a CPU leaves einsum alone, and casts only the products inside it."""
+    dtype = min((tensor.dtype for tensor in tensors), key=lambda dtype: dtype.itemsize)
+    if dtype.itemsize != 2 or not dtype.is_floating_point:
+        return NotImplemented
+    return Keep((equation, [tensor.to(dtype) for tensor in tensors]))
+
+
+@rule(aten.cdist.default)
+def distances(a: Value, b: Value, *settings: Any) -> Rule:
+    return Rule("... m _, ... n _ -> ... m n")
 
 
 def rows_in_shard(part: Part, ids: Tensor) -> tuple[Tensor, Tensor]:

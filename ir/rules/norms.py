@@ -10,6 +10,7 @@ from torch import Tensor
 from autopar.ir.graph import Value
 from autopar.ir.primitives import primitive
 from autopar.ir.rules.base import Keep, Rule, aten, rewrite, rule
+from autopar.ir.rules.empty import zeros_from
 
 
 @rule(aten.layer_norm.default)
@@ -106,3 +107,43 @@ def batch_norm(
     gain = torch.rsqrt(variance + eps)
     result = centred * (gain if weight is None else gain * weight).reshape(per_channel)
     return (result if bias is None else result + bias.reshape(per_channel)).to(x.dtype)
+
+
+@primitive
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, width: int, eps: float
+) -> Tensor:
+    """`width` counts one group's channels, so that it holds for a shard of groups."""
+    if x.numel() == 0:
+        return zeros_from(x.shape, x, weight, bias)
+    return torch.group_norm(x, x.shape[1] // width, weight, bias, eps)
+
+
+@rule(group_norm)
+def group_norm_rule(x: Value, weight: Any, bias: Any, width: int, eps: float) -> Rule:
+    whole = "b (g _c)" + " _" * (x.ndim - 2)
+    return Rule(f"{whole}, (g _c), (g _c) -> {whole}", sizes={"_c": width})
+
+
+@rewrite(aten.group_norm.default)
+def as_group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float, cudnn: bool) -> Any:
+    weight, bias = (None if w is None else w.to(x.dtype) for w in (weight, bias))
+    return group_norm(x, weight, bias, int(x.shape[1]) // groups, eps)
+
+
+@rewrite(aten.instance_norm.default)
+def instance_norm(x: Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
+    running_mean, running_var, own_statistics, momentum, eps, cudnn = settings
+    if not own_statistics:
+        return batch_norm(x, weight, bias, *settings)
+    if running_mean is not None and running_var is not None:
+        variance, mean = torch.var_mean(x.detach().flatten(2), 2)
+        running_mean.copy_(running_mean * (1 - momentum) + mean.mean(0) * momentum)
+        running_var.copy_(running_var * (1 - momentum) + variance.mean(0) * momentum)
+    return as_group_norm(x, int(x.shape[1]), weight, bias, eps, cudnn)
+
+
+@rewrite(aten._weight_norm.default)
+def weight_norm(direction: Tensor, length: Tensor, dim: int) -> Any:
+    others = [at for at in range(direction.ndim) if at != dim]
+    return direction * (length / torch.linalg.vector_norm(direction, 2, others, keepdim=True))

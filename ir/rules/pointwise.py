@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value, leaves
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import primitive, traced_value
 from autopar.ir.rules.base import Keep, Rule, aten, elementwise, rewrite, rule
 
 
@@ -39,6 +39,18 @@ from autopar.ir.rules.base import Keep, Rule, aten, elementwise, rewrite, rule
     aten.normal_functional,
     aten.uniform,
     aten.exponential,
+    aten.normal.Tensor_Tensor,
+    aten.normal.Tensor_float,
+    aten.poisson,
+    aten._prelu_kernel,
+    aten.complex,
+    aten.polar,
+    aten._conj,
+    aten.resolve_conj,
+    aten.softshrink,
+    aten.hardshrink,
+    aten.celu,
+    aten.threshold,
 )
 def untagged(*args: Any, **kwargs: Any) -> Rule:
     return elementwise(sum(isinstance(leaf, Value) for leaf in leaves((args, kwargs))))
@@ -136,3 +148,29 @@ def dropout_rule(x: Value, p: float) -> Rule:
 @rewrite(aten.dropout.default)
 def dropout_if_training(x: Tensor, p: float, train: bool) -> Tensor:
     return dropout(x, p) if train and p > 0 else x
+
+
+def _certain_for_a_uniform_draw(op: Any, outcome: bool) -> None:
+    """Layer drop branches on `torch.rand([]) < p`. At p = 0 there is nothing to decide."""
+
+    @rewrite(op)
+    def compare(x: Tensor, bound: Any) -> Any:
+        node = traced_value(x).node
+        if node and node.op is aten.rand.default and isinstance(bound, int | float) and bound <= 0:
+            return torch.full(x.shape, outcome, dtype=torch.bool)
+        return NotImplemented
+
+
+for _op in (aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar):
+    _certain_for_a_uniform_draw(_op, _op in (aten.gt.Scalar, aten.ge.Scalar))
+
+
+@rewrite(aten.view_as_complex.default)
+def as_complex(x: Tensor) -> Tensor:
+    """The view needs a memory layout, which a graph does not keep."""
+    return torch.complex(x[..., 0], x[..., 1])
+
+
+@rule(aten.view_as_real.default)
+def as_real(x: Value) -> Rule:
+    return Rule("... -> ... _")

@@ -1,5 +1,6 @@
 """Ops that work along dims. Only a sum can be split along the dims that it reduces."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,30 @@ def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None)
     return (total / count).to(dtype)
 
 
+def _spread(op: Any, root: bool, with_mean: bool) -> None:
+    """Capture a variance as sums, which split along any dim."""
+
+    @rewrite(op)
+    def express(x: Tensor, dims: Dims, correction: Any = None, keepdim: bool = False) -> Any:
+        if x.is_complex() or x.ndim == 0:
+            return NotImplemented
+        dims = chosen_dims(x.ndim, dims)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        centre = mean(wide, dims, True)
+        freedom = math.prod(x.shape[dim] for dim in dims) - (1 if correction is None else correction)
+        spread = (wide - centre).square().sum(dims, keepdim) / freedom
+        if root:  # As in torch, the gradient at a deviation of zero is zero.
+            spread = spread.masked_fill(spread == 0, 1).sqrt().masked_fill(spread == 0, 0)
+        spread = spread.to(x.dtype)
+        return (spread, centre.reshape(spread.shape).to(x.dtype)) if with_mean else spread
+
+
+_spread(aten.var.correction, root=False, with_mean=False)
+_spread(aten.std.correction, root=True, with_mean=False)
+_spread(aten.var_mean.correction, root=False, with_mean=True)
+_spread(aten.std_mean.correction, root=True, with_mean=True)
+
+
 @rule(
     aten.amax.default,
     aten.amin.default,
@@ -51,14 +76,24 @@ def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None)
     aten.min.dim,
     aten.any.dim,
     aten.all.dim,
+    aten.max.default,
+    aten.min.default,
+    aten.any.default,
+    aten.all.default,
+    aten.any.dims,
+    aten.all.dims,
+    aten.median.dim,
+    aten.nansum.default,
+    aten.count_nonzero.dim_IntList,
+    aten.prod.default,
     aten.prod.dim_int,
     aten.logsumexp.default,
 )
-def reduction(x: Value, dims: Dims, keepdim: bool, **kwargs: Any) -> Rule:
+def reduction(x: Value, dims: Dims = None, keepdim: bool = False, **kwargs: Any) -> Rule:
     return Rule(([named(x, chosen_dims(x.ndim, dims))], [_reduced(x, dims, keepdim)] * 2))
 
 
-@rule(aten.linalg_vector_norm.default)
+@rule(aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim, aten.kthvalue.default)
 def vector_norm(x: Value, order: Any, dims: Dims, keepdim: bool, **kwargs: Any) -> Rule:
     return reduction(x, dims, keepdim)
 
@@ -70,6 +105,9 @@ def vector_norm(x: Value, order: Any, dims: Dims, keepdim: bool, **kwargs: Any) 
     aten._log_softmax.default,
     aten.cumsum.default,
     aten.cumprod.default,
+    aten.cummax.default,
+    aten.cummin.default,
+    aten.logcumsumexp.default,
     aten.glu.default,
     aten.flip.default,
     aten.sort.default,
@@ -79,8 +117,13 @@ def along(x: Value, dims: Dims, *args: Any, **kwargs: Any) -> Rule:
     return Rule(([names], [names] * 2))
 
 
-@rule(aten.topk.default)
-def top_k(x: Value, k: Any, dim: int, *args: Any) -> Rule:
+@rule(aten.sort.stable)
+def stable_sort(x: Value, dim: int = -1, **kwargs: Any) -> Rule:
+    return along(x, dim)
+
+
+@rule(aten.topk.default, aten.roll.default)
+def top_k(x: Value, k: Any, dim: Dims, *args: Any) -> Rule:
     return along(x, dim)
 
 
