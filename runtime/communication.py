@@ -102,7 +102,7 @@ class Link:
             return _done
         rows = whole.view(self.size, -1)
         rows = rows if self._by_rank is None else rows[self._by_rank]
-        if wire_op("reduce_scatter", whole.device.type) == "reduce_scatter":
+        if wire_op("reduce_scatter", "cuda" if whole.is_cuda else "cpu") == "reduce_scatter":
             work = _reduce_scatter(part.view(-1), rows.view(-1), group=self._group, async_op=True)
             return work.wait  # type: ignore[no-any-return]
         received = torch.empty_like(rows)

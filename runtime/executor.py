@@ -15,6 +15,7 @@ from autopar.runtime.codegen import BlockCode, generate
 from autopar.runtime.communication import Wait
 from autopar.runtime.frame import Frame
 from autopar.runtime.hoisted import Hoisted
+from autopar.runtime.local_ops import own_groups
 from autopar.runtime.partition import BlockProgram
 from autopar.runtime.passes.pipeline import last_readers
 from autopar.runtime.passes.reshard import result_roles
@@ -39,7 +40,7 @@ class _InFlight:
 
 
 class Executor:
-    def __init__(self, program: Program, weights: Weights) -> None:
+    def __init__(self, program: Program, weights: Weights, may_compile: bool = True) -> None:
         self.program, self.weights, self.graph = program, weights, program.graph
         self.links, self.device = weights.links, weights.device
         self.stage = self.links.coordinates["pp"]
@@ -47,11 +48,12 @@ class Executor:
         self.actions = action_table(
             program.schedule, pp, program.virtual_stages, program.micro_batches
         )[self.stage]
+        self.links.create(own_groups(program.blocks))
         self.hoisted = Hoisted(self.graph, self.links, self.device)
         mine = {
             program.blocks[at] for chunk in program.chunks[self.stage :: pp] for at in chunk.blocks
         }
-        compiled = program.strategy.compile.enable
+        compiled = program.strategy.compile.enable and may_compile
         self.code: dict[BlockProgram, BlockCode] = {
             b: generate(b, self.links, self.device, compiled) for b in mine
         }
@@ -63,6 +65,7 @@ class Executor:
         self._split = any(action.kind == "BW" for action in self.actions)
         self._is_random = any(node.random for node in self.graph.nodes())
         self._anchor = torch.zeros((), device=self.device, requires_grad=True)
+        self._weight_storages = {s.weights.untyped_storage() for s in weights.states.values()}
         self._bindings: OrderedDict[Any, list[Any]] = OrderedDict()
         on_gpu = self.device.type == "cuda"
         self._generator = (
@@ -76,7 +79,7 @@ class Executor:
         self._seed, self._loss_scale, self._env = seed, loss_scale, env
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._sending: dict[str, list[Wait]] = {}
-        self._parts: dict[Value, list[Tensor]] = {value: [] for value in self.roles}
+        self._parts: dict[Value, dict[int, Tensor]] = {value: {} for value in self.roles}
         random_state = self._generator.get_state() if self._is_random else None
         self.hoisted.start_step(functools.partial(self._source, leaves), env)
         try:
@@ -149,7 +152,7 @@ class Executor:
         flight.hoisted.clear()
 
     def _bound(self, block: BlockProgram, place: Place) -> list[Any]:
-        key = (block, place.coordinates[MICRO], *place.env.values())
+        key = (block, place.coordinates[MICRO], *place.env.items())
         if key not in self._bindings:
             self._bindings[key] = [bind(place) for bind in self.code[block].binders]
             if len(self._bindings) > _MAX_BINDINGS:
@@ -181,16 +184,21 @@ class Executor:
             )
         readers = last_readers(self.graph)
         flight.values.update(
-            (v, t.detach()) for v, t in zip(block.outputs, outputs) if v in readers
+            (v, self._lasting(t)) for v, t in zip(block.outputs, outputs) if v in readers
         )
         for value in block.inputs:
             if readers.get(value) == index:
                 del flight.values[value]
         for value, tensor in zip(self._results_of.get(index, ()), outputs[len(block.outputs) :]):
-            self._parts[value].append(tensor.detach())
+            self._parts[value][flight.place.coordinates[MICRO]] = self._lasting(tensor)
         if trains:
             frame.outputs = outputs if lowered.recompute == "none" else ()
             flight.frames[index] = frame
+
+    def _lasting(self, output: Tensor) -> Tensor:
+        """A view of a weight must outlive its bucket's being freed or updated."""
+        is_view = output.untyped_storage() in self._weight_storages
+        return output.detach().clone() if is_view else output.detach()
 
     def _backward(self, index: int, flight: _InFlight) -> None:
         frame = flight.frames.get(index) if self._split else flight.frames.pop(index, None)
@@ -204,9 +212,9 @@ class Executor:
                 )
         grads = [flight.grads.pop(value, None) for value in block.outputs]
         for value, tensor in zip(self._results_of.get(index, ()), frame.outputs[len(grads) :]):
-            grads.append(
-                torch.full_like(tensor, self._loss_scale) if self.roles[value] == "loss" else None
-            )
+            # A scale too large for an fp16 loss must overflow, so that the step is skipped.
+            is_loss, scale = self.roles[value] == "loss", self._loss_scale
+            grads.append(torch.ones_like(tensor).mul_(scale) if is_loss else None)
         pairs = [(t, g) for t, g in zip(frame.outputs, grads) if g is not None and t.requires_grad]
         if pairs:
             torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])
@@ -255,16 +263,17 @@ class Executor:
         program, is_loss = self.program, self.roles[value] == "loss"
         if value.hoisted:
             whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
-            return whole * (self.links.rank == 0) if is_loss else whole  # type: ignore[no-any-return]
+            return whole * (self.links.rank == 0) if is_loss else whole.clone()  # type: ignore[no-any-return]
         layout, parts = dict(program.layouts[value][0]), self._parts[value]
         whole = torch.zeros(concrete(value.shape, self._env), dtype=value.dtype, device=self.device)
         in_time = layout.get(MICRO) if self.roles[value] != "update" else None
         if isinstance(in_time, Shard):
             outside = tuple(pair for pair in layout.items() if pair[0] == MICRO)
-            for micro, part in enumerate(parts):
+            for micro, part in parts.items():
                 window(value.shape, outside, program.place(self._env, None, micro)).put(whole, part)
         elif parts:
-            whole = torch.stack(parts).sum(0) if in_time is PARTIAL else parts[0].contiguous()
+            summed = in_time is PARTIAL
+            whole = torch.stack([*parts.values()]).sum(0) if summed else parts[0].contiguous()
         if is_loss:
             others = [axis for axis in program.attrs if axis != MICRO and axis not in layout]
             return (

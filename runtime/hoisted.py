@@ -142,12 +142,11 @@ class Hoisted:
 
         With nothing padded it depends on shapes alone, so it is examined once for each shape.
         """
-        sources = [self.source(value) for value in mask_inputs(self.graph, mask)]
         if mask in self.assumed_forms:
             return self.assumed_forms[mask] or self._compute(mask, layout, place)
-        if any(map(is_fake, sources)) or not all(map(self._all_ones, sources)):
+        if not all(map(self._all_ones, mask_inputs(self.graph, mask))):
             return self._compute(mask, layout, place)
-        key = (mask, layout, *place.env.values(), place.coordinates[MICRO])
+        key = (mask, layout, *place.env.items(), place.coordinates[MICRO])
         if self._forms.get(key):
             return self._forms[key]
         dense = self._compute(mask, layout, place)
@@ -155,10 +154,11 @@ class Hoisted:
             self._forms[key] = None if is_fake(dense) else mask_form(dense)
         return self._forms[key] or dense
 
-    def _all_ones(self, tensor: Tensor) -> bool:
-        if id(tensor) not in self._step:
-            self._step[id(tensor)] = bool((tensor == 1).all())
-        return self._step[id(tensor)]  # type: ignore[no-any-return]
+    def _all_ones(self, value: Value) -> bool:
+        if value not in self._step:
+            tensor = self.source(value)
+            self._step[value] = not is_fake(tensor) and bool((tensor == 1).all())
+        return self._step[value]  # type: ignore[no-any-return]
 
     def _compute(self, root: Value, root_layout: Layout, place: Place) -> Tensor:
         known: dict[Wanted, Tensor] = {}

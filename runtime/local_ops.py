@@ -1,7 +1,7 @@
 """What one op's arguments become on one rank: local shapes, global sizes, and its Part."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from autopar.ir.placement import Place, Shard, chunk, depth, window
 from autopar.ir.sizes import Sym, evaluate
 from autopar.runtime.communication import Communicator, Group, Link
 from autopar.runtime.lowering import own_factor
+from autopar.runtime.partition import BlockProgram, Call
 
 
 class _AllToAll(torch.autograd.Function):
@@ -51,12 +52,19 @@ class FactorPart:
 
 def own_lowering(op: OpAttr) -> Callable[..., Any] | None:
     own = op.node.rule.rule.own
-    split = own_factor(op.options, own)  # type: ignore[arg-type]
+    split = own_factor(op.options, own)
     return own[split[0]] if split else None
 
 
+def own_groups(blocks: Iterable[BlockProgram]) -> list[Group]:
+    """The groups within which ops' own lowerings exchange tensors."""
+    ops = [i.op for block in dict.fromkeys(blocks) for i in block.body if isinstance(i, Call)]
+    rules = [(op, op.node.rule.rule) for op in ops if op.node.rule.rule.exchanges]
+    return [split[1] for op, rule in rules if (split := own_factor(op.options, rule.own))]
+
+
 def part_of(op: OpAttr, place: Place, links: Communicator) -> FactorPart:
-    split = own_factor(op.options, op.node.rule.rule.own)  # type: ignore[arg-type]
+    split = own_factor(op.options, op.node.rule.rule.own)
     assert split is not None
     name, group = split
     whole = op.node.rule.factors[name].size

@@ -1,14 +1,16 @@
 """From a graph and a plan to a Program, and the list of its collectives."""
 
+import bisect
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from autopar.ir.context import DistContext
 from autopar.ir.errors import PlanError
 from autopar.ir.graph import Graph, Value
-from autopar.ir.placement import Layout, Place, window
-from autopar.ir.sizes import Env
+from autopar.ir.placement import MICRO, Layout, Place, chunk, window
+from autopar.ir.rules.base import Option
+from autopar.ir.sizes import Env, evaluate
 from autopar.ir.strategy import Strategy
 from autopar.runtime.buckets import plan_buckets
 from autopar.runtime.communication import WORLD, Collective, Group, wire_op
@@ -16,7 +18,7 @@ from autopar.runtime.partition import BlockProgram, Call, Move
 from autopar.runtime.passes import run_passes
 from autopar.runtime.program import Program, Task
 from autopar.runtime.reshard import collective_of
-from autopar.runtime.schedules import action_table
+from autopar.runtime.schedules import Action, Table, action_table
 
 AGREEMENT_BYTES = 16  # Each step starts by checking that all ranks hold the same kind of batch.
 
@@ -51,8 +53,8 @@ def _check_stages(program: Program) -> None:
     """Another batch may take the model down a path that the plan's stages do not hold."""
     uses, pp = program.bucket_uses(), program.mesh.pp
     readers: dict[int, set[int]] = {}
-    for index, chunk in enumerate(program.chunks):
-        for at in (at for block in chunk.blocks for at in uses[block]):
+    for index, stage in enumerate(program.chunks):
+        for at in (at for block in stage.blocks for at in uses[block]):
             readers.setdefault(at, set()).add(index)
     for at, chunks in readers.items():
         planned = set(program.buckets[at].traits.chunks)
@@ -71,9 +73,9 @@ def local_bytes(value: Value, layout: Layout, place: Place) -> int:
     return window(value.shape, layout, place).numel * value.dtype.itemsize
 
 
-def own_factor(call_options: dict[str, object], own: Collection[str]) -> tuple[str, Group] | None:
+def own_factor(options: Mapping[str, Option], own: Collection[str]) -> tuple[str, Group] | None:
     """The factor with a lowering of its own that an op splits, and the axes that split it."""
-    chosen = {axis: o.factor for axis, o in call_options.items() if o.factor in own}  # type: ignore[attr-defined]
+    chosen = {axis: o.factor for axis, o in options.items() if o.factor in own}
     return (next(iter(chosen.values())), Group(tuple(chosen))) if chosen else None
 
 
@@ -84,7 +86,7 @@ def instruction_collectives(
         steps = instruction.backward if backward else instruction.forward
         return list(filter(None, (collective_of(s, instruction.value, place) for s in steps)))
     op, rule = instruction.op, instruction.op.node.rule.rule
-    split = own_factor(op.options, rule.own)  # type: ignore[arg-type]
+    split = own_factor(op.options, rule.own)
     if (
         not split
         or not rule.exchanges
@@ -110,36 +112,58 @@ def _block_collectives(block: BlockProgram, task: Task, place: Place) -> Iterato
         yield from instruction_collectives(instruction, place, backward=True)
 
 
-def step_collectives(program: Program, env: Env, rank: int, device_type: str) -> list[Collective]:
-    """What one rank sends in one steady training step. Expert routing is taken as balanced."""
-    mesh, graph = program.mesh, program.graph
-    stage = mesh.coordinates(rank)["pp"]
+def _task_collectives(program: Program, task: Task, place: Place) -> Iterable[Collective]:
+    if task.kind not in ("forward", "backward", "weight_grads"):
+        return program.buckets[task.target].collectives(task.kind, program.mesh)
+    trains = any(value.requires_grad for value in program.graph.blocks[task.target].outputs)
+    if task.kind == "forward" or (task.kind == "backward" and trains):
+        return _block_collectives(program.blocks[task.target], task, place)
+    return ()
+
+
+def _action_collectives(program: Program, action: Action, place: Place) -> Iterator[Collective]:
+    stage = program.chunks[action.chunk]
+    for task in stage.tasks.get(action.kind, ()):
+        if not task.last_only or action.micro == program.micro_batches - 1:
+            yield from _task_collectives(program, task, place)
+    for value in {"SEND_F": stage.sends, "SEND_B": stage.receives}.get(action.kind, ()):
+        size = local_bytes(value, program.layouts[value][0], place)
+        if size and (action.kind == "SEND_F" or value.requires_grad):
+            yield Collective("sendrecv", Group(("pp",)), size)
+
+
+def _size_steps(program: Program, place: Place) -> set[int]:
+    """The micro-batches that may be smaller than the one before, in some tensor."""
+    options = {option for block in set(program.attrs.get(MICRO, ())) for option in block}
+    sizes = {evaluate(option.size, place.env) for option in options if option}
+    for axis in ("dp", "ep"):
+        sizes |= {chunk(n, place.degrees[axis], place.coordinates[axis])[1] for n in sizes}
+    return {size % program.micro_batches for size in sizes}
+
+
+def step_collectives(
+    program: Program, env: Env, rank: int, device_type: str, table: Table | None = None
+) -> list[Collective]:
+    """What one rank sends in one steady training step. Expert routing is taken as balanced.
+
+    `table` replaces the actions of the program's schedule.
+    """
+    mesh, graph, count = program.mesh, program.graph, program.micro_batches
+    first = program.place(env, rank)
+    stage, steps = first.coordinates["pp"], sorted({0, count - 1, *_size_steps(program, first)})
+    table = table or action_table(program.schedule, mesh.pp, program.virtual_stages, count)
     found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
-
-    def add(task: Task, place: Place) -> None:
-        if task.kind in ("forward", "backward"):
-            if task.kind == "forward" or any(
-                v.requires_grad for v in graph.blocks[task.target].outputs
-            ):
-                found.extend(_block_collectives(program.blocks[task.target], task, place))
-        elif task.kind != "weight_grads":
-            bucket = program.buckets[task.target]
-            found.extend(bucket.collectives(task.kind, mesh))
-
     for task in program.held(program.before, stage):
-        add(task, program.place(env, rank))
-    table = action_table(program.schedule, mesh.pp, program.virtual_stages, program.micro_batches)
-    for kind, index, micro in table[stage]:
-        chunk, place = program.chunks[index], program.place(env, rank, micro)
-        for task in chunk.tasks.get(kind, ()):
-            if not task.last_only or micro == program.micro_batches - 1:
-                add(task, place)
-        for value in {"SEND_F": chunk.sends, "SEND_B": chunk.receives}.get(kind, ()):
-            size = local_bytes(value, program.layouts[value][0], place)
-            if size and (kind == "SEND_F" or value.requires_grad):
-                found.append(Collective("sendrecv", Group(("pp",)), size))
+        found += _task_collectives(program, task, first)
+    known: dict[Action, list[Collective]] = {}
+    for action in table[stage]:
+        alike = action._replace(micro=steps[bisect.bisect(steps, action.micro) - 1])
+        if alike not in known:
+            place = program.place(env, rank, alike.micro)
+            known[alike] = list(_action_collectives(program, alike, place))
+        found += known[alike]
     for task in program.held(program.after, stage):
-        add(task, program.place(env, rank))
+        found += _task_collectives(program, task, first)
     for value in graph.results[graph.has_loss :]:
         if not value.hoisted:
             found.append(

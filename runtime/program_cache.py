@@ -11,6 +11,7 @@ from autopar.ir.signature import Dims, flatten_batch
 from autopar.runtime.executor import Executor
 from autopar.runtime.lowering import lower
 from autopar.runtime.passes.reshard import RowsCoupled
+from autopar.runtime.program import Program
 from autopar.runtime.weights import Weights
 
 _MAX_PROGRAMS = 32
@@ -41,9 +42,15 @@ class ProgramCache:
                 return executor, leaves, env
         for executor, _ in self._executors:
             self._varying |= executor.graph.signature.differing_dims(leaves, spec)
-        executor = self._build(self._capture(batch))
-        self._executors = [(executor, trained), *self._executors[: _MAX_PROGRAMS - 1]]
+        executor = self.add(self._capture(batch))
         return executor, leaves, dict(executor.graph.example)
+
+    def add(self, graph: Graph, may_compile: bool = True) -> Executor:
+        """Serve the batches that fit `graph`, a capture of this model as it is now."""
+        trained = [parameter.requires_grad for parameter in self.weights.parameters.values()]
+        executor = Executor(self._lower(graph), self.weights, may_compile)
+        self._executors = [(executor, trained), *self._executors[: _MAX_PROGRAMS - 1]]
+        return executor
 
     def _capture(self, batch: Any) -> Graph:
         weights = self.weights
@@ -70,13 +77,12 @@ class ProgramCache:
             varying=self._varying,
         )
 
-    def _build(self, graph: Graph) -> Executor:
+    def _lower(self, graph: Graph) -> Program:
         context, frozen = self.weights.context, self.weights.frozen
         whole_batch = context.strategy.updated({"gradient_merge.micro_batches": 1})
         try:
-            program = lower(graph, context, frozen)
+            return lower(graph, context, frozen)
         except RowsCoupled as reason:
             if self.mode == "train":
                 warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=5)
-            program = lower(graph, context, frozen, whole_batch)
-        return Executor(program, self.weights)
+            return lower(graph, context, frozen, whole_batch)

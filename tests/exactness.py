@@ -1,7 +1,12 @@
 """Runs plans on real ranks beside the unmodified model in one process."""
 
+import contextlib
+import functools
+import math
 import random
 import warnings
+from collections import Counter
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,19 +15,42 @@ from autopar.ir.capture import capture
 from autopar.ir.completion import complete, tp_choices
 from autopar.ir.context import DistContext
 from autopar.ir.job import default_loss
-from autopar.ir.mesh import ProcessMesh, parse_degrees
+from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.precision import Precision
+from autopar.ir.signature import flatten_batch
 from autopar.ir.stages import even_cuts
 from autopar.ir.strategy import Strategy
+from autopar.runtime import program_cache
+from autopar.runtime.collective_log import CollectiveLog
 from autopar.runtime.engine import Engine
+from autopar.runtime.launch import run_ranks
+from autopar.runtime.lowering import step_collectives
 
 TOLERANCE = 1e-4
 
 
 def hand_plan(model, batch, mesh, strategy=None, compute_loss=None, seed=None):
     """Textbook dist attrs and even cuts on `mesh`; with a `seed`, random dist attrs and cuts."""
-    mesh, strategy = ProcessMesh(**parse_degrees(mesh)), Strategy.of(strategy)
-    graph = capture(model, compute_loss or default_loss, batch, Precision.of(strategy.amp))
+    precision = Precision.of(Strategy.of(strategy).amp)
+    graph = capture(model, compute_loss or default_loss, batch, precision)
+    return plan_for(model, graph, mesh, strategy, seed)
+
+
+def planner(build, batch, compute_loss=None):
+    """`hand_plan(mesh, strategy, seed)` for one model, which is captured once a precision."""
+    model = built(build)
+    captured = functools.cache(lambda p: capture(model, compute_loss or default_loss, batch, p))
+
+    def plan(mesh, strategy=None, seed=None):
+        graph = captured(Precision.of(Strategy.of(strategy).amp))
+        return plan_for(model, graph, mesh, strategy, seed)
+
+    return plan
+
+
+def plan_for(model, graph, mesh, strategy=None, seed=None):
+    mesh = mesh if isinstance(mesh, ProcessMesh) else ProcessMesh(**parse_degrees(mesh))
+    strategy = Strategy.of(strategy)
     stages = mesh.pp * (strategy.pipeline.virtual_stages if mesh.pp > 1 else 1)
     parallel = strategy.mp_optimization.sequence_parallel
     choices = tp_choices(graph, parallel, split_weights=seed is None)
@@ -34,6 +62,53 @@ def hand_plan(model, batch, mesh, strategy=None, compute_loss=None, seed=None):
         cuts = tuple(sorted(chance.sample(range(1, len(graph.blocks)), stages - 1)))
     dtypes = {name: p.dtype for name, p in model.named_parameters()}
     return DistContext.of(graph, mesh, strategy, dtypes, tp, cuts)
+
+
+def random_plan(plan, seed, ranks, blocks, axes=("dp", "tp", "pp", "sep")):
+    """Any mesh, order of ranks, Strategy, dist attrs and cuts. `plan` comes from `planner`."""
+    chance, degrees = random.Random(seed), dict.fromkeys(AXES, 1)
+    for prime in (2, 2, 2, 3):
+        if ranks // math.prod(degrees.values()) % prime == 0:
+            fitting = [axis for axis in axes if axis != "pp" or degrees["pp"] * prime <= blocks]
+            degrees[chance.choice(fitting)] *= prime
+    shuffled = tuple(chance.sample(range(ranks), ranks)) if chance.random() < 0.5 else ()
+    mesh = ProcessMesh(**degrees, order=tuple(chance.sample(AXES, len(AXES))), ranks=shuffled)
+    replicas = mesh.dp * mesh.sep * mesh.ep
+    schedule = chance.choice(["1f1b", "gpipe", "interleaved", "zero_bubble"])
+    choices = {
+        "pipeline.schedule": [schedule],
+        "pipeline.virtual_stages": [min(3, blocks // mesh.pp) if schedule == "interleaved" else 1],
+        "gradient_merge.micro_batches": [1, 2, 3, 4],
+        "sharding.stage": [0, 1, 2, 3],
+        "sharding.degree": [None, *(n for n in range(2, replicas) if replicas % n == 0)],
+        "recompute.mode": ["none", "selective", "full"],
+        "recompute.layers": [None, 1],
+        "dp_optimization.fuse_all_reduce_ops": [True, True, False],
+        "dp_optimization.fuse_grad_size_in_MB": [32, 0.01],
+        "dp_optimization.overlap_comm_calc": [True, False],
+        "mp_optimization.allreduce_matmul_grad_overlapping": [True, False],
+        "mp_optimization.sequence_parallel": [True, False],
+    }
+    strategy = {name: chance.choice(values) for name, values in choices.items()}
+    return plan(mesh, strategy, seed if chance.random() < 0.8 else None)
+
+
+@contextlib.contextmanager
+def shared_captures():
+    """Within this, Engines reuse each other's captures. Their models must be built alike."""
+    graphs = {}
+
+    def capture_once(model, function, batch, precision, **options):
+        leaves, spec = flatten_batch(batch)
+        shapes = [getattr(leaf, "shape", leaf) for leaf in leaves]
+        flags = [m.training for m in model.modules()], [p.requires_grad for p in model.parameters()]
+        key = repr((type(model), function, spec, shapes, flags, precision, options))
+        if key not in graphs:
+            graphs[key] = capture(model, function, batch, precision, **options)
+        return graphs[key]
+
+    with mock.patch.object(program_cache, "capture", capture_once):
+        yield
 
 
 def built(build):
@@ -96,6 +171,46 @@ def assert_matches_one_process(build, batches, context, compute_loss=None, lr=0.
     if dist.get_rank() == 0:
         assert_tensors_match(state, serial.state_dict(), what=what)
     return engine
+
+
+def assert_collectives_as_predicted(engine, batch):
+    """On every rank, after a first step."""
+    executor, _, env = engine.programs["train"].find(batch)
+    mesh, rank = engine.context.mesh, dist.get_rank()
+    predicted = Counter(
+        (c.op, tuple(sorted(c.group.members(mesh, rank))), c.bytes)
+        for c in step_collectives(executor.program, env, rank, engine.device.type)
+    )
+    with CollectiveLog() as log:
+        engine.step(batch)
+    executed = Counter(entry[:3] for entry in log.entries if entry.op != "receive")
+    assert executed == predicted, (
+        f"{mesh} {engine.context.strategy}: only executed {executed - predicted}, "
+        f"only predicted {predicted - executed}"
+    )
+
+
+def check_contexts(build, batches, contexts, compute_loss=None, collectives=True):
+    """For `run_ranks`: each plan is exact, runs as it was planned, and sends what it predicts."""
+    with shared_captures(), warnings.catch_warnings():
+        warnings.filterwarnings("error", "micro-batches would change")
+        for index, context in enumerate(contexts):
+            try:
+                engine = assert_matches_one_process(build, batches, context, compute_loss)
+                if collectives:
+                    assert_collectives_as_predicted(engine, batches[0])
+            except Exception as error:
+                error.add_note(f"Plan {index}: {context.mesh!r} {context.strategy}")
+                raise
+    return len(contexts)
+
+
+def assert_exact(build, batches, contexts, compute_loss=None, collectives=True):
+    """In the parent. Starts the ranks once for each world size."""
+    for size in sorted({context.mesh.world_size for context in contexts}):
+        group = [context for context in contexts if context.mesh.world_size == size]
+        done = run_ranks(check_contexts, size, build, batches, group, compute_loss, collectives)
+        assert done == [len(group)] * size
 
 
 def check_plans(build, batches, plans, compute_loss=None):

@@ -12,7 +12,7 @@ def reduce_gradients(program: Program, options: DpOptimization) -> Program:
     """Up to stage 1 gradients add up locally, and are reduced once. Above, once a micro-batch."""
     if not program.graph.trains:
         return program
-    parameters, buckets, pp = program.graph.parameters, program.buckets, program.mesh.pp
+    parameters, buckets = program.graph.parameters, program.buckets
     uses = program.bucket_uses()
     active = {
         at
@@ -22,7 +22,7 @@ def reduce_gradients(program: Program, options: DpOptimization) -> Program:
 
     def during_backward(at: int) -> bool:
         bucket = buckets[at]
-        one_chunk_a_rank = len(bucket.traits.chunks) == len(bucket.holders) or pp == 1
+        one_chunk_a_rank = len(bucket.traits.chunks) == len(bucket.holders)
         return bucket.stage >= 2 or (options.overlap_comm_calc and one_chunk_a_rank)
 
     early = set(filter(during_backward, active))
