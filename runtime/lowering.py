@@ -51,7 +51,7 @@ def lower(
 
 def _check_stages(program: Program) -> None:
     """Another batch may take the model down a path that the plan's stages do not hold."""
-    uses, pp = program.bucket_uses(), program.mesh.pp
+    uses, pp = program.uses, program.mesh.pp
     readers: dict[int, set[int]] = {}
     for index, stage in enumerate(program.chunks):
         for at in (at for block in stage.blocks for at in uses[block]):

@@ -41,6 +41,7 @@ class Move:
     value: Value
     inputs: tuple[int]
     outputs: tuple[int]
+    source: Layout
     layout: Layout
     forward: tuple[Step, ...]
     backward: tuple[Step, ...]
@@ -179,7 +180,15 @@ class _Partitioner:
             forward = reshard_steps(source[0], target[0])
             backward = reshard_steps(target[1], source[1]) if value.requires_grad else ()
             self.body.append(
-                Move(value, (register,), (self._register(key),), target[0], forward, backward)
+                Move(
+                    value,
+                    (register,),
+                    (self._register(key),),
+                    source[0],
+                    target[0],
+                    forward,
+                    backward,
+                )
             )
         return self.registers[key]
 

@@ -51,6 +51,7 @@ class Program:
     cuts: Cuts
     frozen: frozenset[str]  # The parameters that are not trained.
     buckets: tuple[Bucket, ...]
+    uses: tuple[list[int], ...] = ()  # For each block, the buckets that it reads.
     micro_batches: int = 1
     schedule: str = "1f1b"
     blocks: tuple[BlockProgram, ...] = ()
@@ -61,6 +62,15 @@ class Program:
     after: tuple[Task, ...] = ()
     scales_loss: bool = False
     totals: tuple[str, ...] = ()  # What one all-reduce over the world sums before the update.
+
+    def __post_init__(self) -> None:
+        if not self.uses:
+            home = {name: at for at, bucket in enumerate(self.buckets) for name in bucket.offsets}
+            uses = tuple(
+                sorted({home[v.name] for v in block.inputs if v.kind == "parameter"})
+                for block in self.graph.blocks
+            )
+            object.__setattr__(self, "uses", uses)
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -77,14 +87,6 @@ class Program:
 
     def held(self, tasks: tuple[Task, ...], pipeline_rank: int) -> Iterator[Task]:
         return (task for task in tasks if pipeline_rank in self.buckets[task.target].holders)
-
-    def bucket_uses(self) -> list[list[int]]:
-        """For each block, the buckets that it reads."""
-        bucket_of = {name: at for at, bucket in enumerate(self.buckets) for name in bucket.offsets}
-        return [
-            sorted({bucket_of[v.name] for v in block.inputs if v.kind == "parameter"})
-            for block in self.graph.blocks
-        ]
 
     def __str__(self) -> str:
         lines = [f"{self.mesh}, {self.micro_batches} micro-batches, {self.schedule}"]

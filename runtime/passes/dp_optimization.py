@@ -13,7 +13,7 @@ def reduce_gradients(program: Program, options: DpOptimization) -> Program:
     if not program.graph.trains:
         return program
     parameters, buckets = program.graph.parameters, program.buckets
-    uses = program.bucket_uses()
+    uses = program.uses
     active = {
         at
         for at in {at for used in uses for at in used}

@@ -10,7 +10,7 @@ from autopar.runtime.program import Program, Task
 @register_pass("sharding", reads="dp_optimization", after="allreduce_matmul_grad_overlapping")
 def gather_weights(program: Program, options: DpOptimization) -> Program:
     """Stage 3 gathers for each use. Other weights are cast and gathered once, after an update."""
-    uses, buckets = program.bucket_uses(), program.buckets
+    uses, buckets = program.uses, program.buckets
     refreshed = {
         at
         for used in uses
