@@ -74,7 +74,7 @@ class Job:
         self.optimizer = optimizer
         self.name = type(model).__name__
         self.source: str | None = None
-        self._sizes: tuple[int | None, int | None] = (None, None)
+        self.sizes: tuple[int | None, int | None] = (None, None)
         self._definitions: dict[str, Any] = {}
 
     @classmethod
@@ -103,7 +103,7 @@ class Job:
         except AutoparError as error:
             raise AutoparError(f"{source}: {error}") from None
         job.name, job.source = name or job.name, source
-        job._sizes, job._definitions = (batch, seq), definitions
+        job.sizes, job._definitions = (batch, seq), definitions
         job.optimizer = job.build_optimizer(model)
         source_digests()  # Now, while the files still hold what was imported.
         return job
@@ -147,7 +147,7 @@ class Job:
         """Lazy weights cannot be sent to another process, so it reads the source again."""
         if self.source is None:
             return super().__reduce_ex__(protocol)
-        return Job.from_file, (self.source, *self._sizes), {"batch": self.batch}
+        return Job.from_file, (self.source, *self.sizes), {"batch": self.batch}
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self.model.parameters())
