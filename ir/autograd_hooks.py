@@ -24,6 +24,7 @@ class CustomFunction:
     device_type: str
     autocast: torch.dtype | None
     random: bool
+    has_own_backward = True
 
     @property
     def __name__(self) -> str:

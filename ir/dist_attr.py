@@ -88,6 +88,8 @@ def _resolve_block(
                 and (axis != "tp" or any((v, axis) in partial_grads for v in node.outputs))
             )
         }
+        if hasattr(node.op, "has_own_backward") and not node.rule.known:
+            passed = {}  # A user's backward need not be linear in the gradient.
         op = op_attr(node, chosen, passed)
         for value, grad in zip(node.inputs, op.input_grads):
             partial_grads.update((value, axis) for axis, placement in grad if placement is PARTIAL)

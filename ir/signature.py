@@ -16,20 +16,21 @@ from autopar.ir.python_state import PythonState
 from autopar.ir.sizes import Shape, Size, Sym, evaluate, holds, product
 
 Dims = frozenset[tuple[int, int]]  # Pairs of a leaf's position in the batch and one of its dims.
+CONTENT = -1  # In place of a dim: the value of a leaf that is not a tensor.
 
 
 class _Record(dict[str, Any]):
-    """The fields of a dataclass or a mapping of a class that pytree does not know."""
+    """The fields of a mapping or an object of a class that pytree does not know."""
 
     kind: type
 
 
 def _rebuild(values: Any, context: tuple[type, tuple[str, ...]]) -> Any:
-    kind, keys = context
-    fields = dict(zip(keys, values))
-    if not dataclasses.is_dataclass(kind):
+    kind: Any = context[0]
+    fields = dict(zip(context[1], values))
+    if issubclass(kind, Mapping) and not dataclasses.is_dataclass(kind):
         return kind(fields)
-    instance: Any = object.__new__(kind)
+    instance = kind.__new__(kind)
     for key, value in fields.items():
         object.__setattr__(instance, key, value)
     return instance
@@ -38,28 +39,40 @@ def _rebuild(values: Any, context: tuple[type, tuple[str, ...]]) -> Any:
 pytree.register_pytree_node(_Record, lambda r: (list(r.values()), (r.kind, tuple(r))), _rebuild)
 
 
-def _opened(leaf: Any) -> Any:
+def _fields(leaf: Any) -> Mapping[str, Any] | None:
+    if isinstance(leaf, Tensor | type | torch.nn.Module):
+        return None
     if isinstance(leaf, Mapping):
-        record = _Record(leaf)
-    elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-        record = _Record((f.name, getattr(leaf, f.name)) for f in dataclasses.fields(leaf))
-    else:
         return leaf
-    opened = _Record((key, pytree.tree_map(_opened, value)) for key, value in record.items())
+    if dataclasses.is_dataclass(leaf):
+        return {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
+    fields = getattr(leaf, "__dict__", {})
+    return fields if any(isinstance(x, Tensor) for x in pytree.tree_leaves(fields)) else None
+
+
+def _opened(leaf: Any) -> Any:
+    fields = _fields(leaf)
+    if fields is None:
+        return leaf
+    opened = _Record(
+        (key, pytree.tree_map(_opened, value, is_leaf=_is_plain_list))
+        for key, value in fields.items()
+    )
     opened.kind = type(leaf)
     return opened
 
 
-def _is_text_list(node: Any) -> bool:
-    return isinstance(node, list | tuple) and bool(node) and all(isinstance(x, str) for x in node)
+def _is_plain_list(node: Any) -> bool:
+    """Texts or ids, one for each row, are one leaf, so that their number may change."""
+    return type(node) in (list, tuple) and {type(item) for item in node} in ({str}, {int})
 
 
 def flatten_batch(batch: Any) -> tuple[list[Any], pytree.TreeSpec]:
-    """A batch's leaves. Tokenizers' mappings and dataclasses are containers too."""
-    found, spec = pytree.tree_flatten(batch, _is_text_list)
-    if any(isinstance(leaf, Mapping) or dataclasses.is_dataclass(leaf) for leaf in found):
+    """A batch's leaves. Mappings, dataclasses and objects that hold tensors are containers too."""
+    found, spec = pytree.tree_flatten(batch, _is_plain_list)
+    if any(_fields(leaf) is not None for leaf in found):
         opened = pytree.tree_unflatten([_opened(leaf) for leaf in found], spec)
-        found, spec = pytree.tree_flatten(opened, _is_text_list)
+        found, spec = pytree.tree_flatten(opened, _is_plain_list)
     return found, spec
 
 
@@ -136,11 +149,14 @@ class Signature:
     guards: list[str]
     example: dict[str, int]
     example_shapes: dict[int, tuple[int, ...]]
+    unread: dict[int, type]  # Leaves that the model never looks at, and their classes.
     python_state: PythonState | None = None
 
     def bind(self, leaves: list[Any], spec: pytree.TreeSpec) -> dict[str, int] | None:
         """The symbols' values for this batch, or None if the graph does not serve it."""
         if spec != self.spec or not all(_equal(leaves[at], v) for at, v in self.others.items()):
+            return None
+        if any(type(leaves[at]) is not kind for at, kind in self.unread.items()):
             return None
         env: dict[str, int] = {}
         sizes: list[tuple[Size, int]] = []
@@ -161,12 +177,20 @@ class Signature:
         return env if self.python_state is None or self.python_state.unchanged() else None
 
     def differing_dims(self, leaves: list[Any], spec: pytree.TreeSpec) -> Dims:
-        return frozenset(
+        if spec != self.spec:
+            return frozenset()
+        changed = {(at, CONTENT) for at, was in self.others.items() if not _equal(leaves[at], was)}
+        return frozenset(changed).union(
             (at, dim)
-            for at, shape in (self.example_shapes if spec == self.spec else {}).items()
+            for at, shape in self.example_shapes.items()
             for dim, (was, now) in enumerate(zip(shape, getattr(leaves[at], "shape", ())))
             if was != now
         )
+
+
+def snapshot(leaf: Any) -> Any:
+    """A loader may fill the same list or array again for the next batch."""
+    return leaf.copy() if isinstance(leaf, list | set | np.ndarray) else leaf
 
 
 def _equal(a: Any, b: Any) -> bool:

@@ -114,6 +114,7 @@ class NodeRule:
                 (PARTIAL,) * len(node.outputs),
             )
             for group in groups
+            if all(node.inputs[index].dtype != torch.bool for index in group)
         ]
 
     def option(self, name: str, outer: Size = 1, size: Size | None = None) -> Option:

@@ -20,6 +20,7 @@ class LibraryOp:
     """A graph keeps no memory layouts, and a kernel from outside torch may rely on one."""
 
     described_by: Any
+    has_own_backward = True
 
     @property
     def __name__(self) -> str:

@@ -147,3 +147,14 @@ def instance_norm(x: Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
 def weight_norm(direction: Tensor, length: Tensor, dim: int) -> Any:
     others = [at for at in range(direction.ndim) if at != dim]
     return direction * (length / torch.linalg.vector_norm(direction, 2, others, keepdim=True))
+
+
+@rewrite(aten.cosine_similarity.default)
+def cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
+    def unit(x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        # torch raises a length to eps behind autograd's back.
+        return x / (length + (length.clamp(min=eps) - length).detach())  # type: ignore[no-any-return]
+
+    a, b = torch.broadcast_tensors(a, b)
+    return (unit(a) * unit(b)).sum(dim)

@@ -83,8 +83,8 @@ def divide(a: Any, b: Any) -> Rule:
     return elementwise(2, linear=(0,) if isinstance(a, Value) and a.dtype.is_floating_point else ())
 
 
-@rule(aten.neg.default, aten.clone.default, aten.alias.default)
-def linear_in_one(x: Value, **kwargs: Any) -> Rule:
+@rule(aten.neg.default)
+def negate(x: Value) -> Rule:
     return elementwise(1, linear=(0,))
 
 

@@ -53,7 +53,9 @@ def _spread(op: Any, root: bool, with_mean: bool) -> None:
         dims = chosen_dims(x.ndim, dims)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         centre = mean(wide, dims, True)
-        freedom = math.prod(x.shape[dim] for dim in dims) - (1 if correction is None else correction)
+        freedom = math.prod(x.shape[dim] for dim in dims) - (
+            1 if correction is None else correction
+        )
         spread = (wide - centre).square().sum(dims, keepdim) / freedom
         if root:  # As in torch, the gradient at a deviation of zero is zero.
             spread = spread.masked_fill(spread == 0, 1).sqrt().masked_fill(spread == 0, 0)
@@ -84,6 +86,7 @@ _spread(aten.std_mean.correction, root=True, with_mean=True)
     aten.all.dims,
     aten.median.dim,
     aten.nansum.default,
+    aten.count_nonzero.default,
     aten.count_nonzero.dim_IntList,
     aten.prod.default,
     aten.prod.dim_int,

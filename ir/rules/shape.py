@@ -38,9 +38,9 @@ def _common_factors(
             ]
             for side, end in enumerate(ends[0] if ends else (len(before), len(after))):
                 for dim in range(at[side], end):
-                    name = f"x{side}.{dim}"
+                    name = f"_{side}.{dim}"
                     sizes[name] = left[side][dim]
-                    terms[side][dim].append(name + "!")
+                    terms[side][dim].append(name)
                 at[side] = end
             continue
         name = f"f{len(sizes)}"
@@ -54,12 +54,9 @@ def _common_factors(
 @rule(aten.reshape.default)
 def reshape(x: Value, shape: Sequence[Size]) -> Rule:
     before, after, sizes = _common_factors(x.shape, shape)
-    # A dim with a leftover that the other shape cuts differently cannot be split at all.
-    tangled = {n for names in before + after if any("!" in n for n in names) for n in names}
     spec = [
         ["_" if not names else f"({' '.join(names)})" for names in side] for side in (before, after)
     ]
-    sizes = {name: 1 if name in tangled else size for name, size in sizes.items()}
     return Rule(([spec[0]], [spec[1]]), sizes=sizes, shape_arg=1, linear=(0,))
 
 

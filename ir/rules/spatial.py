@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autopar.ir.graph import Value
-from autopar.ir.rules.base import Rule, aten, named, rule
+from autopar.ir.rules.base import Rule, aten, named, overloads, rule
 from autopar.ir.rules.empty import accept_empty
 
 _WINDOWS = (
@@ -38,7 +38,7 @@ def _over_last(dims: int, *ops: Any, results: int | None = None) -> None:
 
 for _dims, _names in _SMOOTH.items():
     _packets = [getattr(aten, name.format(_dims)) for name in (*_WINDOWS, *_names)]
-    _over_last(_dims, *(getattr(p, o) for p in _packets for o in ("default", "vec") if o in p))
+    _over_last(_dims, *(op for op in overloads(_packets) if not op._schema.is_mutable))
 _over_last(3, aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
 _over_last(3, aten.im2col.default, results=2)
 _over_last(2, aten.col2im.default, results=3)

@@ -1,0 +1,156 @@
+"""What is changed in the model and in torch while a forward pass is traced, and put back."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from autopar.ir.autograd_hooks import watching_autograd
+from autopar.ir.blocks import layer_paths
+from autopar.ir.errors import CaptureError
+from autopar.ir.graph import Value
+from autopar.ir.precision import Precision
+from autopar.ir.tracer import Tracer
+from autopar.ir.unread import Unread
+
+Function = Callable[[nn.Module, Any], Any]
+Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+_Key = torch._C.DispatchKey
+_AUTOGRAD = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
+
+
+@dataclass(frozen=True)
+class Call:
+    model: nn.Module
+    function: Function
+    batch: Any
+    precision: Precision
+    mode: str
+    specs: Specs
+    unread: Mapping[int, Unread]  # By position among the batch's leaves.
+
+
+@contextlib.contextmanager
+def stand_ins(call: Call, tracer: Tracer) -> Iterator[dict[str, Value]]:
+    """Put fakes in the place of the model's tensors. Tied weights share one."""
+    parameters = {}
+    for name, real in call.model.named_parameters():
+        shape, dtype = call.specs[name]
+        dtype = call.precision.weight_dtype(dtype)
+        fake = tracer.add_source(shape, dtype, "parameter", name, real.requires_grad)
+        fake._is_param = True
+        tracer.stand_ins[id(real)], parameters[name] = (real, fake), fake.tracked.value
+    for name, buffer in call.model.named_buffers():
+        fake = tracer.add_source(tuple(buffer.shape), buffer.dtype, "buffer", name, False)
+        tracer.stand_ins[id(buffer)] = buffer, fake
+    modules = list(call.model.named_modules())
+    tables: list[Any] = [
+        table for _, m in modules for table in (m._parameters, m._buffers, vars(m))
+    ]
+    saved = [dict(table) for table in tables]
+    try:
+        for _, module in modules:
+            for table in (module._parameters, module._buffers):
+                table.update(
+                    {k: tracer.stand_ins[id(t)][1] for k, t in table.items() if t is not None}
+                )
+        yield parameters
+        for (path, module), buffers, fields in zip(modules, saved[1::3], saved[2::3]):
+            for key, old in [*buffers.items(), *fields.items()]:
+                _note_assignment(tracer, f"{path}.{key}", old, getattr(module, key, None))
+    finally:
+        for table, before in zip(tables, saved):
+            for key, now in list(table.items()):
+                if any(hasattr(leaf, "tracked") for leaf in pytree.tree_leaves(now)):
+                    if key in before:
+                        table[key] = before[key]
+                    else:
+                        del table[key]
+
+
+def _note_assignment(tracer: Tracer, name: str, old: Any, new: Any) -> None:
+    """`self.total = self.total + x` updates state just as `self.total += x` does."""
+    if (
+        not isinstance(new, Tensor)
+        or not hasattr(new, "tracked")
+        or id(old) not in tracer.stand_ins
+    ):
+        return
+    stand_in: Any = tracer.stand_ins[id(old)][1]
+    if new is not stand_in:
+        if new.shape != stand_in.shape:
+            raise CaptureError(f"it gives {name} a new shape. Make it large enough from the start.")
+        stand_in.tracked.write(tracer.value_of(new), tracer.emit)
+
+
+@contextlib.contextmanager
+def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
+    paths = {id(module): path for path, module in call.model.named_modules()}
+    layers, calls = layer_paths(call.model, call.specs), Counter[str]()
+    stack: list[tuple[str, str]] = []
+
+    def enter(module: nn.Module, args: Any) -> None:
+        stack.append((tracer.module, tracer.unit))
+        tracer.module = paths.get(id(module), tracer.module)
+        if not tracer.unit and paths.get(id(module)) in layers:
+            calls[tracer.module] += 1
+            tracer.unit = f"{tracer.module}#{calls[tracer.module]}"
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        tracer.module, tracer.unit = stack.pop()
+
+    hooks = torch.nn.modules.module
+    with contextlib.ExitStack() as scope:
+        scope.enter_context(hooks.register_module_forward_pre_hook(enter))
+        scope.enter_context(hooks.register_module_forward_hook(leave, always_call=True))
+        # Libraries look at these flags to stay away from shortcuts that read tensors' values.
+        scope.enter_context(mock.patch.object(torch.compiler, "_is_compiling_flag", True))
+        scope.enter_context(mock.patch.object(torch.compiler, "_is_exporting_flag", True))
+        scope.enter_context(mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
+        scope.enter_context(mock.patch.object(nn.RNNBase, "_update_flat_weights", _list_weights))
+        scope.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", lambda self: None))
+        for namespace in _namespaces(call):
+            namespace["len"] = _symbolic_len
+            scope.callback(namespace.pop, "len")
+        scope.enter_context(torch.enable_grad())
+        scope.enter_context(call.precision.autocast(tracer.device.type))
+        for key in _AUTOGRAD:
+            scope.enter_context(torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)))
+        scope.enter_context(watching_autograd(tracer))
+        scope.enter_context(tracer)
+        yield
+
+
+def _symbolic_len(sized: Any) -> Any:
+    """Python's own `len` returns an int, which would tie the graph to one batch size."""
+    return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
+
+
+def _namespaces(call: Call) -> list[dict[str, Any]]:
+    """The globals of the files that define the model and its loss."""
+    names = {type(module).__module__ for module in call.model.modules()}
+    found = [vars(sys.modules[n]) for n in names if n in sys.modules and not n.startswith("torch.")]
+    found.append(getattr(call.function, "__globals__", {}))
+    return list({id(space): space for space in found if "len" not in space}.values())
+
+
+def _list_weights(layer: nn.RNNBase) -> None:
+    layer._flat_weights = [getattr(layer, name) for name in layer._flat_weights_names]
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    with mock.patch.object(logger, "disabled", True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*(requires_grad=True|were inputs|are None).*")
+        yield
