@@ -1,0 +1,291 @@
+"""Predicts a step's time and each stage's peak memory from the Program that would run."""
+
+import functools
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from autopar.costmodel.block_cost import BlockCost, BlockPricer
+from autopar.costmodel.chunk_cost import Stretch, TaskPlayer
+from autopar.costmodel.cluster import Cluster
+from autopar.costmodel.state_cost import OptimizerModel, state_cost
+from autopar.ir.graph import Value
+from autopar.ir.placement import MICRO
+from autopar.runtime.communication import WORLD, Collective
+from autopar.runtime.lowering import AGREEMENT_BYTES
+from autopar.runtime.program import Program
+from autopar.runtime.schedules import Action, compute_order
+
+# A caching allocator rounds sizes up and cannot reuse every gap.
+GPU_FRAGMENTATION = 0.03
+
+
+@dataclass
+class StagePrediction:
+    """One pipeline rank."""
+
+    time_s: dict[str, float]  # compute, communication, bubble, optimizer
+    memory_bytes: dict[str, int]  # By kind, at the peak.
+    peak_memory_bytes: int
+
+
+@dataclass
+class Prediction:
+    step_time_s: float
+    peak_memory_bytes: int
+    stages: list[StagePrediction]
+    basis: str
+    device_type: str
+    timeline: list[tuple[int, str, int, int, float, float]] = field(default_factory=list)
+
+    def to_dict(self, memory_cap: int) -> dict[str, Any]:
+        fullest = max(self.stages, key=lambda stage: stage.peak_memory_bytes)
+        busiest = min(self.stages, key=lambda stage: stage.time_s["bubble"])
+        return {
+            "step_time_s": self.step_time_s,
+            "peak_memory_bytes": self.peak_memory_bytes,
+            "fits": self.peak_memory_bytes <= memory_cap,
+            "time_s": busiest.time_s,
+            "memory_bytes": fullest.memory_bytes,
+            "stages": [asdict(stage) for stage in self.stages],
+            "basis": self.basis,
+            "device_type": self.device_type,
+        }
+
+
+class Run(NamedTuple):
+    """What a schedule comes to on each pipeline rank."""
+
+    ends: list[float]
+    drained: list[float]  # When its communication stream is done.
+    peaks: list[float]
+
+
+Stretches = dict[
+    tuple[str, int, bool], Stretch
+]  # By action kind, chunk, and whether it is special.
+
+
+@functools.lru_cache(maxsize=256)
+def _dependency_order(
+    schedule: str, pp: int, virtual: int, count: int
+) -> list[tuple[int, int, int, Action]]:
+    """The table's actions, each after the one it waits for: rank, that action's place, link."""
+    rows = compute_order(schedule, pp, virtual, count)
+    last, at, placed = pp * virtual - 1, [0] * pp, {}  # type: ignore[var-annotated]
+    order: list[tuple[int, int, int, Action]] = []
+    while len(order) < sum(map(len, rows)):
+        for rank, row in enumerate(rows):
+            while at[rank] < len(row):
+                kind, chunk, micro = action = row[at[rank]]
+                source = chunk - 1 if kind == "F" else chunk + 1
+                waits = kind != "BW" and 0 <= source <= last
+                if waits and (kind, source, micro) not in placed:
+                    break
+                placed[action] = len(order)
+                order.append(
+                    (rank, placed[kind, source, micro] if waits else -1, min(chunk, source), action)
+                )
+                at[rank] += 1
+    return order
+
+
+def run_schedule(
+    schedule: str,
+    pp: int,
+    virtual: int,
+    count: int,
+    stretches: Stretches,
+    message_s: list[float],
+    timeline: list[Any] | None = None,
+) -> Run:
+    """A forward is special in the first micro-batch, and a backward in the last."""
+    clock, drained, live, peaks, ends = [0.0] * pp, [0.0] * pp, [0] * pp, [0.0] * pp, []  # type: ignore[var-annotated]
+    for rank, source, link, (kind, chunk, micro) in _dependency_order(schedule, pp, virtual, count):
+        seconds, _, tail, peak, growth = stretches[
+            kind, chunk, micro == (0 if kind == "F" else count - 1)
+        ]
+        start = clock[rank]
+        if source >= 0 and ends[source] + message_s[link] > start:
+            start = ends[source] + message_s[link]
+        clock[rank] = end = start + seconds
+        ends.append(end)
+        if tail:
+            drained[rank] = max(drained[rank], end) + tail
+        if live[rank] + peak > peaks[rank]:
+            peaks[rank] = live[rank] + peak
+        live[rank] += growth
+        if timeline is not None:
+            timeline.append((rank, kind, chunk, micro, start, end))
+    return Run(clock, drained, peaks)
+
+
+def _extrapolated(program: Program, stretches: Stretches, message_s: list[float]) -> Run:
+    """Once a pipeline is full, each further round of micro-batches adds the same."""
+    pp, count = program.mesh.pp, program.micro_batches
+    run = functools.partial(run_schedule, program.schedule, pp, program.virtual_stages)
+    short = 2 * pp + count % pp + (pp == 1)
+    if count <= 2 * short + pp:
+        return run(count, stretches, message_s)
+    first, second = (run(n, stretches, message_s) for n in (short, short + pp))
+    rounds = (count - short - pp) // pp
+    busiest = pp * max(
+        sum(
+            s.seconds
+            for (_, chunk, special), s in stretches.items()
+            if chunk % pp == rank and not special
+        )
+        for rank in range(pp)
+    )
+    added_s = rounds * max(max(second.ends) - max(first.ends), busiest)
+    peaks = [b + rounds * (b - a) for a, b in zip(first.peaks, second.peaks)]
+    return Run(
+        [end + added_s for end in second.ends], [end + added_s for end in second.drained], peaks
+    )
+
+
+def block_costs(program: Program, cluster: Cluster) -> tuple[BlockPricer, list[BlockCost]]:
+    pricer = BlockPricer(
+        program.graph, cluster, program.mesh, program.micro_batches, program.strategy.amp
+    )
+    split = "BW" in program.chunks[0].tasks
+    kinds = {lowered: block.kind for block, lowered in zip(program.graph.blocks, program.blocks)}
+    priced = {lowered: pricer.block(kind, lowered, split) for lowered, kind in kinds.items()}
+    return pricer, [priced[lowered] for lowered in program.blocks]
+
+
+def simulate(
+    program: Program, cluster: Cluster, optimizer: OptimizerModel | None = None, trace: bool = False
+) -> Prediction:
+    """With `trace` the whole schedule is played, and kept as the prediction's timeline."""
+    pricer, costs = block_costs(program, cluster)
+    pp, count, traffic = program.mesh.pp, program.micro_batches, pricer.traffic
+    player = TaskPlayer(program, costs, traffic, "BW" in program.chunks[0].tasks)
+
+    def sizes(values: tuple[Value, ...]) -> list[int]:
+        return [pricer.bytes(value, program.layouts[value][0]) for value in values]
+
+    sent = [sizes(chunk.sends) for chunk in program.chunks]
+    message_s = [sum(traffic.message_s(at, size) for size in each) for at, each in enumerate(sent)]
+    stretches = _stretches(program, player, pricer, message_s, [0, *map(sum, sent)])
+    timeline: list[Any] = []
+    if trace:
+        run = run_schedule(
+            program.schedule, pp, program.virtual_stages, count, stretches, message_s, timeline
+        )
+    else:
+        run = _extrapolated(program, stretches, message_s)
+    active = {program.buckets[task.target] for task in program.after}
+    endings = [
+        player.play(
+            program.held(program.after, rank), True, max(run.drained[rank] - run.ends[rank], 0)
+        )
+        for rank in range(pp)
+    ]
+    # Weights that two stages share are summed only when both are done; the norm waits for all.
+    control_s = sum(
+        traffic.seconds(Collective("allreduce", WORLD, n)) for n in (AGREEMENT_BYTES, 16)
+    )
+    reduced_s = max(end + ending.seconds for end, ending in zip(run.ends, endings)) + control_s
+    replicas = program.mesh.size(("dp", "sep"))
+    states = [
+        state_cost(
+            (b for b in program.buckets if rank in b.holders),
+            active,
+            optimizer or OptimizerModel(),
+            cluster,
+            replicas,
+        )
+        for rank in range(pp)
+    ]
+    step_s = reduced_s + max(state.update_s for state in states)
+    stages = []
+    for rank, (state, ending) in enumerate(zip(states, endings)):
+        mine = [
+            (s, 1 if special else count - 1)
+            for (_, c, special), s in stretches.items()
+            if c % pp == rank
+        ]
+        exposed_s = sum(s.exposed_s * n for s, n in mine) + ending.seconds + control_s
+        compute_s = sum((s.seconds - s.exposed_s) * n for s, n in mine)
+        # One message may be arriving, and one leaving, beside those that are in use.
+        messages = max(sum(each) for each in (sent[rank::pp] + sent[rank - 1 :: pp])) * min(
+            count, 2
+        )
+        working = max(
+            int(run.peaks[rank]) + messages, state.update_scratch_bytes, ending.peak_bytes
+        )
+        memory = state.memory | {
+            "activations": working + _hoisted_bytes(program, pricer, rank, micro=False)
+        }
+        if cluster.device_type == "cuda":
+            memory["reserve"] = cluster.reserve_bytes + int(
+                GPU_FRAGMENTATION * sum(memory.values())
+            )
+        bubble_s = max(step_s - compute_s - exposed_s - state.update_s, 0.0)
+        time_s = {
+            "compute": compute_s,
+            "communication": exposed_s,
+            "bubble": bubble_s,
+            "optimizer": state.update_s,
+        }
+        stages.append(StagePrediction(time_s, memory, sum(memory.values())))
+        if trace:
+            timeline.append(
+                (rank, "reduce", rank, 0, run.ends[rank], run.ends[rank] + ending.seconds)
+            )
+            timeline.append((rank, "update", rank, 0, reduced_s, reduced_s + state.update_s))
+    peak = max(stage.peak_memory_bytes for stage in stages)
+    return Prediction(step_s, peak, stages, cluster.basis, cluster.device_type, timeline)
+
+
+def _hoisted_bytes(program: Program, pricer: BlockPricer, at: int, micro: bool) -> int:
+    """Masks and tables: those of one micro-batch in chunk `at`, or those of a rank's whole step."""
+    chunks = program.chunks[at : at + 1] if micro else program.chunks[at :: program.mesh.pp]
+    feeds = {
+        (feed.value, feed.layout)
+        for lowered in {program.blocks[block] for chunk in chunks for block in chunk.blocks}
+        for feed in lowered.feeds
+        if feed.value.hoisted
+        and feed.value.kind != "input"
+        and (MICRO in dict(feed.layout)) == micro
+    }
+    return sum(pricer.hoisted_bytes(*feed) for feed in feeds)
+
+
+def _stretches(
+    program: Program,
+    player: TaskPlayer,
+    pricer: BlockPricer,
+    message_s: list[float],
+    received: list[int],
+) -> Stretches:
+    stretches: Stretches = {}
+    unhidden = 1 - pricer.cluster.overlap
+    for at, chunk in enumerate(program.chunks):
+        inputs = received[at] + _hoisted_bytes(program, pricer, at, micro=True)
+        for kind, tasks in chunk.tasks.items():
+            usual = player.play(tasks)
+            if kind != "F":
+                special = (
+                    player.play(tasks, last=True) if any(t.last_only for t in tasks) else usual
+                )
+            elif at < program.mesh.pp and program.before:
+                special = player.play((*program.held(program.before, at), *tasks))._replace(
+                    tail_s=0.0
+                )
+            else:
+                special = usual
+            # Sending takes the device's time too, as far as it is not hidden.
+            link = at if kind == "F" else at - 1
+            send_s = unhidden * message_s[link] if kind != "BW" and link >= 0 else 0.0
+            growth = inputs if kind == "F" else -inputs if kind in ("B", "BW") else 0
+            for is_special, stretch in ((False, usual), (True, special)):
+                stretches[kind, at, is_special] = Stretch(
+                    stretch.seconds + send_s,
+                    stretch.exposed_s + send_s,
+                    stretch.tail_s,
+                    stretch.peak_bytes + max(growth, 0),
+                    stretch.growth_bytes + growth,
+                )
+    message_s[:] = [seconds * (1 - unhidden) for seconds in message_s]
+    return stretches
