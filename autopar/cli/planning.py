@@ -1,0 +1,47 @@
+"""The flags that `tune` and `predict` share."""
+
+import argparse
+
+from autopar.ir.errors import AutoparError
+from autopar.ir.strategy import Strategy
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a model file, or hf:MODEL_ID_OR_CONFIG_PATH")
+    add(
+        "--devices",
+        type=int,
+        metavar="N",
+        help="ranks on this machine (default: every GPU, else one a core, at most 8)",
+    )
+    add("--cluster", metavar="SPEC", help="a profile file, or a preset such as 64xh100")
+    add("--memory", metavar="SIZE", help="cap per device, such as 40GiB")
+    add(
+        "--mesh",
+        metavar="AXES",
+        help="degrees of dp, tp (or mp), pp, sep and ep, such as dp=2,tp=2",
+    )
+    add("--set", action="append", metavar="FIELD=VALUE", help="pin a Strategy field; repeatable")
+    add(
+        "--strategy",
+        metavar="FILE",
+        help="Strategy fields in JSON, YAML or TOML; --set overrides them",
+    )
+    add(
+        "--precision",
+        choices=("fp32", "bf16", "fp16"),
+        help="sets amp.dtype (default: the model's own)",
+    )
+    add("--batch", type=int, metavar="N", help="rows in the global batch, for an hf: model")
+    add("--seq", type=int, metavar="N", help="tokens in a row, for an hf: model")
+
+
+def strategy_of(args: argparse.Namespace) -> Strategy:
+    typed = Strategy.from_assignments(args.set)
+    if args.precision and typed.amp.dtype not in (None, args.precision):
+        raise AutoparError(
+            f"--precision {args.precision} contradicts --set amp.dtype={typed.amp.dtype}. Keep one."
+        )
+    strategy = (Strategy.from_file(args.strategy) if args.strategy else Strategy()).updated(typed)
+    return strategy.updated({"amp.dtype": args.precision} if args.precision else {})

@@ -1,0 +1,42 @@
+"""Score a hand-written layout: its step time and memory, and what they are made of.
+
+Axes that --mesh leaves out are 1, and Strategy fields that are not set take their defaults.
+
+example: autopar predict examples/gpt.py --cluster 8xh100 --mesh dp=4,tp=2 --set sharding.stage=1
+"""
+
+import argparse
+from typing import Any
+
+from autopar.cli import planning
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    planning.add_flags(parser)
+    parser.add_argument("--out", metavar="FILE", help="also save the layout as a dist context")
+
+
+def execute(args: argparse.Namespace) -> dict[str, Any]:
+    from autopar.cli.tables import show_plan
+    from autopar.costmodel.profiles import load_cluster
+    from autopar.ir.job import Job
+    from autopar.ir.mesh import ProcessMesh, parse_degrees
+    from autopar.planner.predict import predict
+    from autopar.planner.results import entry
+    from autopar.planner.units import parse_bytes
+
+    strategy, degrees, cap = (
+        planning.strategy_of(args),
+        parse_degrees(args.mesh),
+        parse_bytes(args.memory),
+    )
+    job = Job.from_file(args.model, args.batch, args.seq)
+    devices = args.devices
+    if devices is None and args.cluster is None:
+        devices = ProcessMesh(**degrees).world_size  # type: ignore[arg-type]
+    plan = predict(job, load_cluster(args.cluster, devices), degrees, strategy, cap)
+    if args.out:
+        plan.save(args.out)
+    if not args.json:
+        show_plan(plan)
+    return entry(plan)

@@ -1,0 +1,96 @@
+"""Annealed Metropolis over dist attrs, stage cuts and recompute, scored by the full simulation.
+
+It improves on the relaxation where costs do not add up: the memory cap, overlap, stage balance.
+"""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from autopar.planner.scoring import Candidate, Scored, Scorer
+from autopar.planner.space import LAYERS, MODE
+
+_START_TEMPERATURE, _END_TEMPERATURE = 3e-3, 1e-4  # In units of the step time.
+_OVER_CAP_PENALTY = 2.0
+Move = Callable[[Scorer, Candidate, random.Random], Candidate | None]
+
+
+def _change_an_op(scorer: Scorer, candidate: Candidate, chance: random.Random) -> Candidate | None:
+    """Give one op another option, and mostly let completion carry it to the op's neighbours."""
+    assert candidate.tp is not None
+    choices = scorer.space.choices(candidate.settings)
+    distinct = list(dict.fromkeys(choices))
+    block = chance.choices(distinct, [len(one.allowed) for one in distinct])[0]
+    options, at = list(candidate.tp[choices.index(block)]), chance.randrange(len(block.allowed))
+    option = chance.choice(block.allowed[at])
+    if option is options[at]:
+        return None
+    before, options[at] = options[at], option
+    if chance.random() < 0.7:
+        spread = block.flood(at, option or before, {})[0]  # type: ignore[arg-type]
+        for other, flooded in spread.items():
+            if option is not None:
+                options[other] = flooded
+            elif options[other] is flooded and None in block.allowed[other]:
+                options[other] = None
+    changed = tuple(options)
+    return replace(
+        candidate,
+        tp=tuple(changed if one is block else old for one, old in zip(choices, candidate.tp)),
+    )
+
+
+def _move_a_block(scorer: Scorer, candidate: Candidate, chance: random.Random) -> Candidate | None:
+    """Take a block from one stage and give one to another, by shifting the cuts between them."""
+    cuts = list(candidate.cuts)
+    first, last = sorted(chance.choices(range(len(cuts)), k=2))
+    step = chance.choice((-1, 1))
+    cuts[first : last + 1] = [cut + step for cut in cuts[first : last + 1]]
+    bounds = [0, *cuts, len(scorer.space.example_graph.blocks)]
+    return (
+        replace(candidate, cuts=tuple(cuts))
+        if all(a < b for a, b in zip(bounds, bounds[1:]))
+        else None
+    )
+
+
+def _change_recompute(
+    scorer: Scorer, candidate: Candidate, chance: random.Random
+) -> Candidate | None:
+    most = scorer.layer_counts(candidate)
+    counts = list(map(min, candidate.settings.get(LAYERS) or most, most))
+    step = chance.choice((-1, -1, 1))
+    for stage in range(len(counts)) if chance.random() < 0.3 else [chance.randrange(len(counts))]:
+        counts[stage] = min(max(counts[stage] + step, 0), most[stage])
+    return candidate.changed({LAYERS: counts}) if any(counts) else None
+
+
+def anneal(
+    scorer: Scorer, start: Scored, steps: int, seed: int, stop: Callable[[], bool]
+) -> Scored:
+    """The best plan that the chain visits."""
+    space, candidate = scorer.space, start.candidate
+    moves: list[Move] = [_change_an_op] * (2 if candidate.tp else 0)
+    if candidate.cuts and space.strategy.pipeline.split_spec is None:
+        moves += [_move_a_block] * 2
+    if candidate.settings[MODE] != "none" and not {MODE, LAYERS} & space.pinned.keys():
+        moves.append(_change_recompute)
+
+    def energy(scored: Scored) -> float:
+        over = max(scored.memory_bytes / scorer.memory_cap - 1, 0)
+        return math.log(scored.time_s) + _OVER_CAP_PENALTY * over + 0.01 * (over > 0)
+
+    chance, current, best = random.Random(seed), start, start
+    for step in range(steps if moves else 0):
+        if stop():
+            break
+        proposal = chance.choice(moves)(scorer, current.candidate, chance)
+        if proposal is None:
+            continue
+        scored = scorer.score(proposal, "mcmc")
+        temperature = _START_TEMPERATURE * (_END_TEMPERATURE / _START_TEMPERATURE) ** (step / steps)
+        if energy(scored) - energy(current) <= -temperature * math.log(1 - chance.random()):
+            current = scored
+        best = min(best, scored, key=scorer.order)
+    return best

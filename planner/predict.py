@@ -1,0 +1,39 @@
+"""Scores one hand-written layout, without searching."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from autopar.costmodel.cluster import Cluster
+from autopar.ir.context import DistContext
+from autopar.ir.job import Job
+from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
+from autopar.ir.strategy import Strategy
+from autopar.planner.results import plan_of
+from autopar.planner.scoring import Candidate, Scorer, stage_count
+from autopar.planner.screening import Screen
+from autopar.planner.search import make_scorer
+from autopar.planner.space import SCHEDULE, TOGGLES, VIRTUAL
+
+
+def hand_layout(screen: Screen, mesh: ProcessMesh, strategy: Strategy) -> Candidate:
+    """Textbook dist attrs, balanced cuts, and each unset Strategy field at its default."""
+    settings = {toggle: strategy[toggle] for toggle in TOGGLES}
+    if settings[VIRTUAL] > 1 and SCHEDULE not in strategy.pinned():
+        settings[SCHEDULE] = "interleaved"
+    sketch = screen.sketch(mesh, settings)
+    return Candidate(mesh, settings, sketch.tp, sketch.cuts(stage_count(mesh, settings)))
+
+
+def predict(
+    job: Job,
+    cluster: Cluster,
+    mesh: Mapping[str, int] | str | None = None,
+    strategy: Strategy | Mapping[str, Any] | None = None,
+    memory: int | str | None = None,
+) -> DistContext:
+    """The plan, with its prediction. Axes that `mesh` leaves out are 1."""
+    degrees, strategy = dict.fromkeys(AXES, 1) | parse_degrees(mesh), Strategy.of(strategy)
+    strategy = strategy.updated({"amp.level": strategy.amp.level})
+    scorer: Scorer = make_scorer(job, cluster, degrees, strategy, memory=memory)
+    candidate = hand_layout(Screen(scorer), scorer.space.meshes[0], strategy)
+    return plan_of(scorer, scorer.score(candidate, "hand"))

@@ -1,0 +1,161 @@
+"""Lowers and simulates candidates, and remembers every one."""
+
+import functools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autopar.costmodel.simulate import Prediction, simulate
+from autopar.ir.completion import complete, mesh_attrs
+from autopar.ir.context import DistContext
+from autopar.ir.dist_attr import AxisAttrs, resolve, weight_attrs
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.stages import Cuts
+from autopar.ir.strategy import Strategy
+from autopar.planner.space import LAYERS, LEVEL, MODE, SEQUENCE, VIRTUAL, Settings, Space
+from autopar.runtime.buckets import plan_buckets
+from autopar.runtime.passes import run_passes
+from autopar.runtime.passes.recompute import recomputable
+from autopar.runtime.program import Program
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    mesh: ProcessMesh
+    settings: Settings
+    tp: AxisAttrs | None
+    cuts: Cuts
+
+    def changed(self, changes: Settings) -> "Candidate":
+        return replace(self, settings={**self.settings, **changes})
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.mesh, repr(sorted(self.settings.items())), self.tp, self.cuts
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    candidate: Candidate
+    prediction: Prediction
+    source: str  # The part of the search that proposed it.
+    at_s: float
+
+    @property
+    def time_s(self) -> float:
+        return self.prediction.step_time_s
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.prediction.peak_memory_bytes
+
+
+def stage_count(mesh: ProcessMesh, settings: Settings) -> int:
+    return mesh.pp * settings[VIRTUAL] if mesh.pp > 1 else 1
+
+
+class Scorer:
+    def __init__(self, space: Space, memory_cap: int, started: float | None = None) -> None:
+        self.space, self.memory_cap = space, memory_cap
+        self.started = started or time.monotonic()
+        self.scored: dict[Any, Scored] = {}
+        self.best: Scored | None = None  # The fastest that fits.
+        self.on_score: Callable[[], None] = lambda: None
+        self._textbook = functools.cache(self._complete)
+        self._weights: dict[Any, Any] = {}
+
+    def fits(self, scored: Scored) -> bool:
+        return scored.memory_bytes <= self.memory_cap
+
+    def order(self, scored: Scored) -> tuple[int, float, int]:
+        """Plans that fit, by time and then memory; then the others, by how far they miss."""
+        return max(scored.memory_bytes - self.memory_cap, 0), scored.time_s, scored.memory_bytes
+
+    def _complete(self, level: str, sequence: bool, degree: int) -> AxisAttrs:
+        return complete(
+            self.space.choices({LEVEL: level, SEQUENCE: sequence}), degree, textbook=True
+        )
+
+    def textbook(self, mesh: ProcessMesh, settings: Settings) -> AxisAttrs | None:
+        return self._textbook(settings[LEVEL], settings[SEQUENCE], mesh.tp) if mesh.tp > 1 else None
+
+    def strategy(self, candidate: Candidate) -> Strategy:
+        return self.space.strategy.updated(
+            {k: v for k, v in candidate.settings.items() if v is not None}
+        )
+
+    def program(self, candidate: Candidate) -> Program:
+        space, mesh, strategy = self.space, candidate.mesh, self.strategy(candidate)
+        graph = space.graph(candidate.settings[LEVEL])
+        attrs = mesh_attrs(graph, mesh, candidate.tp)
+        resolved = tuple(resolve(graph, attrs))
+        if resolved not in self._weights:
+            self._weights[resolved] = weight_attrs(graph, list(resolved), space.dtypes)
+        weights, bounds = self._weights[resolved], [0, *candidate.cuts, len(graph.blocks)]
+        stages = [[block.name for block in graph.blocks[a:b]] for a, b in zip(bounds, bounds[1:])]
+        buckets = tuple(plan_buckets(weights, stages, space.frozen, mesh, strategy))
+        return run_passes(
+            Program(graph, mesh, strategy, attrs, weights, candidate.cuts, space.frozen, buckets)
+        )
+
+    def predict(self, candidate: Candidate, trace: bool = False) -> Prediction:
+        return simulate(self.program(candidate), self.space.cluster, self.space.optimizer, trace)
+
+    def score(self, candidate: Candidate, source: str) -> Scored:
+        key = candidate.key
+        if key not in self.scored:
+            scored = Scored(
+                candidate, self.predict(candidate), source, time.monotonic() - self.started
+            )
+            self.scored[key] = scored
+            if self.fits(scored) and (
+                self.best is None or self.order(scored) < self.order(self.best)
+            ):
+                self.best = scored
+            self.on_score()
+        return self.scored[key]
+
+    def layer_counts(self, candidate: Candidate) -> list[int]:
+        program = self.program(candidate)
+        return [len(recomputable(program, rank)) for rank in range(candidate.mesh.pp)]
+
+    def with_least_recompute(
+        self, candidate: Candidate, source: str, cap: int | None = None
+    ) -> Scored:
+        """Recompute in each stage only as many layers as its memory needs."""
+        cap = cap or self.memory_cap
+        everywhere = self.score(candidate, source)
+        searched = not {MODE, LAYERS} & self.space.pinned.keys()
+        if candidate.settings[MODE] == "none" or not searched or everywhere.memory_bytes > cap:
+            return everywhere
+        nowhere = self.score(candidate.changed({MODE: "none"}), source)
+        if nowhere.memory_bytes <= cap:
+            return nowhere
+        most, counts = self.layer_counts(candidate), []
+        for layers, low, high in zip(most, everywhere.prediction.stages, nowhere.prediction.stages):
+            excess = high.peak_memory_bytes - cap
+            saving = max(high.peak_memory_bytes - low.peak_memory_bytes, 1)
+            counts.append(min(max(math.floor(layers * excess / saving + 0.9), 0), layers))
+        while counts != most:
+            scored = self.score(candidate.changed({LAYERS: counts}), source)
+            over = [stage.peak_memory_bytes > cap for stage in scored.prediction.stages]
+            more = [min(count + extra, layers) for count, extra, layers in zip(counts, over, most)]
+            if more == counts:
+                return everywhere if any(over) else scored
+            counts = more
+        return everywhere
+
+    def context(self, scored: Scored) -> DistContext:
+        candidate = scored.candidate
+        graph = self.space.graph(candidate.settings[LEVEL])
+        context = DistContext.of(
+            graph,
+            candidate.mesh,
+            self.strategy(candidate),
+            self.space.dtypes,
+            candidate.tp,
+            candidate.cuts,
+        )
+        return replace(context, predicted=scored.prediction.to_dict(self.memory_cap))

@@ -1,0 +1,348 @@
+"""The search: screen the textbook layouts, let Optuna propose more, then refine the finalists."""
+
+import contextlib
+import heapq
+import itertools
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autopar.costmodel.cluster import Cluster
+from autopar.costmodel.profiles import load_cluster
+from autopar.ir.completion import mesh_attrs
+from autopar.ir.data_axes import split_rows
+from autopar.ir.dist_attr import AxisAttrs
+from autopar.ir.errors import AutoparError, PlanError
+from autopar.ir.job import Job
+from autopar.ir.mesh import ProcessMesh, parse_degrees
+from autopar.ir.placement import MICRO as MICRO_AXIS
+from autopar.ir.stages import even_cuts
+from autopar.ir.strategy import Strategy
+from autopar.planner.mcmc import anneal
+from autopar.planner.random_plans import random_candidate
+from autopar.planner.rank_mapping import placements
+from autopar.planner.results import Result, collect, nothing_fits
+from autopar.planner.scoring import Candidate, Scored, Scorer
+from autopar.planner.screening import Screen, Sketch
+from autopar.planner.space import LAYERS, LEVEL, MICRO, MODE, SEQUENCE, TOGGLES, Settings, Space
+from autopar.planner.units import parse_bytes
+from autopar.runtime.passes.reshard import RowsCoupled
+
+DEFAULT_TRIALS = 48
+MAX_TRIALS = 100_000
+_SCREENED = 120  # Layouts simulated, at most, in the order of their estimates.
+_RELAXATIONS = 6
+_FRONT_SKETCHES = 40
+_FRONT_CAPS = (0.85, 0.7, 0.55, 0.4, 0.25, 0.01)  # Of the winner's memory.
+Progress = Callable[[str, float | None], None]  # The phase, and the best time so far.
+
+
+def tune(
+    job: Job,
+    cluster: Cluster | str | Path | int | None = None,
+    *,
+    mesh: Mapping[str, int] | str | None = None,
+    strategy: Strategy | Mapping[str, Any] | None = None,
+    annotations: Mapping[str, Any] | None = None,
+    memory: int | str | None = None,
+    trials: int | None = None,
+    time_limit: float | None = None,
+    seed: int = 0,
+    sampler: str = "tpe",
+    textbook: bool = True,
+    study: str | Path | None = None,
+    progress: Progress | None = None,
+) -> Result:
+    """Search for the fastest plan that fits, and the front of time against memory.
+
+    `cluster` is a profile, its file, a preset, or a number of ranks on this machine. `study` is
+    the file that keeps the trials. `textbook=False` leaves out the column-then-row layouts.
+    """
+    started = time.monotonic()
+    trials = DEFAULT_TRIALS if trials is None else trials
+    if sampler not in ("tpe", "random"):
+        raise AutoparError(f"unknown sampler {sampler!r}. Use tpe or random.")
+    if not 1 <= trials <= MAX_TRIALS or (time_limit is not None and not time_limit > 0):
+        raise AutoparError(f"trials must be from 1 to {MAX_TRIALS:,}, and the time limit above 0.")
+    scorer = make_scorer(job, cluster, mesh, strategy, annotations, memory, started)
+    search = Search(scorer, seed, textbook, time_limit, progress)
+    if sampler == "random":
+        search.draw(trials)
+    else:
+        search.run(trials, Path(study) if study else None)
+    if scorer.best is None:
+        raise nothing_fits(scorer)
+    return collect(scorer, search.facts | {"sampler": sampler, "seed": seed})
+
+
+def make_scorer(
+    job: Job,
+    cluster: Any,
+    mesh: Any,
+    strategy: Any,
+    annotations: Any = None,
+    memory: Any = None,
+    started: float | None = None,
+) -> Scorer:
+    if not isinstance(job, Job):
+        raise AutoparError("give a Job: autopar.Job.from_file('model.py'), or Job(model, batch).")
+    degrees, pins, cap = parse_degrees(mesh), Strategy.of(strategy), parse_bytes(memory)
+    profile = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
+    space = Space(job, profile, degrees, pins, annotations)
+    scorer = Scorer(space, cap or profile.memory_bytes, started)
+    in_halves = {
+        LEVEL: space.values(LEVEL, ProcessMesh(), {})[0],
+        MICRO: 2,
+        MODE: "none",
+        "sharding.degree": 1,
+    }
+    try:
+        scorer.program(
+            Candidate(ProcessMesh(), in_halves | {"pipeline.virtual_stages": 1}, None, ())
+        )
+    except RowsCoupled as reason:
+        if pins.gradient_merge.micro_batches > 1:
+            raise RowsCoupled(f"{reason} Leave {MICRO} at 1.") from None
+        space.coupling = str(reason)
+    return scorer
+
+
+class Search:
+    def __init__(
+        self,
+        scorer: Scorer,
+        seed: int,
+        textbook: bool,
+        time_limit: float | None,
+        progress: Progress | None,
+    ) -> None:
+        self.scorer, self.space, self.screen = scorer, scorer.space, Screen(scorer)
+        self.seed, self.textbook, self.time_limit = seed, textbook, time_limit
+        self.facts: dict[str, Any] = {"trials": 0, "stopped_early": False}
+        self.phase = "screening"
+        self._relaxed: dict[Any, AxisAttrs] = {}
+        self._refusal: PlanError | None = None
+        if progress:
+            scorer.on_score = lambda: progress(self.phase, scorer.best and scorer.best.time_s)
+
+    def out_of_time(self, share: float = 1.0) -> bool:
+        late = (
+            self.time_limit is not None
+            and time.monotonic() - self.scorer.started > self.time_limit * share
+        )
+        self.facts["stopped_early"] |= late
+        return late
+
+    def _stop(self) -> bool:
+        return self.scorer.best is not None and self.out_of_time()
+
+    @contextlib.contextmanager
+    def _unless_refused(self) -> Any:
+        """Pins can rule out single meshes, as a split_spec that does not divide does."""
+        try:
+            yield
+        except PlanError as error:
+            self._refusal = self._refusal or error
+
+    def _require_a_plan(self) -> None:
+        if not self.scorer.scored:
+            raise self._refusal or PlanError("no valid plan was found. Pin less.")
+
+    def draw(self, trials: int) -> None:
+        self.phase, chance = "random", random.Random(self.seed)
+        self.space.meshes  # noqa: B018 (Its errors are for the user, not for one draw.)
+        while self.facts["trials"] < trials and not (self.scorer.scored and self.out_of_time()):
+            self.facts["trials"] += 1
+            with self._unless_refused():
+                self.scorer.score(random_candidate(self.space, chance), "random")
+        self._require_a_plan()
+
+    def run(self, trials: int, path: Path | None) -> None:
+        scorer = self.scorer
+        sketches = self._sketch_all()
+        self._screen(sketches)
+        self._require_a_plan()
+        if scorer.best is None:
+            self._walk_down_memory(sketches, [1])
+            self._refine(self._leader())
+        if scorer.best is None:
+            return
+        self._walk_down_memory(
+            sketches[:_FRONT_SKETCHES], [int(scorer.best.memory_bytes * s) for s in _FRONT_CAPS]
+        )
+        finalists = self._finalists(3)
+        self._study(trials, path)
+        for finalist in dict.fromkeys([*finalists, self._leader()]):
+            self._polish(finalist)
+        self._refine(self._leader())
+
+    def _leader(self) -> Scored:
+        return min(self.scorer.scored.values(), key=self.scorer.order)
+
+    def _finalists(self, count: int) -> list[Scored]:
+        """The best plan of each of the best meshes."""
+        ranked = sorted(self.scorer.scored.values(), key=self.scorer.order)
+        firsts = {str(scored.candidate.mesh): scored for scored in reversed(ranked)}
+        return sorted(firsts.values(), key=self.scorer.order)[:count]
+
+    def _sketch_all(self) -> list[Sketch]:
+        sketches: list[Sketch] = []
+        for mesh in sorted(self.space.meshes, key=lambda mesh: (mesh.sep, mesh.tp, mesh.pp)):
+            if sketches and self.out_of_time(0.6):
+                break
+            with self._unless_refused():
+                sketches += self.screen.sketches(mesh)
+        return sorted(sketches, key=lambda sketch: sketch.bound_s)
+
+    def _screen(self, sketches: list[Sketch]) -> None:
+        """Best first: a layout is simulated only while its hopeful estimate could still win."""
+        tie = itertools.count()
+        queue: list[Any] = [(False, sketch.bound_s, next(tie), sketch, None) for sketch in sketches]
+        simulated = 0
+        while queue and simulated < _SCREENED and not self._stop():
+            excess, time_s, _, sketch, toggles = heapq.heappop(queue)
+            best = self.scorer.best
+            if (best and (excess or time_s > best.time_s * 1.03)) or (
+                excess and simulated >= _SCREENED // 8
+            ):
+                break
+            with self._unless_refused():
+                if toggles is not None:
+                    simulated += 1
+                    self._try(sketch, toggles, "screening")
+                    continue
+                for estimate in sketch.estimates(self.scorer.memory_cap):
+                    heapq.heappush(
+                        queue,
+                        (
+                            estimate.excess_bytes,
+                            estimate.time_s,
+                            next(tie),
+                            sketch,
+                            estimate.toggles,
+                        ),
+                    )
+        # Estimates judge tp by its textbook form, so each mesh gets one chance with its best form.
+        tried = {str(scored.candidate.mesh) for scored in self.scorer.scored.values()}
+        for sketch in sketches if len(self.space.meshes) <= _FRONT_SKETCHES else ():
+            if str(sketch.mesh) not in tried and not self._stop():
+                tried.add(str(sketch.mesh))
+                with self._unless_refused():
+                    self._try(
+                        sketch,
+                        min(sketch.estimates(self.scorer.memory_cap), key=lambda e: e[:2]).toggles,
+                        "screening",
+                    )
+
+    def _walk_down_memory(self, sketches: list[Sketch], caps: list[int]) -> None:
+        for cap in caps:
+            estimates: list[Any] = []
+            for sketch in sketches if not self._stop() else ():
+                with self._unless_refused():
+                    estimates.append((min(sketch.estimates(cap), key=lambda e: e[:2]), sketch))
+            for estimate, sketch in sorted(estimates, key=lambda pair: pair[0][:2])[
+                : 12 if cap == 1 else 2
+            ]:
+                self._try(sketch, estimate.toggles, "front", cap)
+
+    def _try(
+        self, sketch: Sketch, toggles: Settings, source: str, cap: int | None = None
+    ) -> Scored:
+        tried = [sketch] if self.textbook or sketch.mesh.tp == 1 else []
+        if (relaxed := self._relaxation(sketch, needed=not tried)) and (
+            relaxed != sketch.tp or not tried
+        ):
+            tried.append(self.screen.sketch(sketch.mesh, sketch.settings, relaxed))
+        scored = [
+            self.scorer.with_least_recompute(one.candidate(toggles), source, cap) for one in tried
+        ]
+        return min(scored, key=self.scorer.order)
+
+    def _relaxation(self, sketch: Sketch, needed: bool) -> AxisAttrs | None:
+        mesh, settings = sketch.mesh, sketch.settings
+        rows = -(-self.space.rows // (mesh.dp * mesh.ep * sketch.count))
+        key = (mesh.tp, mesh.sep, mesh.ep, rows, settings[LEVEL], settings[SEQUENCE])
+        if (
+            mesh.tp > 1
+            and key not in self._relaxed
+            and (needed or len(self._relaxed) < _RELAXATIONS)
+        ):
+            from autopar.planner.relaxation import relax
+
+            graph = sketch.program.graph
+            others = dict(mesh_attrs(graph, replace(mesh, tp=1, ranks=()), None))
+            others |= {MICRO_AXIS: split_rows(graph)} if sketch.count > 1 else {}
+            self._relaxed[key] = relax(sketch.pricer, self.space.choices(settings), others)
+        return self._relaxed.get(key)
+
+    def _study(self, trials: int, path: Path | None) -> None:
+        from autopar.planner.study import run_study, study_name
+
+        space, self.phase = self.space, "optuna"
+        name = study_name(
+            space.example_graph.fingerprint,
+            space.example_graph.signature.example_shapes,
+            sorted(space.frozen),
+            space.optimizer,
+            space.cluster.fingerprint,
+            [str(mesh) for mesh in space.meshes],
+            sorted(space.pinned.items()),
+            sorted(map(str, space.pins(space.values(LEVEL, ProcessMesh(), {})[0]).items())),
+            (self.scorer.memory_cap, self.seed, self.textbook),
+        )
+
+        def objective(mesh: ProcessMesh, toggles: Settings) -> Scored:
+            return self._try(self.screen.sketch(mesh, toggles), toggles, "optuna")
+
+        counts = run_study(
+            space, objective, self._finalists(8), trials, self.seed, path, name, self._stop
+        )
+        self.facts["trials"], self.facts["resumed_trials"] = counts
+
+    def _polish(self, scored: Scored) -> None:
+        """Change one thing at a time: dist attrs, cuts, the order of the axes, each toggle."""
+        scorer, space, self.phase = self.scorer, self.space, "polishing"
+        if scorer.best and scored.time_s > scorer.best.time_s * 1.15:
+            return
+
+        def attempt(candidate: Candidate) -> None:
+            nonlocal scored
+            if not self._stop():
+                whole = replace(
+                    candidate, settings={k: v for k, v in candidate.settings.items() if k != LAYERS}
+                )
+                with self._unless_refused():
+                    scored = min(
+                        scored, scorer.with_least_recompute(whole, "polishing"), key=scorer.order
+                    )
+
+        mesh = scored.candidate.mesh
+        if not self._stop() and (
+            relaxed := self._relaxation(self.screen.sketch(mesh, scored.candidate.settings), True)
+        ):
+            attempt(replace(scored.candidate, tp=relaxed))
+        if scored.candidate.cuts and space.strategy.pipeline.split_spec is None:
+            attempt(
+                replace(
+                    scored.candidate,
+                    cuts=even_cuts(space.example_graph, len(scored.candidate.cuts) + 1),
+                )
+            )
+        for placed in placements(mesh, space.cluster):
+            attempt(replace(scored.candidate, mesh=placed))
+        for toggle in (toggle for toggle in TOGGLES[3:] if not toggle.startswith("pipeline")):
+            for value in space.values(toggle, mesh, scored.candidate.settings)[:6]:
+                attempt(
+                    scored.candidate.changed(
+                        space.settle(mesh, {**scored.candidate.settings, toggle: value})
+                    )
+                )
+
+    def _refine(self, start: Scored) -> None:
+        self.phase = "mcmc"
+        steps = min(max(6000 // len(self.space.example_graph.blocks), 60), 240)
+        best = anneal(self.scorer, start, steps, self.seed, self.out_of_time)
+        self.facts["mcmc"] = {"start_s": start.time_s, "end_s": best.time_s, "steps": steps}
