@@ -1,0 +1,91 @@
+"""Results as the terminal shows them."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from autopar.ir.context import DistContext
+from autopar.planner import phrases
+from autopar.planner.phrases import Rows
+from autopar.planner.results import describe
+from autopar.planner.units import format_bytes, format_seconds
+
+_PIPED_WIDTH = 160  # A log has no width, and rich's guess of 80 would fold module names.
+
+
+def _console() -> Console:
+    """Nothing is read as markup, so users' names stay as they wrote them."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    return console
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    """One line, never broken, so that it can be copied."""
+    _console().print(text, style=style, soft_wrap=True)
+
+
+def show_rows(rows: Rows, title: str | None = None) -> None:
+    if not rows.body:
+        return
+    say()
+    if title:
+        say(title, "bold")
+    columns = [
+        Column(name, justify="right", no_wrap=True)
+        if at in rows.figures
+        else Column(name, overflow="fold")
+        for at, name in enumerate(rows.header)
+    ]
+    table = Table(*columns, box=None, header_style="dim")
+    for row in rows.body:
+        table.add_row(*row)
+    _console().print(table)
+
+
+def show_commands(title: str, lines: Iterable[str]) -> None:
+    say()
+    say(title, "bold")
+    for line in lines:
+        say(f"  {line}")
+
+
+def show_summary(summary: Mapping[str, Any], folder: str | Path) -> None:
+    say(phrases.headline(summary))
+    say(f"Winner: {phrases.plan_text(summary['best'])}", "bold green")
+    show_rows(phrases.baseline_rows(summary))
+    show_rows(phrases.front_rows(summary))
+    show_rows(phrases.measured_rows(summary))
+    say()
+    say(phrases.basis_text(summary["cluster"]["basis"]))
+    say(phrases.search_text(summary))
+    for note in phrases.notes(summary):
+        say(f"note: {note}", "yellow")
+    if (report := Path(folder, "report.html")).exists():
+        say(f"Report: {report}")
+    show_commands(phrases.launch_title(summary["cluster"]["nodes"]), summary["launch"])
+
+
+def show_plan(context: DistContext) -> None:
+    say(f"Plan: {describe(context.mesh, context.strategy)}", "bold green")
+    predicted = context.predicted
+    if "stages" not in predicted:
+        say("It holds no prediction: autopar predict scores a layout.")
+        return
+    cap = predicted.get("memory_cap_bytes")
+    verdict = "fits" if predicted["fits"] else "does not fit"
+    say(
+        f"{format_seconds(predicted['step_time_s'])} a step on "
+        f"{predicted.get('cluster', predicted['device_type'])}, and "
+        f"{format_bytes(predicted['peak_memory_bytes'])} at the peak, which {verdict}"
+        + (f" in {format_bytes(cap)}." if cap else ".")
+    )
+    say(phrases.basis_text(predicted["basis"]))
+    if measured_s := predicted.get("measured", {}).get("step_time_s"):
+        say(f"Measured: {format_seconds(measured_s)} a step.")
+    show_rows(phrases.time_rows(predicted), "Time in a step (communication that is not hidden)")
+    show_rows(phrases.memory_rows(predicted), "Memory of one device")

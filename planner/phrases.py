@@ -1,0 +1,154 @@
+"""A summary's facts as short texts and rows, which the terminal and the report both show."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.strategy import Strategy
+from autopar.planner.results import describe
+from autopar.planner.units import format_bytes, format_seconds
+
+Entry = Mapping[str, Any]  # A mesh, a strategy and their prediction, as summary.json holds them.
+
+_BASES = {
+    "preset": "a preset's data-sheet figures, not a measurement",
+    "measured": "measurements of these devices",
+    "mixed": "measurements, with a preset's figures for what was not measured",
+}
+_SHOWN_OPS = 5
+
+
+class Rows(NamedTuple):
+    """A table of plain text. The columns in `figures` are set flush right."""
+
+    header: list[str]
+    body: list[list[str]]
+    figures: range = range(0)
+
+
+def plan_text(entry: Entry) -> str:
+    settings = {name: value for name, value in entry["strategy"].items() if value is not None}
+    return describe(ProcessMesh(**entry["mesh"]), Strategy(settings))
+
+
+def basis_text(basis: str) -> str:
+    return f"Predicted from {_BASES.get(basis, basis)}."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def command_line(*words: Any) -> str:
+    return shlex.join(["autopar", *map(str, words)])
+
+
+def launch_title(nodes: int) -> str:
+    return "Launch:" if nodes == 1 else f"Launch on each of the {nodes} nodes, with its own rank:"
+
+
+def headline(summary: Mapping[str, Any]) -> str:
+    model, cluster = summary["model"], summary["cluster"]
+    count = model["parameters"]
+    scale, unit = next(s for s in ((1e9, "B"), (1e6, "M"), (1e3, "k"), (0, "")) if count >= s[0])
+    return (
+        f"{model['name']} ({count / (scale or 1):.3g}{unit} parameters) on {cluster['name']}: "
+        f"{plural(cluster['devices'], 'device')}, {format_bytes(cluster['memory_cap_bytes'])} each"
+    )
+
+
+def search_text(summary: Mapping[str, Any]) -> str:
+    search = summary["search"]
+    text = f"Simulated {plural(search['evaluations'], 'plan')} in {search['seconds']:.1f} s"
+    text += ", until the time limit." if search.get("stopped_early") else "."
+    if bound := search["lower_bound_s"]:
+        ratio = summary["best"]["predicted"]["step_time_s"] / bound
+        text += f" The winner takes {ratio:,.2f}× the lower bound of {format_seconds(bound)}."
+    return text
+
+
+def notes(summary: Mapping[str, Any]) -> list[str]:
+    ops = summary["replicated_ops"]
+    if not ops:
+        return list(summary["notes"])
+    listed = [
+        f"{op['op']}{' in ' * bool(op['module'])}{op['module']} ({format_seconds(op['seconds'])})"
+        for op in ops[:_SHOWN_OPS]
+    ]
+    listed += [f"and {len(ops) - _SHOWN_OPS} more"] * (len(ops) > _SHOWN_OPS)
+    share = sum(op["seconds"] for op in ops) / summary["pareto"][0]["predicted"]["step_time_s"]
+    return [
+        *summary["notes"],
+        f"ops without a sharding rule run whole on every rank, for {share:.1%} of the step: "
+        f"{', '.join(listed)}.",
+    ]
+
+
+def _cost(predicted: Mapping[str, Any]) -> list[str]:
+    return [format_seconds(predicted["step_time_s"]), format_bytes(predicted["peak_memory_bytes"])]
+
+
+def baseline_rows(summary: Mapping[str, Any]) -> Rows:
+    best, plain = summary["best"]["predicted"], summary["baselines"]
+    body = [["winner", *_cost(best), "", ""]]
+    others = {"plain data parallel": plain["data_parallel"], "one device": plain["one_device"]}
+    for name, other in list(others.items())[summary["cluster"]["devices"] == 1 :]:
+        ratio = other["step_time_s"] / best["step_time_s"]
+        body.append([name, *_cost(other), f"{ratio:.2f}×", "" if other["fits"] else "does not fit"])
+    return Rows(["", "step", "memory", "vs winner", ""], body, range(1, 4))
+
+
+def front_rows(summary: Mapping[str, Any]) -> Rows:
+    body = [
+        [str(k), *_cost(point["predicted"]), plan_text(point)]
+        for k, point in enumerate(summary["pareto"])
+    ]
+    return Rows(["plan", "step", "memory", "Pareto front"], body, range(3))
+
+
+def measured_rows(summary: Mapping[str, Any]) -> Rows:
+    body = []
+    for entry in summary.get("measured", ()):
+        found, predicted_s = entry["measured"], entry["predicted"]["step_time_s"]
+        if failure := found.get("failed"):
+            cause = str(failure).strip().rpartition("\n")[2]
+            outcome = ["failed", "", f"{plan_text(entry)}: {cause}"]
+        else:
+            kept = " (kept)" * (found == summary["best"]["predicted"].get("measured"))
+            error = f"{predicted_s / found['step_time_s'] - 1:+.0%}"
+            outcome = [format_seconds(found["step_time_s"]), error, plan_text(entry) + kept]
+        body.append([format_seconds(predicted_s), *outcome])
+    return Rows(["predicted", "measured", "error", "plans run for real"], body, range(3))
+
+
+def time_rows(predicted: Mapping[str, Any]) -> Rows:
+    stages = predicted["stages"]
+    kinds = list(stages[0]["time_s"])
+    body = [
+        [str(at), *(format_seconds(stage["time_s"][kind]) for kind in kinds)]
+        for at, stage in enumerate(stages)
+    ]
+    return Rows(["stage", *kinds], body, range(len(kinds) + 1))
+
+
+def memory_rows(predicted: Mapping[str, Any]) -> Rows:
+    stages = predicted["stages"]
+    kinds = list(dict.fromkeys(k for s in stages for k, size in s["memory_bytes"].items() if size))
+    body = [
+        [
+            str(at),
+            *(format_bytes(stage["memory_bytes"].get(kind, 0)) for kind in kinds),
+            format_bytes(stage["peak_memory_bytes"]),
+        ]
+        for at, stage in enumerate(stages)
+    ]
+    return Rows(["stage", *kinds, "peak"], body, range(len(kinds) + 2))
+
+
+def collective_rows(predicted: Mapping[str, Any]) -> Rows:
+    body = [
+        [entry["op"], entry["group"], f"{entry['count']:,}", format_bytes(entry["bytes"])]
+        for entry in sorted(predicted.get("collectives", ()), key=lambda entry: -entry["bytes"])
+    ]
+    return Rows(["collective", "group", "calls", "bytes"], body, range(2, 4))
