@@ -136,6 +136,12 @@ class Job:
             )
         return dataset
 
+    def definition(self, name: str) -> Callable[..., Any] | None:
+        """An optional function of the model file, such as `collate_fn`."""
+        found = self._definitions.get(name)
+        _expect(found, Callable | None, f"{self.source}: {name} must be a function")
+        return found
+
     def fingerprint_sources(self) -> str | None:
         """A key for a capture cache; None if the Job has no source that would vouch for it."""
         if self.source is None:

@@ -1,11 +1,13 @@
 """The Engine: trains a model under a plan, from the user's own loop."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,16 +21,33 @@ from autopar.ir.errors import AutoparError, PlanError
 from autopar.ir.graph import Value
 from autopar.ir.job import call_model, default_loss, default_optimizer
 from autopar.ir.primitives import is_capturing
-from autopar.ir.signature import flatten_batch
 from autopar.ir.sizes import Sym, evaluate
-from autopar.runtime.agreement import agree
+from autopar.runtime.agreement import agree, from_rank_zero, together
+from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows, needed_whole
 from autopar.runtime.communication import WORLD, Communicator, host_link
+from autopar.runtime.dataloader import Bookmarks, Collate, DataLoader
+from autopar.runtime.export import write_export
+from autopar.runtime.faults import show_first_cause_only, watching_peers
+from autopar.runtime.fit import evaluate_all, fit
 from autopar.runtime.process import start_process_group
 from autopar.runtime.program_cache import ProgramCache
 from autopar.runtime.update import Updater, check_optimizer
 from autopar.runtime.weights import Weights
 
 CONTEXT_VARIABLE = "AUTOPAR_DIST_CONTEXT"
+F = TypeVar("F", bound=Callable[..., Any])
+_CHECKED_BATCHES = 3  # Comparing content would stall a GPU, and a wrong loader shows at once.
+
+
+def _collective(method: F) -> F:
+    """For the calls that all ranks must make."""
+
+    @functools.wraps(method)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with watching_peers(method.__name__.strip("_")):
+            return method(*args, **kwargs)
+
+    return cast(F, watched)
 
 
 class Engine:
@@ -37,6 +56,7 @@ class Engine:
     `compute_loss(model, batch)` returns the loss, or the loss and a dict of metrics.
     """
 
+    @_collective
     def __init__(
         self,
         model: nn.Module,
@@ -58,28 +78,37 @@ class Engine:
         self.steps = 0  # Updates so far, skipped ones included.
         self.draws = 0  # Training batches so far; with `seed`, it decides the random numbers.
         self.context: DistContext | None = None
+        self.specs = parameter_specs(model)  # Whole shapes, which the parameters will lose.
+        self.bookmarks = Bookmarks()
+        self._batches = 0
         self._warned_of_eval = False
-        context = context or os.environ.get(CONTEXT_VARIABLE) or None
-        if isinstance(context, str | Path):
-            context = DistContext.load(context)
+        self._after_start: Callable[[], None] | None = None
+        context = self._given(context)
         self.device = start_process_group()
+        show_first_cause_only()
         self.rank, self._host = dist.get_rank(), host_link()
+        plan = f"plan {context.fingerprint} ({context.mesh})" if context else "no plan"
+        agree(self._host, plan, "They were given different plans: give all the same file.")
+        self.seed = from_rank_zero(torch.initial_seed)
         if context is not None:
             self._start(context)
 
+    @staticmethod
+    def _given(context: DistContext | str | Path | None) -> DistContext | None:
+        context = context or os.environ.get(CONTEXT_VARIABLE) or None
+        if not isinstance(context, DistContext | str | Path | None):
+            raise PlanError(
+                f"context is a DistContext or its path, not a {type(context).__name__}."
+            )
+        return DistContext.load(context) if isinstance(context, str | Path) else context
+
     def _start(self, context: DistContext) -> None:
-        plan = f"plan {context.fingerprint} ({context.mesh})"
-        agree(self._host, plan, "They were given different plans: give all the same file.")
         context.check_world_size(dist.get_world_size())
-        specs = parameter_specs(self.model)
-        context.check_model({name: shape for name, (shape, _) in specs.items()})
+        specs = self.specs
+        together(lambda: context.check_model({name: shape for name, (shape, _) in specs.items()}))
         context = context.with_dtypes({name: dtype for name, (_, dtype) in specs.items()})
         check_optimizer(self.optimizer, context, self.model.named_parameters())
         fake = dist.get_backend() == "fake"
-        seed = [torch.initial_seed()]
-        if not fake and self._host.size > 1:
-            dist.broadcast_object_list(seed, 0)
-        self.seed = seed[0]
         self.weights = Weights(self.model, context, Communicator(context.mesh), self.device)
         with torch.no_grad():
             self.weights.take_over(self.optimizer, self.seed, fake)
@@ -94,6 +123,9 @@ class Engine:
             if module is self.model or module._parameters:
                 module.register_forward_pre_hook(_refuse_direct_call)
         self.context = context
+        if self._after_start is not None:
+            self._after_start()
+            self._after_start = None
 
     def _ensure_started(self, batch: Any = None) -> None:
         if self.context is None:
@@ -105,14 +137,28 @@ class Engine:
 
     def _run(self, mode: str, batch: Any) -> tuple[Any, Tensor | None]:
         """The function's result, and this rank's share of the loss in it."""
+        share = batch.share if isinstance(batch, Batch) else None
+        batch = batch.whole_shaped() if isinstance(batch, Batch) else batch
+        self._batches += 1
+        compared = self._batches <= _CHECKED_BATCHES and not share and dist.get_backend() != "fake"
+        if self._host.size > 1:
+            self.agree(f"{mode} on {describe_batch(batch, compared)}")
         self._ensure_started(batch)
-        leaves = flatten_batch(batch)[0]
-        shapes = [list(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor)]
-        self.agree(f"{mode} on a batch of shapes {shapes}")
-        executor, leaves, env = self.programs[mode].find(batch)
+        with contextlib.nullcontext() if mode == "train" else _eval_mode(self.model):
+            executor, leaves, env = self.programs[mode].find(batch)
+        if share is not None:
+            if share != self._row_share():
+                raise AutoparError(
+                    "this batch is from another Engine's dataloader. Use this one's."
+                )
+            for at in needed_whole(executor):
+                gather_rows(leaves[at], share, self.weights.links, self.device)
+        self.bookmarks.settle(trained=mode == "train")
         self.draws += mode == "train"
         results = executor.run(leaves, env, hash((self.seed, self.draws)), self.updater.loss_scale)
         graph = executor.graph
+        if mode == "train":
+            self._check_prediction(graph.fingerprint)
         whole = [
             results[leaf]
             if isinstance(leaf, Value)
@@ -130,12 +176,21 @@ class Engine:
         self.metrics = result[1] if has_metrics else {}
         return result, results[graph.outputs[0]]
 
+    def _check_prediction(self, fingerprint: str) -> None:
+        context = self.context
+        if context and context.predicted and fingerprint != context.graph:
+            stale = context.predicted | {"stale": True}
+            self.context = dataclasses.replace(context, predicted=stale)
+
+    def _row_share(self) -> RowShare | None:
+        return RowShare.of(self.context.mesh, self.rank) if self.context else None
+
     def _train(self, batch: Any) -> Tensor:
         if not self._warned_of_eval and not any(m.training for m in self.model.modules()):
             self._warned_of_eval = True
             warnings.warn(
                 "the whole model is in eval mode, so dropout is off. Call model.train().",
-                stacklevel=3,
+                stacklevel=4,
             )
         share = self._run("train", batch)[1]
         assert share is not None
@@ -149,15 +204,18 @@ class Engine:
         self.metrics = {k: loss if v is share else v for k, v in self.metrics.items()}
         return loss
 
+    @_collective
     def step(self, batch: Any) -> Tensor:
         """Forward, backward, clip and update on one global batch. Returns the loss."""
         share = self._train(batch)
         return self._whole_loss(share, self._update(share))
 
+    @_collective
     def forward_backward(self, batch: Any) -> Tensor:
         """Add this batch's gradients to those since the last update. Returns the loss."""
         return self._whole_loss(self._train(batch))
 
+    @_collective
     def update(self) -> None:
         self._ensure_started()
         self.agree("update")
@@ -171,17 +229,64 @@ class Engine:
         with torch.no_grad():
             return self.updater.update(loss_share)
 
+    @_collective
     def evaluate(self, batch: Any) -> Tensor:
-        """The loss in eval mode."""
-        with _eval_mode(self.model):
-            share = self._run("evaluate", batch)[1]
+        """The loss in eval mode. Of a whole `dataloader`, its batches' mean, weighted by rows."""
+        if isinstance(batch, DataLoader | torch.utils.data.DataLoader):
+            return evaluate_all(self, batch)
+        share = self._run("evaluate", batch)[1]
         assert share is not None
         return self._whole_loss(share)
 
+    @_collective
     def predict(self, batch: Any) -> Any:
         """The model's whole output in eval mode, on every rank."""
-        with _eval_mode(self.model):
-            return self._run("predict", batch)[0]
+        return self._run("predict", batch)[0]
+
+    def dataloader(
+        self, dataset: Any, batch_size: int, collate_fn: Collate | None = None, **options: Any
+    ) -> DataLoader:
+        """`batch_size` is global. Options: shuffle, drop_last, seed, num_workers, own_rows."""
+        return DataLoader(
+            self.bookmarks, self._row_share, dataset, batch_size, collate_fn, **options
+        )
+
+    fit = fit
+
+    @_collective
+    def save(self, path: str | Path, *, scheduler: Any = None, extra: Any = None) -> None:
+        """Replace the checkpoint in the folder `path`, atomically. All ranks must call.
+
+        The optimizer's torch schedulers are found by themselves. `extra` is any plain data.
+        """
+        from autopar.runtime import checkpoint  # It takes torch a second to import.
+
+        self.agree(f"save to {path}")
+        self._ensure_started()
+        if self.weights.with_gradient:
+            raise AutoparError("a checkpoint holds no gradients. Call update before save.")
+        checkpoint.save(self, Path(path), scheduler, extra)
+
+    @_collective
+    def load(self, path: str | Path, *, scheduler: Any = None, weights_only: bool = False) -> Any:
+        """Resume from a checkpoint of any plan. Returns its `extra`. All ranks must call."""
+        from autopar.runtime import checkpoint
+
+        self.agree(f"load from {path}")
+        return checkpoint.load(self, path, scheduler, weights_only)
+
+    def when_started(self, work: Callable[[], None]) -> None:
+        """Run `work` now, or as soon as there is a plan."""
+        if self.context is None:
+            self._after_start = work
+        else:
+            work()
+
+    @_collective
+    def export(self, path: str | Path) -> None:
+        """Write whole weights: a .pt or .safetensors file, or a `from_pretrained` folder."""
+        state = self.full_state_dict()
+        from_rank_zero(lambda: write_export(self.model, state, Path(path)))
 
     @property
     def grad_norm(self) -> Tensor:
@@ -205,6 +310,7 @@ class Engine:
         self._ensure_started()
         return {n: p for n, p in self.weights.parameters.items() if n in self.weights.slots}
 
+    @_collective
     def full_gradients(self) -> dict[str, Tensor]:
         """On rank 0, the whole gradient of each parameter that has one. All ranks must call."""
         self._ensure_started()
@@ -217,31 +323,19 @@ class Engine:
                 gradients[name] = whole / self.updater.loss_scale
         return gradients
 
+    @_collective
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0, a state dict that loads into the plain model. All ranks must call."""
         self._ensure_started()
         self.agree("full_state_dict")
-        weights = self.weights
-        whole = {id(p): weights.whole(name, p, p.dtype) for name, p in weights.parameters.items()}
-        if self.rank != 0:
-            return {}
-        return {
-            key: whole[id(held)]
-            if id(held) in whole
-            else pytree.tree_map_only(Tensor, _on_host, held)
-            for key, held in self.model.state_dict(keep_vars=True).items()
-        }
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+        return self.weights.whole_state_dict()
 
 
 def _refuse_direct_call(module: nn.Module, args: Any) -> None:
     if not is_capturing():
         raise AutoparError(
             "the Engine has taken over this model, and its parameters are now one rank's pieces. "
-            "Use engine.step, evaluate or predict, or load engine.full_state_dict() into a new model."
+            "Use engine.step, evaluate or predict, or load engine.full_state_dict() into a new one."
         )
     return None
 

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.ir.errors import AutoparError
+from autopar.runtime.faults import PeerLost
 from autopar.runtime.process import loopback_environment, start_process_group
 
 
@@ -109,10 +110,12 @@ def main(rank: int, setup: Setup, streams: list[Any], call: bytes, parent: Conne
         function, args = unpack(call)
         report = pack(function(*args))
     except BaseException as error:
-        ours = isinstance(error, AutoparError)
+        ours = isinstance(error, AutoparError) and not isinstance(error, PeerLost)
         report = Failure(
             time.monotonic(),
-            str(error) if ours else "".join(traceback.format_exception_only(error)).strip(),
+            str(error)
+            if isinstance(error, AutoparError)
+            else "".join(traceback.format_exception_only(error)).strip(),
             traceback.format_exc(),
             pack(type(error)) if ours else None,
         )

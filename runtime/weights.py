@@ -1,18 +1,27 @@
 """Takes over a model's parameters: afterwards each holds only this rank's piece."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from autopar.ir.context import DistContext
 from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
 from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
 from autopar.runtime.communication import WORLD, Communicator
+
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
+
+def is_per_element(key: str, held: Any, parameter: Tensor) -> bool:
+    """Whether this optimizer state is split like its parameter, even if that is a scalar."""
+    shaped_alike = isinstance(held, Tensor) and held.shape == parameter.shape
+    return shaped_alike and (held.ndim > 0 or key not in _COUNTERS)
 
 
 class Weights:
@@ -101,7 +110,7 @@ class Weights:
         for key, held in state.items():
             if isinstance(held, Tensor):
                 held = materialize(held, f"{name}.{key}") if is_lazy(held) else held
-                if held.shape == parameter.shape and (held.ndim or key != "step"):
+                if is_per_element(key, held, parameter):
                     held = self.own_piece(name, held).to(own, copy=True)
                 state[key] = held
         adopt(parameter, own)
@@ -111,12 +120,22 @@ class Weights:
         for state in self.states.values():
             state.stale = True
 
+    def drop_gradients(self) -> None:
+        for state in self.states.values():
+            state.clear()
+        self.with_gradient.clear()
+
     def gradient(self, name: str) -> Tensor | None:
         """This rank's piece of a reduced gradient."""
         state = self.states.get(self.bucket_of[name])
         if state is None or state.summed is None or name not in self.with_gradient:
             return None
         return state.shard_view(state.summed, name, self.pieces[name])
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        """On rank 0's host; empty elsewhere. All ranks must call."""
+        whole = {id(p): self.whole(name, p, p.dtype) for name, p in self.parameters.items()}
+        return state_dict_with(self.model, whole) if self.links.rank == 0 else {}
 
     def whole(self, name: str, own: Any, dtype: torch.dtype) -> Tensor | None:
         """Put a tensor together on rank 0's host from each rank's piece. All ranks must call."""
@@ -143,3 +162,13 @@ class Weights:
         for window, flat in windows.items():
             window.put(result, flat)
         return result
+
+
+def state_dict_with(model: nn.Module, values: Mapping[int, Any]) -> dict[str, Any]:
+    """A copy of the model's state dict on the host, with `values` for the tensors of these ids."""
+
+    def on_host(tensor: Tensor) -> Any:
+        return values[id(tensor)] if id(tensor) in values else tensor.detach().to("cpu", copy=True)
+
+    entries = model.state_dict(keep_vars=True).items()
+    return {key: pytree.tree_map_only(Tensor, on_host, held) for key, held in entries}

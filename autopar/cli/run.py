@@ -1,0 +1,137 @@
+"""Train a model under a plan. It starts its own ranks, unless torchrun did.
+
+It trains on the file's build_dataset(), shuffled, in batches as large as example_batch().
+Without a dataset it repeats the example batch.
+
+example: autopar run examples/gpt.py --context results/gpt --steps 100 --checkpoint ckpt
+"""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
+from autopar.ir.errors import AutoparError
+
+if TYPE_CHECKING:
+    from autopar.ir.context import DistContext
+    from autopar.ir.job import Job
+
+_STEPS_WITHOUT_DATASET = 10
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+    add = parser.add_argument
+    add("--steps", type=count, metavar="N", help="stop at this step, counting those resumed")
+    add("--epochs", type=count, metavar="N", help="stop after these (1, without --steps)")
+    add("--checkpoint", metavar="DIR", help="save here at the end; resume if it holds a checkpoint")
+    add("--save-every", type=count, metavar="N", help="also save every N steps")
+    add("--resume", metavar="DIR", help="start from this checkpoint while --checkpoint has none")
+    add("--export", metavar="PATH", help="a from_pretrained folder, or a .pt or .safetensors file")
+    add("--max-grad-norm", type=positive, metavar="X", help="clip the gradients' global norm")
+    add("--seed", type=int, default=0, help="of the initial weights, data order and dropout (0)")
+    add("--no-shuffle", action="store_true", help="read the dataset in its own order")
+    add("--workers", type=int, default=0, metavar="N", help="processes that read for each rank (0)")
+
+
+def execute(args: argparse.Namespace) -> dict[str, Any] | None:
+    from autopar.runtime.checkpoint_folder import has_checkpoint
+
+    if args.save_every and not args.checkpoint:
+        raise AutoparError("--save-every needs a folder to save to. Give --checkpoint DIR too.")
+    if args.workers < 0:
+        raise AutoparError(f"--workers must be 0 or more, not {args.workers}.")
+    if args.resume and not has_checkpoint(args.resume):
+        raise AutoparError(
+            f"there is no checkpoint in {args.resume}. Give a folder that --checkpoint wrote."
+        )
+    document = on_ranks(train, args, args)
+    if document is not None and not args.json:
+        _show(document)
+    return document
+
+
+def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[str, Any]:
+    import torch
+
+    from autopar.ir.user_code import blaming_user
+    from autopar.runtime.agreement import from_rank_zero
+    from autopar.runtime.checkpoint_folder import check_writable, has_checkpoint
+    from autopar.runtime.engine import Engine
+    from autopar.runtime.fit import steady_step_time_s
+
+    torch.manual_seed(args.seed)
+    scheduler = None
+    if build_scheduler := job.definition("build_scheduler"):
+        with blaming_user(f"build_scheduler() of {job.source}"):
+            scheduler = build_scheduler(job.optimizer)
+    data = _data(job, args)
+    engine = Engine(job.model, job.compute_loss, job.optimizer, context, args.max_grad_norm)
+    if args.export:
+        from_rank_zero(lambda: check_writable(args.export))
+    if args.resume and not from_rank_zero(
+        lambda: args.checkpoint and has_checkpoint(args.checkpoint)
+    ):
+        engine.load(args.resume, scheduler=scheduler)
+    history = engine.fit(
+        epochs=args.epochs,
+        scheduler=scheduler,
+        checkpoint=args.checkpoint,
+        save_every=args.save_every,
+        **data,
+    )
+    if args.export:
+        engine.export(args.export)
+    assert engine.context is not None
+    return {
+        "format": 1,
+        "mesh": context.mesh.degrees,
+        "steps": engine.steps,
+        "resumed_at": engine.steps - len(history["loss"]),
+        "loss": history["loss"],
+        "step_time_s": steady_step_time_s(history) if history["loss"] else None,
+        "predicted": engine.context.predicted,
+        "history": history,
+        "checkpoint": args.checkpoint,
+        "export": args.export,
+    }
+
+
+def _data(job: "Job", args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that tell `fit` what to read."""
+    from torch.utils.data import IterableDataset
+
+    from autopar.runtime.batch import count_rows
+
+    dataset = job.build_dataset()
+    if dataset is None:
+        steps = args.steps or args.epochs or _STEPS_WITHOUT_DATASET
+        return {"dataset": [job.batch], "batch_size": 1, "collate_fn": _only, "steps": steps}
+    indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+    return {
+        "dataset": dataset,
+        "batch_size": count_rows(job.batch),
+        "collate_fn": job.definition("collate_fn"),
+        "steps": args.steps,
+        "shuffle": indexed and not args.no_shuffle,
+        "seed": args.seed,
+        "num_workers": args.workers,
+    }
+
+
+def _only(batches: list[Any]) -> Any:
+    return batches[0]
+
+
+def _show(document: dict[str, Any]) -> None:
+    losses, first, last = document["loss"], document["resumed_at"] + 1, document["steps"]
+    if losses:
+        print(
+            f"Trained steps {first} to {last}: loss {losses[0]:.4f} to {losses[-1]:.4f}, "
+            f"{document['step_time_s']:.3g} s a step."
+        )
+    else:
+        print(f"The checkpoint is already at step {last}. Raise --steps or --epochs to go on.")
+    for label in ("checkpoint", "export"):
+        if document[label]:
+            print(f"{label.capitalize()}: {document[label]}")

@@ -1,0 +1,116 @@
+"""The public Engine: the runtime's, which also finds a plan when it is given none."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from autopar.ir.annotations import Annotations, check_annotations
+from autopar.ir.capture import Function
+from autopar.ir.context import DistContext
+from autopar.ir.errors import PlanError
+from autopar.ir.job import Job
+from autopar.ir.lazy import is_lazy, materialize, named_tensors
+from autopar.ir.mesh import ProcessMesh, parse_degrees
+from autopar.ir.strategy import Strategy
+from autopar.runtime import engine as runtime
+from autopar.runtime.agreement import from_rank_zero
+from autopar.runtime.hand_plan import hand_plan
+from autopar.runtime.process import group_timeout
+from autopar.runtime.weights import state_dict_with
+
+Mesh = str | Mapping[str, int] | None
+Settings = Strategy | Mapping[str, Any] | None
+
+
+class Engine(runtime.Engine):
+    """Trains `model` under a plan. Every rank makes the same calls, with the same global batch.
+
+    Without a `context`, rank 0 searches at the first batch, within `mesh`, `strategy` and
+    `annotations`. An `example_batch` makes that happen at once.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        compute_loss: Function | None = None,
+        optimizer: Optimizer | None = None,
+        context: DistContext | str | Path | None = None,
+        max_grad_norm: float | None = None,
+        *,
+        strategy: Settings = None,
+        mesh: Mesh = None,
+        annotations: Annotations | None = None,
+        example_batch: Any = None,
+    ) -> None:
+        self._strategy, self._mesh = Strategy.of(strategy), parse_degrees(mesh)
+        self._annotations = annotations
+        if annotations:
+            check_annotations(model, annotations)
+        context = self._given(context)
+        if context is not None:
+            self._check_against(context)
+        super().__init__(model, compute_loss, optimizer, context, max_grad_norm)
+        if example_batch is not None:
+            self._ensure_started(example_batch)
+
+    def _check_against(self, context: DistContext) -> None:
+        planned = context.mesh.degrees | context.strategy.to_dict()
+        for name, value in (self._mesh | self._strategy.pinned()).items():
+            if planned[name] != value:
+                raise PlanError(
+                    f"{name} is {planned[name]!r} in the plan, and {value!r} in the Engine's "
+                    "arguments. Drop the argument, or drop the plan to search at launch."
+                )
+
+    def _ensure_started(self, batch: Any = None) -> None:
+        if self.context is not None:
+            return
+        if batch is None:
+            raise PlanError(
+                "this Engine makes its plan at the first batch, and has seen none. "
+                "Call step first, or pass example_batch= or context=."
+            )
+        # Planning must not leave rank 0's random numbers out of step with the others'.
+        with torch.random.fork_rng(devices=[]):
+            context = from_rank_zero(self._planner(batch))
+        self._start(context)
+
+    def _planner(self, batch: Any) -> Callable[[], DistContext]:
+        """Called on every rank; its result runs on rank 0."""
+        job = Job(self.model, batch, self.compute_loss, self.optimizer)
+        mesh = ProcessMesh(**self._mesh)  # type: ignore[arg-type]
+        if dist.get_world_size() == mesh.world_size == 1 and self.device.type == "cpu":
+            return lambda: hand_plan(job, mesh, self._strategy)  # There is nothing to choose.
+
+        from autopar.costmodel.profiles import load_cluster
+
+        cluster = load_cluster()
+
+        def search() -> DistContext:
+            from autopar.planner.search import tune
+
+            return tune(
+                job,
+                cluster,
+                mesh=self._mesh,
+                strategy=self._strategy,
+                annotations=self._annotations,
+                time_limit=group_timeout().total_seconds() / 2,  # The others are waiting.
+            ).best
+
+        return search
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """On rank 0, a state dict that loads into the plain model. All ranks must call."""
+        if self.context is not None or self._after_start is not None:
+            return super().full_state_dict()
+        if self.rank != 0:
+            return {}
+        lazy = [item for item in named_tensors(self.model).items() if is_lazy(item[1])]
+        values = {id(tensor): materialize(tensor, name, self.seed) for name, tensor in lazy}
+        return state_dict_with(self.model, values)

@@ -1,0 +1,200 @@
+"""Saves an Engine under one plan, and loads it under any other."""
+
+import pickle
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from autopar.runtime import checkpoint_folder as folder
+from autopar.runtime import checkpoint_storage as storage
+from autopar.runtime.agreement import from_rank_zero, gather_on_rank_zero, together
+from autopar.runtime.checkpoint_chunks import Chunk, chunks_of_piece, chunks_of_whole
+from autopar.runtime.checkpoint_folder import CheckpointError
+from autopar.runtime.checkpoint_loop import (
+    check_optimizer_fits,
+    loop_state,
+    random_state,
+    restore_loop,
+    schedulers_to_restore,
+)
+from autopar.runtime.checkpoint_storage import Key, Reader
+from autopar.runtime.weights import is_per_element
+
+if TYPE_CHECKING:
+    from autopar.runtime.engine import Engine
+
+_EXTRA_STATE = "_extra_state"  # torch's key for what a module's get_extra_state returns.
+
+
+def save(engine: "Engine", root: Path, scheduler: Any, extra: Any) -> None:
+    name = from_rank_zero(lambda: folder.begin_save(root, engine.steps))
+    tensors, small = _own_share(engine)
+    try:
+        stored = together(lambda: storage.write_chunks(root, name, engine.rank, tensors))
+        shares = gather_on_rank_zero((stored, small, random_state(engine.device)))
+        from_rank_zero(lambda: _commit(engine, root, name, shares, scheduler, extra))
+    except CheckpointError:
+        if engine.rank == 0:
+            shutil.rmtree(root / name, ignore_errors=True)
+        raise
+
+
+def _own_share(
+    engine: "Engine",
+) -> tuple[dict[Key, tuple[tuple[int, ...], list[Chunk]]], dict[str, dict[str, Any]]]:
+    """The chunks that this rank writes, and its optimizer state that is not per element."""
+    weights = engine.weights
+    tensors: dict[Key, tuple[tuple[int, ...], list[Chunk]]] = {}
+    small: dict[str, dict[str, Any]] = {}
+    for name, parameter in weights.parameters.items():
+        piece, shape = weights.pieces[name], weights.context.weights[name].shape
+        if not piece.primary or piece.start == piece.stop:
+            continue
+        tensors["model", name] = shape, chunks_of_piece(piece, parameter)
+        for key, held in engine.optimizer.state.get(parameter, {}).items():
+            if is_per_element(key, held, parameter):
+                chunks = chunks_of_piece(piece, held.contiguous())
+                tensors["optimizer", "state", name, key] = shape, chunks
+            else:
+                small.setdefault(name, {})[key] = pytree.tree_map_only(Tensor, Tensor.cpu, held)
+    if engine.rank == 0:
+        for name, buffer in _buffers(engine.model).items():
+            tensors["model", name] = tuple(buffer.shape), chunks_of_whole(buffer)
+        for name, weight in weights.context.weights.items():
+            if 0 in weight.shape:  # No rank has an element of it to speak for.
+                empty = torch.empty(weight.shape, dtype=weight.dtype)
+                tensors["model", name] = weight.shape, chunks_of_whole(empty)
+    return tensors, small
+
+
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    kept = {id(held) for held in model.state_dict(keep_vars=True).values()}
+    return {name: buffer.detach() for name, buffer in model.named_buffers() if id(buffer) in kept}
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    """The state dict's other names for a tensor, as when weights are tied."""
+    first = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+    entries = model.state_dict(keep_vars=True).items()
+    return {key: first[id(held)] for key, held in entries if first.get(id(held), key) != key}
+
+
+def _commit(
+    engine: "Engine", root: Path, name: str, shares: list[Any], scheduler: Any, extra: Any
+) -> None:
+    stored = [chunk for chunks, _, _ in shares for chunk in chunks]
+    aliases = _aliases(engine.model)
+    for alias, original in aliases.items():  # The index lists the same bytes again.
+        stored += [c._replace(key=("model", alias)) for c in stored if c.key == ("model", original)]
+    updater, context = engine.updater, engine.weights.context
+    state = loop_state(engine, scheduler) | {
+        "seed": engine.seed,
+        "loss_scale": (updater.loss_scale, updater.good_steps) if updater.scales_loss else None,
+        "optimizer_state": {name: held for _, small, _ in shares for name, held in small.items()},
+        "random": [chance for _, _, chance in shares],
+        "aliases": aliases,
+        "module_state": {
+            key: held
+            for key, held in engine.model.state_dict(keep_vars=True).items()
+            if key.endswith(_EXTRA_STATE)
+        },
+        "extra": extra,
+    }
+    about = {"steps": engine.steps, "mesh": str(context.mesh), "plan": context.fingerprint}
+    storage.commit(root, name, stored, _as_plain_data(state), about)
+
+
+def _as_plain_data(state: dict[str, Any]) -> bytes:
+    """Refuse now what loading would refuse later."""
+    state = pytree.tree_map_only(np.generic, np.generic.item, state)
+    for key, value in state.items():
+        try:
+            if key != "random":
+                storage.deserialise(storage.serialise(value))
+        except (pickle.PickleError, AttributeError, TypeError):
+            raise CheckpointError(
+                f"cannot save the checkpoint's {key.replace('_', ' ')}: loading it would run code. "
+                "Keep to tensors, numbers, strings, lists and dicts."
+            ) from None
+    return storage.serialise(state)
+
+
+def load(engine: "Engine", path: str | Path, scheduler: Any, weights_only: bool) -> Any:
+    reader = _open(engine, path, weights_only)
+    if not weights_only:
+        schedulers = schedulers_to_restore(engine, reader.state, scheduler)
+    engine.when_started(lambda: _restore_tensors(engine, reader, weights_only))
+    if not weights_only:
+        restore_loop(engine, reader.state, schedulers)
+    return reader.state["extra"]
+
+
+def _open(engine: "Engine", path: str | Path, weights_only: bool) -> Reader:
+    """Raises on all ranks unless the checkpoint fits this model and optimizer."""
+
+    def checked() -> Reader:
+        reader = Reader(path)
+        ours = {name: shape for name, (shape, _) in engine.specs.items()}
+        ours |= {name: tuple(buffer.shape) for name, buffer in _buffers(engine.model).items()}
+        theirs = {key[1]: shape for key, (shape, _) in reader.tensors("model").items()}
+        for name in [*ours, *sorted(theirs.keys() - reader.state["aliases"].keys())]:
+            if ours.get(name) != theirs.get(name):
+                here, there = (list(x[name]) if name in x else "absent" for x in (ours, theirs))
+                raise CheckpointError(
+                    f"the checkpoint in {path} is of another model: {name} is {here} here and "
+                    f"{there} there. Build the model as it was when it was saved."
+                )
+        if not weights_only:
+            check_optimizer_fits(engine, reader.state)
+        return reader
+
+    return together(checked)
+
+
+def _restore_tensors(engine: "Engine", reader: Reader, weights_only: bool) -> None:
+    weights, state = engine.weights, reader.state
+    held = {name: p for name, p in weights.parameters.items() if name in weights.slots}
+    moments = {} if weights_only else reader.tensors("optimizer", "state")
+    moments = {key: spec for key, spec in moments.items() if key[2] in held}
+    wanted: dict[Key, list[Chunk]] = {
+        ("model", name): chunks_of_piece(weights.pieces[name], p) for name, p in held.items()
+    }
+    wanted |= {("model", n): chunks_of_whole(b) for n, b in _buffers(engine.model).items()}
+    together(lambda: reader.verify(wanted | {key: wanted["model", key[2]] for key in moments}))
+    if not weights_only:
+        _reset_optimizer(engine, held, state["optimizer_state"])
+        engine.seed = state["seed"]
+        if engine.updater.scales_loss and state["loss_scale"]:
+            engine.updater.loss_scale, engine.updater.good_steps = state["loss_scale"]
+    for key, (_, dtype) in moments.items():
+        parameter = held[key[2]]
+        moment = torch.empty_like(parameter, dtype=None if dtype.is_floating_point else dtype)
+        engine.optimizer.state[parameter][key[3]] = moment
+        wanted[key] = chunks_of_piece(weights.pieces[key[2]], moment)
+    together(lambda: reader.fill(wanted))
+    for key, content in state["module_state"].items():
+        engine.model.get_submodule(key.rpartition(".")[0]).set_extra_state(content)
+    weights.mark_changed()
+    weights.drop_gradients()
+
+
+def _reset_optimizer(engine: "Engine", held: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Leave only the saved state that is not per element, where torch would place it."""
+    optimizer = engine.optimizer
+    group_of = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    optimizer.state.clear()
+    for name in held.keys() & saved.keys():
+        group = group_of[id(held[name])]
+        for key, value in saved[name].items():
+            on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+            device = "cpu" if on_host else engine.device
+            optimizer.state[held[name]][key] = pytree.tree_map_only(
+                Tensor,
+                lambda tensor, device=device: tensor.to(device),
+                value,  # type: ignore[misc]
+            )

@@ -1,0 +1,29 @@
+"""A plan from a given mesh and annotations. Completion fills in the rest, with no cost model."""
+
+from autopar.ir.annotations import Annotations, pins_of
+from autopar.ir.capture import capture
+from autopar.ir.completion import complete, tp_choices
+from autopar.ir.context import DistContext
+from autopar.ir.job import Job
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.precision import Precision
+from autopar.ir.stages import cuts_from_spec, even_cuts
+from autopar.ir.strategy import Strategy
+
+
+def hand_plan(
+    job: Job, mesh: ProcessMesh, strategy: Strategy, annotations: Annotations | None = None
+) -> DistContext:
+    """Where nothing at all is annotated, tp splits columns and then rows."""
+    graph = capture(job.model, job.compute_loss, job.batch, Precision.of(strategy.amp))
+    tp = None
+    if mesh.tp > 1:
+        pins = pins_of(graph, job.model, annotations)
+        along_sequence = strategy.mp_optimization.sequence_parallel
+        choices = tp_choices(graph, along_sequence, pins, split_weights=not pins)
+        tp = complete(choices, mesh.tp, textbook=not pins)
+    spec = strategy.pipeline.split_spec if mesh.pp > 1 else None
+    stages = mesh.pp * strategy.pipeline.virtual_stages if mesh.pp > 1 else 1
+    cuts = cuts_from_spec(graph, spec, stages) if spec else even_cuts(graph, stages)
+    dtypes = {name: parameter.dtype for name, parameter in job.model.named_parameters()}
+    return DistContext.of(graph, mesh, strategy, dtypes, tp, cuts)

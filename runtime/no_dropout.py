@@ -1,0 +1,72 @@
+"""Takes the randomness out of a training step, so that two runs of it can be compared."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from autopar.ir.capture import Function
+from autopar.ir.errors import AutoparError
+from autopar.ir.graph import Graph
+
+# The position and name of each function's probability.
+_PROBABILITY: dict[Any, tuple[int, str]] = {
+    F.scaled_dot_product_attention: (4, "dropout_p"),
+    F.multi_head_attention_forward: (10, "dropout_p"),
+    **dict.fromkeys(
+        (
+            F.dropout,
+            F.dropout1d,
+            F.dropout2d,
+            F.dropout3d,
+            F.alpha_dropout,
+            F.feature_alpha_dropout,
+            torch.dropout,
+            torch.dropout_,
+        ),
+        (1, "p"),
+    ),
+}
+
+
+class _NoDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _PROBABILITY:
+            at, name = _PROBABILITY[func]
+            if len(args) > at:
+                args = (*args[:at], 0.0, *args[at + 1 :])
+            else:
+                kwargs = kwargs | {name: 0.0}
+        return func(*args, **kwargs)
+
+
+def without_dropout(compute_loss: Function) -> Function:
+    """The model stays in train mode, so batch norm and the like are still exercised."""
+
+    def loss(model: nn.Module, batch: Any) -> Any:
+        with _NoDropout():
+            return compute_loss(model, batch)
+
+    return loss
+
+
+def remove_randomness(model: nn.Module, graph_of: Callable[[], Graph] | None = None) -> list[str]:
+    """Put the modules that still draw, as stochastic depth does, in eval mode. Returns them."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.dropout = 0.0
+    if graph_of is None:
+        return []
+    drawing = list(dict.fromkeys(node.module for node in graph_of().nodes() if node.random))
+    for name in drawing:
+        model.get_submodule(name).training = False
+    if node := next((node for node in graph_of().nodes() if node.random), None):
+        raise AutoparError(
+            f"{node.op_name} in {node.module or 'the model or its loss'} draws random numbers even "
+            "in eval mode, so no two runs agree. To verify, put those numbers in the batch."
+        )
+    return [name or "the model" for name in drawing]
