@@ -1,0 +1,126 @@
+"""Predict published GPU training runs through autopar's own capture, lowering and simulator.
+
+    python benchmarks/published_runs.py RUNS.csv... --out PREDICTIONS.csv
+
+docs/accuracy.md has the method and the scores.
+"""
+
+import argparse
+import csv
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from published_models import Decoder, Kernels, Shape
+from published_sources import Row, cluster_of, first_layers, kernels_of, settings_of, shape_of
+
+from autopar.costmodel.simulate import Prediction
+from autopar.ir.capture import capture
+from autopar.ir.errors import AutoparError
+from autopar.ir.graph import Graph
+from autopar.ir.job import Job
+from autopar.ir.lazy import lazy_init
+from autopar.ir.mesh import AXES, ProcessMesh
+from autopar.ir.precision import Precision
+from autopar.ir.stages import Cuts, even_cuts
+from autopar.ir.strategy import Strategy
+from autopar.planner.scoring import Candidate, Scorer, stage_count
+from autopar.planner.space import Space
+
+OUTCOMES = ("status", "step_time_s", "peak_memory_gib")
+_FIGURES = re.compile(r"\b(tok_s|tok_s_gpu|mfu_pct|tflops)=[^;]*")
+
+
+def read_layouts(path: Path) -> Iterator[Row]:
+    """The rows, without anything that says how the runs turned out."""
+    with open(path, newline="", encoding="utf-8-sig") as file:
+        for row in csv.DictReader(file, restval=""):
+            layout = {name: cell for name, cell in row.items() if name not in OUTCOMES}
+            yield layout | {"note": _FIGURES.sub("", row.get("note", ""))}
+
+
+@functools.lru_cache(maxsize=2)
+def captured(shape: Shape, kernels: Kernels, precision: Precision) -> tuple[Job, Graph]:
+    with lazy_init():
+        model = Decoder(shape, kernels)
+    job = Job(model, tuple(torch.zeros(2, shape.seq_len, dtype=torch.long) for _ in range(2)))
+    return job, capture(model, job.compute_loss, job.batch, precision)
+
+
+@functools.lru_cache(maxsize=8)
+def with_rows(graph: Graph, rows: int) -> Graph:
+    """A graph's batch size is a symbol, so one capture serves every batch."""
+    signature = graph.signature
+    example = signature.example | {"b": rows}
+    shapes = {at: (rows, *shape[1:]) for at, shape in signature.example_shapes.items()}
+    signature = replace(signature, example=example, example_shapes=shapes)
+    return replace(graph, signature=signature, memo={})
+
+
+def cuts_of(row: Row, graph: Graph, stages: int) -> Cuts:
+    starts = [at for at, block in enumerate(graph.blocks) if block.is_layer]
+    starts.append(starts[-1] + 1)  # A last stage may hold the head alone.
+    firsts = first_layers(row, stages)
+    if len(set(firsts)) != stages - 1 or max(firsts, default=0) >= len(starts):
+        return even_cuts(graph, stages)
+    return tuple(starts[layer] for layer in firsts)
+
+
+def predict(row: Row) -> Prediction:
+    cluster, settings = cluster_of(row), settings_of(row)
+    strategy = Strategy(settings)
+    job, graph = captured(shape_of(row), kernels_of(row), Precision.of(strategy.amp))
+    graph = with_rows(graph, int(row["global_batch"]))
+
+    class CapturedSpace(Space):
+        def _graph(self, level: str) -> Graph:
+            return graph
+
+    degrees = {axis: int(row.get(axis, 1)) for axis in AXES}
+    mesh = ProcessMesh(**degrees)
+    scorer = Scorer(CapturedSpace(job, cluster, degrees, strategy), cluster.memory_bytes)
+    cuts = cuts_of(row, graph, stage_count(mesh, settings))
+    return scorer.predict(Candidate(mesh, settings, textbook(scorer, mesh, settings), cuts))
+
+
+def textbook(scorer, mesh, settings):
+    return scorer.textbook(mesh, settings)
+
+
+def predicted_cells(row: Row) -> list[str]:
+    try:
+        prediction = predict(row)
+    except (AutoparError, ValueError, ZeroDivisionError) as error:
+        print(f"{row['id']}: no prediction: {error}", file=sys.stderr)
+        return ["", "", ""]
+    peak = prediction.peak_memory_bytes
+    fits = peak <= cluster_of(row).memory_bytes
+    return [f"{prediction.step_time_s:.6g}", f"{peak / 2**30:.2f}", str(fits).lower()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="+", help="tables of published runs")
+    parser.add_argument("--out", type=Path, required=True)
+    args = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that every machine captures the same graphs.
+    try:
+        rows = [row for path in args.runs for row in read_layouts(path)]
+    except OSError as error:
+        parser.error(str(error))
+    # Rows that share a capture come together.
+    alike = (*Shape._fields[:-2], "note", "global_batch")
+    rows.sort(key=lambda row: [row[name] for name in alike])
+    with open(args.out, "w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "step_time_s", "peak_memory_gib", "fits"])
+        writer.writerows([row["id"], *predicted_cells(row)] for row in rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""What each source's hardware and framework were. These are descriptions: nothing is fitted.
+
+docs/accuracy.md says which of them the sources state, and which are their frameworks' defaults.
+"""
+
+import functools
+import itertools
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from published_models import Kernels, Shape
+
+from autopar.costmodel.cluster import Cluster
+from autopar.costmodel.presets import gpu_for_model, preset
+from autopar.ir.errors import AutoparError
+
+Row = dict[str, str]
+
+
+class Framework(NamedTuple):
+    fp32_grads: bool = True
+    overlaps_reduction: bool = True
+    overlaps_input_grad: bool = False
+    dropout: float = 0.0
+    fused_rotary: bool = True
+    bias: bool = True  # In GPT-2 blocks.
+    pads_vocab: bool = False
+    splits_by_weights: bool = False
+    flash_attention_2: bool = True
+    network_gbps: float | None = None  # A node's, if the row does not give it.
+
+
+_MEGATRON = Framework(
+    fp32_grads=False, overlaps_reduction=False, dropout=0.1, pads_vocab=True
+)
+FRAMEWORKS = {
+    "aleph_alpha": Framework(fp32_grads=False, overlaps_reduction=False, fused_rotary=False),
+    "bigscience_bloom": _MEGATRON._replace(network_gbps=400),
+    "megatron_a100": _MEGATRON._replace(overlaps_input_grad=True),
+    "megatron_h100": Framework(overlaps_input_grad=True, flash_attention_2=False),
+    "mosaic_mpt": Framework(fp32_grads=False),
+    "nanotron": Framework(overlaps_input_grad=True, splits_by_weights=True),
+    "sailor_gh200": _MEGATRON._replace(network_gbps=800),
+    "vtrain_multi": _MEGATRON,
+    "vtrain_single": _MEGATRON,
+}
+# FlashAttention 2 does not use Hopper's new instructions: its paper's best rates, H100 over A100.
+_FLASH_2_ON_HOPPER = 335 / 230
+# The preset, then memory in GiB and its bandwidth over the preset's, from the data sheets.
+_VARIANTS = {
+    "H100-96GB-HBM2e-500W": ("h100", 95.0, 2.4 / 3.35),
+    "GH200-96GB": ("h100", 95.0, 4.0 / 3.35),
+}
+
+
+def framework_of(row: Row) -> Framework:
+    framework = FRAMEWORKS.get(row["source"], Framework())
+    if re.search("fp32 gradient accumulation|fsdp_mixed_precision=DEFAULT", row["note"]):
+        return framework._replace(fp32_grads=True)
+    return framework
+
+
+def shape_of(row: Row) -> Shape:
+    sizes = {name: int(row[name]) for name in Shape._fields[:-2]}
+    if framework_of(row).pads_vocab:  # To what divides by 128 on each of 8 ranks.
+        sizes["vocab"] = -(-sizes["vocab"] // 1024) * 1024
+    return Shape(**sizes, tied=row["tied_embeddings"] != "false", gated=row["gated_mlp"] == "true")
+
+
+def kernels_of(row: Row) -> Kernels:
+    framework = framework_of(row)
+    return Kernels(
+        flash_attention=row["flash_attention"] != "false",
+        fused_norm="kernel=" not in row["note"] or "RMS kernel" in row["note"],
+        fused_rotary=framework.fused_rotary,
+        dropout=framework.dropout,
+        bias=framework.bias and row["gated_mlp"] != "true",
+    )
+
+
+def settings_of(row: Row) -> dict[str, Any]:
+    """The row's layout as Strategy fields. An empty cell takes the commonest choice."""
+    framework, virtual = framework_of(row), int(row["virtual_stages"] or 1)
+    if row["precision"] == "fp8":
+        raise AutoparError("autopar has no fp8.")
+    rows_at_once = int(row["dp"]) * int(row["micro_batch"] or 1)
+    return {
+        "amp.dtype": "fp32" if row["precision"] == "fp32" else "bf16",  # fp16 is priced alike.
+        "amp.level": "O2",
+        "amp.master_grad": framework.fp32_grads,
+        "gradient_merge.micro_batches": -(-int(row["global_batch"]) // rows_at_once),
+        "sharding.stage": int(row["zero"] or 0),
+        "recompute.mode": row["recompute"] or "none",
+        "pipeline.schedule": "interleaved" if virtual > 1 else "1f1b",
+        "pipeline.virtual_stages": virtual,
+        "mp_optimization.sequence_parallel": row["sequence_parallel"] != "false",
+        "mp_optimization.allreduce_matmul_grad_overlapping": framework.overlaps_input_grad,
+        "dp_optimization.overlap_comm_calc": framework.overlaps_reduction,
+    }
+
+
+def first_layers(row: Row, stages: int) -> list[int]:
+    """For each pipeline stage but the first, the layer that it starts with."""
+    shape = shape_of(row)
+    if given := re.search(r"layers_per_stage_with_embedding_and_head=([\d/]+)", row["note"]):
+        return [end - 1 for end in itertools.accumulate(map(int, given[1].split("/")[:-1]))]
+    if "embeddings count as pipeline layers" in row["note"]:
+        return [-(-stage * (shape.layers + 2) // stages) - 1 for stage in range(1, stages)]
+    if framework_of(row).splits_by_weights:  # A stage ends with the layer that passes its share.
+        total = shape.layers + shape.vocab / (4 * shape.hidden + 3 * shape.ffn_hidden)
+        return [int(stage * total / stages) + 1 for stage in range(1, stages)]
+    return [-(-stage * shape.layers // stages) for stage in range(1, stages)]
+
+
+def cluster_of(row: Row) -> Cluster:
+    framework = framework_of(row)
+    stated = re.search(r"(\d+) Gb/s.* per node", row["interconnect"])
+    gbps = float(stated[1]) if stated else framework.network_gbps
+    return _cluster(row["gpu"], int(row["gpus"]), int(row["gpus_per_node"]), gbps, framework)
+
+
+@functools.lru_cache(maxsize=64)
+def _cluster(
+    model: str, count: int, per_node: int, gbps: float | None, framework: Framework
+) -> Cluster:
+    gpu, memory_gib, memory_rate = _VARIANTS.get(model, (gpu_for_model(model) or model, 0, 1))
+    cluster = preset(gpu, count, per_node, gbps)
+    device = cluster.device.with_memory_rate(cluster.device.memory_bytes_per_s * memory_rate)
+    device = replace(device, memory_bytes=int(memory_gib * 2**30) or device.memory_bytes)
+    if gpu == "h100" and framework.flash_attention_2:
+        rate = preset("a100", 1).device.attention["bf16"].flops * _FLASH_2_ON_HOPPER
+        slower = {"bf16": replace(device.attention["bf16"], flops=rate)}
+        device = replace(device, attention=device.attention | slower)
+    return replace(cluster, device=device)
