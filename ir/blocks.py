@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from autopar.ir.graph import Block, Node, Value, map_leaves
-from autopar.ir.normalise import frozen
+from autopar.ir.graph import Block, Node, Value, frozen, map_leaves
 
 
 def layer_paths(model: nn.Module, specs: Mapping[str, Any]) -> set[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from autopar.ir import hf
@@ -19,6 +19,7 @@ from autopar.ir.hf_experts import experts_as_one_op
 from autopar.ir.normalise import normalise
 from autopar.ir.precision import Precision
 from autopar.ir.python_state import PythonState, global_random_state
+from autopar.ir.selection import UNKNOWN_SIZE, keep_every_row
 from autopar.ir.signature import (
     CONTENT,
     Dims,
@@ -78,11 +79,11 @@ def capture(
     for symbols in attempts:
         try:
             return _settled(call, symbols)
-        except AutoparError as error:
-            if isinstance(error, CaptureError):
-                raise CaptureError(
-                    f"cannot capture the model: {error}\n{user_line(error)}"
-                ) from None
+        except (CaptureError, GuardOnDataDependentSymNode) as error:
+            reason = error if isinstance(error, CaptureError) else UNKNOWN_SIZE
+            message = f"cannot capture the model: {reason}\n{user_line(error)}"
+            raise CaptureError(message.rstrip()) from None
+        except AutoparError:
             raise
         except Exception as error:  # Some code fails only on symbolic sizes: try with fewer.
             failure = error
@@ -153,6 +154,8 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
         value.shape = tuple(map(printer, value.shape))
     _check_results(call, output_leaves, updates, len(tracer.nodes))
     nodes = [node.rebuilt(printer) for node in tracer.nodes]
+    if selections := [(printer(one.count), one) for one in tracer.selections.by_mask.values()]:
+        nodes = keep_every_row(nodes, [*map(printer, output_leaves), *updates.values()], selections)
     nodes, replaced = normalise(nodes, [*outputs, *updates.values()], call.mode == "train")
     outputs = [replaced.get(value, value) for value in outputs]
     used = {value for node in nodes for value in node.inputs}

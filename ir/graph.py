@@ -192,3 +192,12 @@ def ancestors(value: Value) -> list[Value]:
             stack.append((current, True))
             stack += [(source, False) for source in (current.node.inputs if current.node else ())]
     return order
+
+
+def frozen(tree: Any) -> Any:
+    """Arguments as something hashable, in which 1, 1.0 and True differ."""
+    if isinstance(tree, list | tuple):
+        return tuple([frozen(item) for item in tree])
+    if isinstance(tree, dict):
+        return frozen(sorted(tree.items()))
+    return (type(tree), tree if getattr(tree, "__hash__", None) else id(tree))

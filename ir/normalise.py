@@ -3,20 +3,11 @@
 from typing import Any
 
 from autopar.ir.fusions import FUSIONS
-from autopar.ir.graph import Node, Value
+from autopar.ir.graph import Node, Value, frozen
 from autopar.ir.rules.base import aten
 
 _COPIES = (aten.clone.default, aten.alias.default)
 _SHARED = (aten.to.dtype, aten.reshape.default, aten.permute.default, aten.unbind.int)
-
-
-def frozen(tree: Any) -> Any:
-    """Arguments as something hashable, in which 1, 1.0 and True differ."""
-    if isinstance(tree, list | tuple):
-        return tuple([frozen(item) for item in tree])
-    if isinstance(tree, dict):
-        return frozen(sorted(tree.items()))
-    return (type(tree), tree if getattr(tree, "__hash__", None) else id(tree))
 
 
 def _does_nothing(node: Node) -> bool:

@@ -16,6 +16,11 @@ def is_capturing() -> bool:
     return hasattr(_get_current_dispatch_mode(), "record_primitive")
 
 
+def is_traced(x: Tensor) -> bool:
+    """Capture wants only a result's shape: working it out is slow, and kernels add guards."""
+    return hasattr(x, "tracked")
+
+
 def traced_value(tensor: Tensor) -> Value:
     """For a rewrite that depends on how its operand was made."""
     return cast(Any, _get_current_dispatch_mode()).value_of(tensor)  # type: ignore[no-any-return]

@@ -21,6 +21,7 @@ from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Node, Placeholder, Value, ancestors, leaves, map_leaves
 from autopar.ir.rules.base import REWRITES, RULES, Keep, aten, is_pointwise
 from autopar.ir.rules.custom import LibraryOp
+from autopar.ir.selection import UNKNOWN_SIZE, Selections
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _READS_VALUES = {
@@ -64,6 +65,7 @@ class Tracer(TorchDispatchMode):
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # By the id of a real tensor.
         self.state: list[tuple[Value, Tracked]] = []  # What lives on after the step.
         self.touched: list[Use] | None = None  # While inside one opaque node.
+        self.selections = Selections(fake_mode.shape_env)
         self._metas: dict[Any, int] = {}
         self._inferred: dict[Any, Any] = {}
 
@@ -177,11 +179,8 @@ class Tracer(TorchDispatchMode):
             with torch.autocast(self.device.type, enabled=False):
                 result = op(*args, **kwargs)
         models = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
-        if not all(isinstance(n, int) or n.node.has_hint() for m in models for n in m.shape):
-            raise CaptureError(
-                f"the shape that {op.__name__} returns depends on a tensor's values, as with "
-                "x[mask] or nonzero(). Keep every row, and multiply by the mask instead."
-            )
+        if not all(self.selections.explain(size) for model in models for size in model.shape):
+            raise CaptureError(UNKNOWN_SIZE)
         viewable = getattr(op, "is_view", False) and isinstance(args[0], Tensor)
         storage = args[0].untyped_storage()._cdata if viewable else None
         views = [model.untyped_storage()._cdata == storage for model in models]

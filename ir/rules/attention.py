@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autopar.ir.graph import Value
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Part, Rule, aten, rewrite, rule
 
 # What the runtime passes in place of a mask that it knows to hide only the future, or nothing.
@@ -22,6 +22,8 @@ def attention(
     """All are [batch, heads, length, width]; `k` and `v` may have fewer heads."""
     if isinstance(mask, str):
         mask, causal = None, causal or mask == CAUSAL
+    if is_traced(q):
+        return q.new_empty((*q.shape[:-1], v.shape[-1]))
     if q.numel() == 0:  # Kernels reject an empty shard; its gradients must still flow.
         nothing = k.sum() + v.sum() + (mask.sum() if mask is not None else 0)
         return (q.sum(-1, keepdim=True) + nothing).expand(*q.shape[:-1], v.shape[-1]).to(q.dtype)
@@ -98,6 +100,13 @@ def as_attention(
         return as_attention(q, k, v, mask, dropout, causal, scale).squeeze(1)
     if not q.ndim == k.ndim == v.ndim == 4 or q.shape[1] % k.shape[1] or k.shape[1] != v.shape[1]:
         return NotImplemented
+    if k.shape[2] != v.shape[2] or k.shape[3] != q.shape[3]:
+        raise RuntimeError(
+            f"attention cannot join {list(q.shape)}, {list(k.shape)}, {list(v.shape)}"
+        )
+    if not q.shape[0] == k.shape[0] == v.shape[0]:
+        rows = torch.broadcast_shapes(q.shape[:1], k.shape[:1], v.shape[:1])
+        q, k, v = (x.expand(*rows, -1, -1, -1) for x in (q, k, v))
     if mask is not None:
         mask = mask.reshape([1] * (4 - mask.ndim) + list(mask.shape))
         for dim in (0, 1) if not mask.requires_grad else ():

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Rule, aten, rewrite, rule
-from autopar.ir.rules.empty import is_symbolic, zeros_from
+from autopar.ir.rules.empty import zeros_from
 
 Steps = Sequence[int]
 
@@ -28,7 +28,7 @@ def convolution(
 ) -> Tensor:
     """`group_width` counts one group's input channels, so that it holds for a shard of groups."""
     groups = x.shape[1] // group_width if group_width else 1
-    if not is_symbolic(x) and x.numel() and weight.numel():
+    if not is_traced(x) and x.numel() and weight.numel():
         settings = (stride, padding, dilation, transposed, output_padding, groups)
         return aten.convolution(x, weight, bias, *settings)  # type: ignore[no-any-return]
     shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
@@ -36,7 +36,7 @@ def convolution(
         overhang = dilation[at] * (kernel - 1) + 1 - 2 * padding[at]
         widened = (size - 1) * stride[at] + overhang + output_padding[at]
         shape.append(widened if transposed else (size - overhang) // stride[at] + 1)
-    if is_symbolic(x):
+    if is_traced(x):
         return x.new_empty(shape)
     zeros = zeros_from(shape, x, weight)
     return zeros if bias is None else zeros + bias.reshape(len(bias), *[1] * (x.ndim - 2))

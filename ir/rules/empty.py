@@ -11,11 +11,6 @@ from autopar.ir.graph import map_leaves
 from autopar.ir.rules.base import Keep, overloads, rewrite
 
 
-def is_symbolic(x: Tensor) -> bool:
-    """True only during capture, which wants a shape and no guard from a kernel's choices."""
-    return any(isinstance(size, torch.SymInt) for size in x.shape)
-
-
 def zeros_from(shape: Sequence[int], first: Tensor, *others: Tensor | None) -> Tensor:
     """Zeros through which each of the tensors gets a gradient of zeros."""
     parts = [x.flatten()[:0].sum().to(first.dtype) for x in (first, *others) if x is not None]

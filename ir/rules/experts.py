@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from autopar.ir.graph import Value
 from autopar.ir.placement import chunk
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Exchange, Part, Rule, rule
 from autopar.ir.sizes import quotient
 
@@ -56,7 +56,7 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, form: ExpertForm, *matrices
 
     `matrices` are up, down and their biases (or None), each stacked by expert.
     """
-    if isinstance(x.shape[0], torch.SymInt):  # Capture asks only for the shape.
+    if is_traced(x):
         return torch.empty_like(x)
     order = ids.flatten().argsort(stable=True)
     rows = x.index_select(0, order // ids.shape[1])

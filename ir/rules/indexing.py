@@ -34,17 +34,18 @@ def origin(tensor: Tensor) -> Node | None:
     return node
 
 
-def _marked(x: Tensor, indices: Indices) -> list[Any]:
-    marked = list(indices)
+def marked(x: Tensor, indices: Indices) -> list[Any]:
+    """The indices, with a number for each that only counts its dim's positions."""
+    found = list(indices)
     for dim, index in enumerate(indices):
         node = None if index is None else origin(index)
         if node is None or node.op is not aten.arange.default:
             continue
         long = [at for at, size in enumerate(index.shape) if not _is_one(size)]
         if len(long) == 1 and statically_known_true(index.shape[long[0]] == x.shape[dim]):
-            marked[dim] = index.ndim - long[0]
+            found[dim] = index.ndim - long[0]
     # A number stands for no dim to its left, so keep the tensors if only they have those.
-    return marked if _depth(marked) == _depth(indices) else list(indices)
+    return found if _depth(found) == _depth(indices) else list(indices)
 
 
 def _depth(indices: Indices) -> int:
@@ -84,20 +85,6 @@ def index_rule(x: Value, indices: Indices) -> Rule:
     return Rule(([own, *tensors], [result]), linear=(0,))
 
 
-def masks_among(indices: Indices) -> list[int]:
-    masks = (torch.bool, torch.uint8)
-    return [at for at, index in enumerate(indices) if index is not None and index.dtype in masks]
-
-
-def _only_a_mask(indices: Indices) -> bool:
-    return len(masks_among(indices)) == sum(index is not None for index in indices) == 1
-
-
-@rewrite(aten.index.Tensor, aten._unsafe_index.Tensor)
-def as_index(x: Tensor, indices: Indices) -> Any:
-    return NotImplemented if masks_among(indices) else index(x, _marked(x, indices))
-
-
 @primitive
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
     return aten.index_put(x, _spelt_out(x, indices), values, accumulate)  # type: ignore[no-any-return]
@@ -110,19 +97,6 @@ def index_put_rule(x: Value, indices: Indices, values: Value, accumulate: bool) 
     adds = accumulate and x.dtype != torch.bool
     sums = " ".join(name for name in target if adds and name not in own)
     return Rule(([own, *tensors, written], [own]), sums=sums, addends=(0,))
-
-
-@rewrite(aten.index_put.default)
-def as_index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Any:
-    if not masks_among(indices):
-        return index_put(x, _marked(x, indices), values, accumulate)
-    if _only_a_mask(indices):
-        (at,) = masks_among(indices)
-        trailing = x.ndim - at - indices[at].ndim
-        if values.ndim <= trailing:  # The same values go to every chosen place.
-            mask = indices[at].bool().reshape(*indices[at].shape, *[1] * trailing)
-            return torch.where(mask, x + values if accumulate else values, x).to(x.dtype)
-    return NotImplemented
 
 
 def _with(names: Sequence[str], dim: int, name: str) -> list[str]:

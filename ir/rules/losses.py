@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from autopar.ir.graph import Value
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Exchange, Part, Rule, aten, rewrite, rule
 from autopar.ir.rules.empty import zeros_from
 
@@ -58,6 +58,10 @@ class _CrossEntropy(torch.autograd.Function):
 @primitive
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     """[rows, classes] and [rows] to a loss for each row, in fp32 at least; 0 where ignored."""
+    if is_traced(logits):
+        return logits.new_empty(
+            labels.shape, dtype=torch.promote_types(logits.dtype, torch.float32)
+        )
     return _CrossEntropy.apply(logits, labels, ignored, None)  # type: ignore[no-any-return]
 
 
@@ -75,6 +79,9 @@ def cross_entropy_rule(logits: Value, labels: Value, ignored: int) -> Rule:
 
 
 def _as_rows(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    rows = (*scores.shape[:1], *scores.shape[2:]) if scores.ndim > 1 else labels.shape
+    if labels.shape != rows:
+        raise ValueError(f"labels {list(labels.shape)} do not fit scores {list(scores.shape)}")
     scores = scores.unsqueeze(0) if scores.ndim == 1 else scores.movedim(1, -1)
     return scores.reshape(-1, scores.shape[-1]), labels.reshape(-1).long()
 

@@ -8,13 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Keep, Part, Rule, aten, rewrite, rule
 
 
 @primitive
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """`weight` is [out, in], or [in, out] if `transposed`; it is cast to the input's dtype."""
+    if is_traced(x):
+        inner, outer = weight.shape if transposed else reversed(weight.shape)
+        if x.shape[-1] == inner and (bias is None or bias.dtype == x.dtype):
+            return x.new_empty((*x.shape[:-1], outer))
     return F.linear(x, (weight.t() if transposed else weight).to(x.dtype), bias)
 
 

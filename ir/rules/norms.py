@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Keep, Rule, aten, rewrite, rule
 from autopar.ir.rules.empty import zeros_from
 
@@ -58,6 +58,8 @@ class _RmsNorm(torch.autograd.Function):
 @primitive
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """Over the last dim, computed in fp32 at least; `weight` has the dtype of `x`."""
+    if is_traced(x):
+        return x.new_empty(x.shape)
     if x.is_cuda or x.numel() == 0:
         return F.rms_norm(x, x.shape[-1:], weight, eps)
     return _RmsNorm.apply(x, weight, eps)  # type: ignore[no-any-return]

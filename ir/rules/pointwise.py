@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value, leaves
-from autopar.ir.primitives import primitive, traced_value
+from autopar.ir.primitives import is_traced, primitive, traced_value
 from autopar.ir.rules.base import Keep, Rule, aten, elementwise, rewrite, rule
 
 
@@ -134,7 +134,7 @@ def to_copy(x: Tensor, dtype: Any = None, **kwargs: Any) -> Tensor:
 
 @primitive
 def dropout(x: Tensor, p: float) -> Tensor:
-    return torch.native_dropout(x, p, True)[0] if x.numel() else x * 1
+    return x * 1 if is_traced(x) or x.numel() == 0 else torch.native_dropout(x, p, True)[0]
 
 
 dropout.random = True  # type: ignore[attr-defined]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.primitives import primitive
+from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Rule, aten, rewrite, rule
-from autopar.ir.rules.empty import is_symbolic, zeros_from
+from autopar.ir.rules.empty import zeros_from
 
 
 @primitive
@@ -25,7 +25,7 @@ def recurrent(
 ) -> tuple[Tensor, ...]:
     """`x` is [length, rows, width]. Returns the outputs, then the last states."""
     shapes = [(*x.shape[:2], states[0].shape[2] * (1 + bidirectional)), *(s.shape for s in states)]
-    if is_symbolic(x):
+    if is_traced(x):
         return tuple(x.new_empty(shape) for shape in shapes)
     if x.numel() == 0:
         return tuple(zeros_from(shape, x, *states, *weights) for shape in shapes)

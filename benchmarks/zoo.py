@@ -1,0 +1,104 @@
+"""Checks each architecture of the zoo against one process, and writes the table in the docs.
+
+    python benchmarks/zoo.py [NAME ...]
+
+Each model trains for two steps under its searched plan and five random ones, on 2 and on 4 ranks.
+Results for models that are not named are kept.
+"""
+
+import argparse
+import json
+import sys
+import zlib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path[0] = str(ROOT / "tests")  # In place of this folder, whose zoo.py would hide the tests'.
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from zoo import ZOO  # noqa: E402
+from zoo_checks import Subject  # noqa: E402
+
+from autopar.ir.errors import AutoparError, CaptureError  # noqa: E402
+from autopar.runtime.launch import preload_in_ranks  # noqa: E402
+
+RESULTS, PAGE = ROOT / "results" / "zoo.json", ROOT / "docs" / "models.md"
+START, END = "<!-- table: benchmarks/zoo.py -->\n", "<!-- end of table -->\n"
+RANDOM_PLANS = 5
+
+
+def check(name: str) -> dict:
+    try:
+        subject = Subject(ZOO[name])
+    except CaptureError as error:
+        return {"outcome": "refused", "reason": str(error).partition("\n")[0]}
+    searched, plans = {}, []
+    for ranks in (2, 4):
+        first = zlib.crc32(f"{name} {ranks}".encode())
+        searched[ranks] = subject.searched_plan(ranks)
+        plans += [searched[ranks], *subject.random_plans(ranks, range(first, first + RANDOM_PLANS))]
+    try:
+        subject.assert_exact(plans)
+    except AutoparError as error:
+        return {"outcome": "failed", "reason": str(error)}
+    return {
+        "outcome": "exact",
+        "meshes": [str(plan.mesh) for plan in plans],
+        "searched": {ranks: str(plan.mesh) for ranks, plan in searched.items()},
+        "block_weight_share": subject.block_weight_share() if ZOO[name].is_transformer else None,
+        "fixed_sizes": subject.fixed_sizes(),
+        "couples_rows": subject.couples_rows(),
+        "ops_that_gather_rows": subject.ops_that_gather_rows(),
+    }
+
+
+def table(models: dict) -> str:
+    lines = [
+        "| model | result | block weights on a rank at tp=2 | micro-batches | new capture for "
+        "| ops that gather the rows under dp |",
+        "|---|---|---|---|---|---|",
+    ]
+    for name, found in models.items():
+        cells = [found["outcome"], "", "", "", ""]
+        if found["outcome"] == "exact":
+            share = found["block_weight_share"]
+            cells = [
+                f"exact under {len(found['meshes'])} plans",
+                f"{share:.0%}" if share else "",
+                "no" if found["couples_rows"] else "yes",
+                ", ".join(f"other {size}" for size in found["fixed_sizes"]),
+                ", ".join(f"`{op}`" for op in found["ops_that_gather_rows"]),
+            ]
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def record(name: str, found: dict) -> None:
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {"models": {}}
+    models = results["models"] | {name: found}
+    results["models"] = {name: models[name] for name in ZOO if name in models}
+    results["versions"] = {"torch": torch.__version__, "transformers": transformers.__version__}
+    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    before, _, rest = PAGE.read_text().partition(START)
+    PAGE.write_text(before + START + table(results["models"]) + END + rest.partition(END)[2])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(ZOO)}")
+    names = parser.parse_args().names or list(ZOO)
+    if unknown := [name for name in names if name not in ZOO]:
+        parser.error(f"the zoo has no {unknown[0]}")
+    preload_in_ranks(["transformers.models.llama.modeling_llama"])
+    failed = False
+    for name in names:
+        found = check(name)
+        record(name, found)
+        print(f"{name}: {found['outcome']} {found.get('reason', '')}", flush=True)
+        failed |= found["outcome"] != "exact"
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
