@@ -103,11 +103,11 @@ def plan_of(scorer: Scorer, scored: Scored) -> DistContext:
     }
     program = scorer.program(scored.candidate)
     counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for op, group, size in step_collectives(
-        program, program.graph.example, plan.mesh.rank_at({}), space.cluster.device_type
-    ):
-        counts[op, str(group)] += 1
-        sizes[op, str(group)] += size
+    rank, device_type = plan.mesh.rank_at({}), space.cluster.device_type
+    sent = Counter(step_collectives(program, program.graph.example, rank, device_type))
+    for (op, group, size), count in sent.items():
+        counts[op, str(group)] += count
+        sizes[op, str(group)] += count * size
     predicted["collectives"] = [
         {"op": op, "group": group, "count": count, "bytes": sizes[op, group]}
         for (op, group), count in counts.items()
@@ -192,6 +192,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
             "lower_bound_s": bound.lower_bound_s(scorer.program(alone), cluster),
             "lower_bound_assumes": bound.ASSUMPTIONS,
             "evaluations": len(scorer.scored),
+            "pinned": {"mesh": space.degrees, "strategy": space.pinned},
             **search,
         },
         "model": {

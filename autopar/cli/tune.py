@@ -84,6 +84,8 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
             study=folder / "study.log",
             progress=progress,
         )
+    where = {"--cluster": args.cluster, "--devices": args.devices}
+    result.facts["cluster"]["arguments"] = [str(w) for f in where.items() if f[1] for w in f]
     if args.measure:
         _keep_fastest(job, result, args.measure)
     summary = result.save(folder)
