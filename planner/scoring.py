@@ -64,7 +64,7 @@ class Scorer:
         self.best: Scored | None = None  # The fastest that fits.
         self.on_score: Callable[[], None] = lambda: None
         self._textbook = functools.cache(self._complete)
-        self._weights: dict[Any, Any] = {}
+        self.memo: dict[Any, Any] = {}  # What sketches and candidates share.
 
     def fits(self, scored: Scored) -> bool:
         return scored.memory_bytes <= self.memory_cap
@@ -91,9 +91,9 @@ class Scorer:
         graph = space.graph(candidate.settings[LEVEL])
         attrs = mesh_attrs(graph, mesh, candidate.tp)
         resolved = tuple(resolve(graph, attrs))
-        if resolved not in self._weights:
-            self._weights[resolved] = weight_attrs(graph, list(resolved), space.dtypes)
-        weights, bounds = self._weights[resolved], [0, *candidate.cuts, len(graph.blocks)]
+        if resolved not in self.memo:
+            self.memo[resolved] = weight_attrs(graph, list(resolved), space.dtypes)
+        weights, bounds = self.memo[resolved], [0, *candidate.cuts, len(graph.blocks)]
         stages = [[block.name for block in graph.blocks[a:b]] for a, b in zip(bounds, bounds[1:])]
         buckets = tuple(plan_buckets(weights, stages, space.frozen, mesh, strategy))
         return run_passes(

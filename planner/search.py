@@ -1,7 +1,6 @@
 """The search: screen the textbook layouts, let Optuna propose more, then refine the finalists."""
 
 import contextlib
-import heapq
 import itertools
 import random
 import time
@@ -26,7 +25,8 @@ from autopar.planner.random_plans import random_candidate
 from autopar.planner.rank_mapping import placements
 from autopar.planner.results import Result, collect, nothing_fits
 from autopar.planner.scoring import Candidate, Scored, Scorer
-from autopar.planner.screening import Screen, Sketch
+from autopar.planner.screening import Screen
+from autopar.planner.sketch import Sketch
 from autopar.planner.space import LAYERS, LEVEL, MICRO, MODE, SEQUENCE, TOGGLES, Settings, Space
 from autopar.planner.units import parse_bytes
 from autopar.runtime.passes.reshard import RowsCoupled
@@ -35,7 +35,8 @@ DEFAULT_TRIALS = 48
 MAX_TRIALS = 100_000
 _SCREENED = 120  # Layouts simulated, at most, in the order of their estimates.
 _RELAXATIONS = 6
-_FRONT_SKETCHES = 40
+_FRONT_SKETCHES = 24
+_HOPELESS = 3  # A trial whose bound is this many times the best time is pruned.
 _FRONT_CAPS = (0.85, 0.7, 0.55, 0.4, 0.25, 0.01)  # Of the winner's memory.
 Progress = Callable[[str, float | None], None]  # The phase, and the best time so far.
 
@@ -124,7 +125,6 @@ class Search:
         self.facts: dict[str, Any] = {"trials": 0, "stopped_early": False}
         self.phase = "screening"
         self._relaxed: dict[Any, AxisAttrs] = {}
-        self._refusal: PlanError | None = None
         if progress:
             scorer.on_score = lambda: progress(self.phase, scorer.best and scorer.best.time_s)
 
@@ -145,11 +145,11 @@ class Search:
         try:
             yield
         except PlanError as error:
-            self._refusal = self._refusal or error
+            self.screen.refusal = self.screen.refusal or error
 
     def _require_a_plan(self) -> None:
         if not self.scorer.scored:
-            raise self._refusal or PlanError("no valid plan was found. Pin less.")
+            raise self.screen.refusal or PlanError("no valid plan was found. Pin less.")
 
     def draw(self, trials: int) -> None:
         self.phase, chance = "random", random.Random(self.seed)
@@ -162,17 +162,19 @@ class Search:
 
     def run(self, trials: int, path: Path | None) -> None:
         scorer = self.scorer
-        sketches = self._sketch_all()
-        self._screen(sketches)
+        self._screen()
         self._require_a_plan()
         if scorer.best is None:
-            self._walk_down_memory(sketches, [1])
+            self._try_best_estimates(self.screen.priced, 1, 12)
             self._refine(self._leader())
         if scorer.best is None:
             return
-        self._walk_down_memory(
-            sketches[:_FRONT_SKETCHES], [int(scorer.best.memory_bytes * s) for s in _FRONT_CAPS]
-        )
+        # Small plans for the front come from the fast sketches, and from those with few rows.
+        small = [self.screen.sketches(m)[-1] for m in self.space.meshes if m.sep == 1]
+        small.sort(key=self.screen.hopeful_s)
+        sketches = [*self.screen.priced[:_FRONT_SKETCHES], *small[:_FRONT_SKETCHES]]
+        for cap in [int(scorer.best.memory_bytes * share) for share in _FRONT_CAPS]:
+            self._try_best_estimates(sketches, cap, 2)
         finalists = self._finalists(3)
         self._study(trials, path)
         for finalist in dict.fromkeys([*finalists, self._leader()]):
@@ -188,65 +190,29 @@ class Search:
         firsts = {str(scored.candidate.mesh): scored for scored in reversed(ranked)}
         return sorted(firsts.values(), key=self.scorer.order)[:count]
 
-    def _sketch_all(self) -> list[Sketch]:
-        sketches: list[Sketch] = []
-        for mesh in sorted(self.space.meshes, key=lambda mesh: (mesh.sep, mesh.tp, mesh.pp)):
-            if sketches and self.out_of_time(0.6):
-                break
+    def _screen(self) -> None:
+        scorer, misses = self.scorer, 0
+        late = lambda: bool(scorer.scored) and self.out_of_time()  # noqa: E731
+        for sketch, estimate in itertools.islice(self.screen.promising(late), _SCREENED):
             with self._unless_refused():
-                sketches += self.screen.sketches(mesh)
-        return sorted(sketches, key=lambda sketch: sketch.bound_s)
-
-    def _screen(self, sketches: list[Sketch]) -> None:
-        """Best first: a layout is simulated only while its hopeful estimate could still win."""
-        tie = itertools.count()
-        queue: list[Any] = [(False, sketch.bound_s, next(tie), sketch, None) for sketch in sketches]
-        simulated = 0
-        while queue and simulated < _SCREENED and not self._stop():
-            excess, time_s, _, sketch, toggles = heapq.heappop(queue)
-            best = self.scorer.best
-            if (best and (excess or time_s > best.time_s * 1.03)) or (
-                excess and simulated >= _SCREENED // 8
-            ):
+                self._try(sketch, estimate.toggles, "screening")
+            misses += estimate.excess_bytes > 0
+            if misses > _SCREENED // 8:
                 break
-            with self._unless_refused():
-                if toggles is not None:
-                    simulated += 1
-                    self._try(sketch, toggles, "screening")
-                    continue
-                for estimate in sketch.estimates(self.scorer.memory_cap):
-                    heapq.heappush(
-                        queue,
-                        (
-                            estimate.excess_bytes,
-                            estimate.time_s,
-                            next(tie),
-                            sketch,
-                            estimate.toggles,
-                        ),
-                    )
-        # Estimates judge tp by its textbook form, so each mesh gets one chance with its best form.
-        tried = {str(scored.candidate.mesh) for scored in self.scorer.scored.values()}
-        for sketch in sketches if len(self.space.meshes) <= _FRONT_SKETCHES else ():
-            if str(sketch.mesh) not in tried and not self._stop():
-                tried.add(str(sketch.mesh))
-                with self._unless_refused():
-                    self._try(
-                        sketch,
-                        min(sketch.estimates(self.scorer.memory_cap), key=lambda e: e[:2]).toggles,
-                        "screening",
-                    )
+        # Estimates judge tp by its textbook form, so among few meshes each gets one real chance.
+        tried = {str(scored.candidate.mesh) for scored in scorer.scored.values()}
+        for mesh in self.space.meshes if len(self.space.meshes) <= _FRONT_SKETCHES else ():
+            if str(mesh) not in tried:
+                self._try_best_estimates(self.screen.sketches(mesh), scorer.memory_cap, 1)
 
-    def _walk_down_memory(self, sketches: list[Sketch], caps: list[int]) -> None:
-        for cap in caps:
-            estimates: list[Any] = []
-            for sketch in sketches if not self._stop() else ():
-                with self._unless_refused():
-                    estimates.append((min(sketch.estimates(cap), key=lambda e: e[:2]), sketch))
-            for estimate, sketch in sorted(estimates, key=lambda pair: pair[0][:2])[
-                : 12 if cap == 1 else 2
-            ]:
-                self._try(sketch, estimate.toggles, "front", cap)
+    def _try_best_estimates(self, sketches: list[Sketch], cap: int, count: int) -> None:
+        estimates = []
+        for sketch in dict.fromkeys(sketches) if not self._stop() else ():
+            with self._unless_refused():
+                estimates.append((sketch.best_estimate(cap), sketch))
+        for estimate, sketch in sorted(estimates, key=lambda pair: pair[0][:2])[:count]:
+            with self._unless_refused():
+                self._try(sketch, estimate.toggles, "screening", cap)
 
     def _try(
         self, sketch: Sketch, toggles: Settings, source: str, cap: int | None = None
@@ -263,8 +229,7 @@ class Search:
 
     def _relaxation(self, sketch: Sketch, needed: bool) -> AxisAttrs | None:
         mesh, settings = sketch.mesh, sketch.settings
-        rows = -(-self.space.rows // (mesh.dp * mesh.ep * sketch.count))
-        key = (mesh.tp, mesh.sep, mesh.ep, rows, settings[LEVEL], settings[SEQUENCE])
+        key = (mesh.tp, mesh.sep, mesh.ep, sketch.rows, settings[LEVEL], settings[SEQUENCE])
         if (
             mesh.tp > 1
             and key not in self._relaxed
@@ -294,8 +259,12 @@ class Search:
             (self.scorer.memory_cap, self.seed, self.textbook),
         )
 
-        def objective(mesh: ProcessMesh, toggles: Settings) -> Scored:
-            return self._try(self.screen.sketch(mesh, toggles), toggles, "optuna")
+        def objective(mesh: ProcessMesh, toggles: Settings) -> Scored | None:
+            sketch, best = self.screen.sketch(mesh, toggles), self.scorer.best
+            with self._unless_refused():
+                if not best or sketch.bound_s(sketch.row_s) < _HOPELESS * best.time_s:
+                    return self._try(sketch, toggles, "optuna")
+            return None
 
         counts = run_study(
             space, objective, self._finalists(8), trials, self.seed, path, name, self._stop

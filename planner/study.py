@@ -10,12 +10,12 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from autopar.ir.errors import AutoparError, PlanError
+from autopar.ir.errors import AutoparError
 from autopar.ir.mesh import ProcessMesh
 from autopar.planner.scoring import Scored
 from autopar.planner.space import BUCKET_MB, DEGREE, MICRO, TOGGLES, VIRTUAL, Settings, Space
 
-Objective = Callable[[ProcessMesh, Settings], Scored]
+Objective = Callable[[ProcessMesh, Settings], Scored | None]  # None prunes the trial.
 _ORDERED = (MICRO, DEGREE, VIRTUAL, BUCKET_MB)
 
 
@@ -102,9 +102,7 @@ def run_study(
             trial = study.ask()
             mesh, toggles = _propose(space, trial)
             trial.set_user_attr("toggles", toggles)
-            try:
-                scored = objective(mesh, toggles)
-            except PlanError:
+            if (scored := objective(mesh, toggles)) is None:
                 study.tell(trial, state=TrialState.PRUNED)
             else:
                 study.tell(trial, [scored.time_s, scored.memory_bytes])

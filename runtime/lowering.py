@@ -170,4 +170,6 @@ def step_collectives(
                 Collective("broadcast", Group(("pp",)), local_bytes(value, (), program.place(env)))
             )
     found.append(Collective("allreduce", WORLD, 8 * len(program.totals)))
-    return [c._replace(op=wire_op(c.op, device_type)) for c in found if c.group.ranks(mesh) > 1]
+    wired = {c: c._replace(op=wire_op(c.op, device_type)) for c in set(found)}
+    real = {c for c in wired if c.group.ranks(mesh) > 1}
+    return [wired[c] for c in found if c in real]

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -61,6 +62,8 @@ def _parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """A command's `execute` returns its JSON document; `"ok": false` in it means status 1."""
+    # Commands import and build millions of long-lived objects, which need not be scanned often.
+    gc.set_threshold(100_000, 20, 100)
     module, args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         with _stdout_to_stderr() if args.json else contextlib.nullcontext():
