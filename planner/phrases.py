@@ -1,11 +1,12 @@
 """A summary's facts as short texts and rows, which the terminal and the report both show."""
 
+import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.strategy import Strategy
+from autopar.ir.strategy import FIELDS, Strategy
 from autopar.planner.results import describe
 from autopar.planner.units import format_bytes, format_seconds
 
@@ -40,8 +41,39 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def command_line(*words: Any) -> str:
-    return shlex.join(["autopar", *map(str, words)])
+def value_text(value: Any) -> str:
+    """As `--set` reads it."""
+    if value is None:
+        return "none"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def assignments(settings: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={value_text(value)}" for name, value in settings.items()]
+
+
+def whole_entry(summary: Mapping[str, Any], tried: Entry) -> Entry:
+    """A tried plan records only the fields that the search chose; this adds the others."""
+    defaults = {name: field.default for name, field in FIELDS.items()}
+    pins = summary["search"]["pinned"]["strategy"]
+    return {**tried, "strategy": defaults | pins | tried["strategy"]}
+
+
+def planning_line(
+    command: str, summary: Mapping[str, Any], mesh: Mapping[str, int], settings: Mapping[str, Any]
+) -> str:
+    """A `tune` or `predict` line for the job, cluster and memory cap of this summary."""
+    if command == "predict":  # It takes what is left out at its default.
+        mesh = {axis: size for axis, size in mesh.items() if size > 1}
+        defaults = {name: field.default for name, field in FIELDS.items()}
+        settings = {name: v for name, v in settings.items() if v != defaults.get(name)}
+    cluster, cap = summary["cluster"], summary["cluster"]["memory_cap_bytes"]
+    on_preset = ["--cluster", cluster["name"]] if cluster["basis"] == "preset" else []
+    words = [*(cluster.get("arguments") or on_preset or ["--devices", str(cluster["devices"])])]
+    words += ["--memory", f"{cap >> 30}GiB" if cap % (1 << 30) == 0 else str(cap)]
+    words += ["--mesh", ",".join(assignments(mesh))] if mesh else []
+    words += [word for assignment in assignments(settings) for word in ("--set", assignment)]
+    return f"autopar {command} {summary['model']['arguments']} {shlex.join(words)}"
 
 
 def launch_title(nodes: int) -> str:
@@ -105,6 +137,23 @@ def front_rows(summary: Mapping[str, Any]) -> Rows:
         for k, point in enumerate(summary["pareto"])
     ]
     return Rows(["plan", "step", "memory", "Pareto front"], body, range(3))
+
+
+def tried_rows(entries: Iterable[Entry]) -> Rows:
+    body = [
+        [
+            *_cost(entry["predicted"]),
+            "yes" if entry["predicted"]["fits"] else "no",
+            plan_text(entry),
+        ]
+        for entry in entries
+    ]
+    return Rows(["step", "memory", "fits", "plan"], body, range(2))
+
+
+def strategy_rows(settings: Mapping[str, Any]) -> Rows:
+    body = [[name, value_text(value)] for name, value in settings.items() if value is not None]
+    return Rows(["field", "value"], body)
 
 
 def measured_rows(summary: Mapping[str, Any]) -> Rows:

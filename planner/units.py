@@ -33,6 +33,7 @@ def format_bytes(size: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    seconds = round(seconds, 12)  # A difference of equal times is not quite zero.
     if 0 < seconds < 1e-5:
         return f"{seconds * 1e6:.3g} us"
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"

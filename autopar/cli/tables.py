@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from autopar.ir.context import DistContext
-from autopar.planner import phrases
+from autopar.planner import folding, phrases
+from autopar.planner.diff import cost_rows
 from autopar.planner.phrases import Rows
 from autopar.planner.results import describe
 from autopar.planner.units import format_bytes, format_seconds
@@ -89,3 +90,50 @@ def show_plan(context: DistContext) -> None:
         say(f"Measured: {format_seconds(measured_s)} a step.")
     show_rows(phrases.time_rows(predicted), "Time in a step (communication that is not hidden)")
     show_rows(phrases.memory_rows(predicted), "Memory of one device")
+    show_rows(phrases.collective_rows(predicted), "Collectives of the first rank in a step")
+
+
+def show_attrs(context: DistContext, each_op: bool) -> None:
+    show_rows(phrases.strategy_rows(context.strategy.to_dict()), "Strategy")
+    if len(context.stages) > 1:
+        show_rows(folding.stage_rows(context), "Pipeline")
+    show_rows(folding.weight_rows(context), "Weights, as the ops use them")
+    rows = folding.op_rows(context) if each_op else folding.module_rows(context)
+    show_rows(rows, "Activations")
+
+
+def show_diff(document: Mapping[str, Any]) -> None:
+    for side in "ab":
+        say(f"{side}: {phrases.plan_text(document[side])} ({document[side]['context']})")
+    show_rows(cost_rows(document["a"]["predicted"], document["b"]["predicted"], ["a", "b"]))
+    for section, changes in document["differences"].items():
+        body = [
+            [change["name"], *("absent" if change[s] is None else str(change[s]) for s in "ab")]
+            for change in changes
+        ]
+        show_rows(Rows(["", "a", "b"], body), section.capitalize())
+    if not any(document["differences"].values()):
+        say()
+        say(
+            "The plans are the same."
+            if document["identical"]
+            else "They differ only inside modules (see --ops), in the graph, or in where ranks sit."
+        )
+
+
+def show_why(document: Mapping[str, Any]) -> None:
+    asked = ", ".join(phrases.assignments(document["mesh"] | document["strategy"])) or "any layout"
+    say(f"{asked}: {document['verdict'].replace('_', ' ')}", "bold")
+    say(document["reason"])
+    say(f"Winner: {phrases.plan_text(document['winner'])}")
+    if tried := document["tried"]:
+        title = f"The best of {phrases.plural(document['simulated'], 'plan')} simulated"
+        show_rows(phrases.tried_rows(tried), title)
+    if document["verdict"] in ("winner", "invalid"):
+        return
+    if tried:
+        names = ["winner", "this layout"]
+        show_rows(cost_rows(document["winner"]["predicted"], tried[0]["predicted"], names))
+    show_commands("Score it, with textbook dist attrs:", [document["predict"]])
+    title = "A search simulates few plans of each layout. For a closer look, with another --out:"
+    show_commands(title, [document["tune"]])
