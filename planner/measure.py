@@ -1,0 +1,78 @@
+"""Runs plans for real, each in processes of its own, so that one that fails harms no other."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autopar.ir.context import DistContext
+from autopar.ir.errors import AutoparError
+from autopar.ir.job import Job
+from autopar.runtime.communication import host_link
+from autopar.runtime.engine import Engine
+from autopar.runtime.launch import run_ranks
+from autopar.runtime.memory_meter import measure_peak_bytes
+
+_SECONDS_A_ROUND = 1.0
+_MIN_STEPS, _MAX_STEPS = 3, 50
+_MAX_SKIPS = 24
+
+
+def measure_plans(
+    job: Job, contexts: Sequence[DistContext], rounds: int = 3, timeout_s: float = 600.0
+) -> list[dict[str, Any]]:
+    """For each plan `step_time_s` and `peak_memory_bytes`, or `failed`: the cause and traceback.
+
+    The plans take turns, so that a slow spell of the machine falls on all alike. `timeout_s` bounds
+    one turn, with its start-up and capture.
+    """
+    if rounds < 1 or not timeout_s > 0:
+        raise AutoparError(
+            f"cannot measure {rounds} rounds within {timeout_s} s each. Make both positive."
+        )
+    results: list[dict[str, Any]] = [{"round_times_s": []} for _ in contexts]
+    library = type(job.model).__module__
+    preload = [Engine.__module__, *([library] if library.startswith("transformers.") else [])]
+    for turn in range(rounds):
+        for at, (context, result) in enumerate(zip(contexts, results)):
+            if "failed" in result:
+                continue
+            size, arguments = context.mesh.world_size, (job, context, turn == 0)
+            try:
+                ranks = run_ranks(_one_turn, size, *arguments, timeout_s=timeout_s, preload=preload)
+            except AutoparError as error:
+                results[at] = {"failed": "\n".join([str(error), *getattr(error, "__notes__", ())])}
+                continue
+            result["round_times_s"].append(max(seconds for seconds, _ in ranks))
+            result["step_time_s"] = statistics.median(result["round_times_s"])
+            result.setdefault("peak_memory_bytes", max(peak for _, peak in ranks))
+    return results
+
+
+def _one_turn(job: Job, context: DistContext, with_memory: bool) -> tuple[float, int]:
+    engine = Engine(job.model.train(), job.compute_loss, job.optimizer, context)
+    on_gpu = engine.device.type == "cuda"
+
+    def timed_step() -> float:
+        start = time.perf_counter()
+        engine.step(job.batch)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    for _ in range(_MAX_SKIPS):  # An fp16 step has no update until the loss scale has settled.
+        timed_step()
+        if not engine.step_skipped:
+            break
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    slowest = torch.tensor([timed_step()])
+    host_link().all_reduce(slowest, dist.ReduceOp.MAX)()  # All must take as many steps.
+    steps = min(max(int(_SECONDS_A_ROUND / slowest.item()), _MIN_STEPS), _MAX_STEPS)
+    seconds = statistics.median(timed_step() for _ in range(steps))
+    if on_gpu:
+        return seconds, torch.cuda.max_memory_allocated()
+    return seconds, measure_peak_bytes(engine, job.batch) if with_memory else 0
