@@ -123,6 +123,17 @@ class Fitter:
         }
 
 
+def sustained_share(line: Roofline, processors: int, gemms: list[Row]) -> float:
+    """Only the longest matmuls keep a GPU busy until its power limit lowers the clock."""
+    shares = [
+        line.seconds(*matmul_work((r["m"], r["n"], r["k"], 1), "bf16", processors, line))
+        / r["seconds"]
+        for r in gemms
+        if r["seconds"] > 3e-3 and min(r["m"], r["n"], r["k"]) >= 2048
+    ]
+    return min(round(float(np.median(shares)), 3), 1.0)
+
+
 def fit_device(fitter: Fitter, gpu: str, gemms: list[Row], attentions: list[Row]) -> Device:
     sheet = SHEETS[gpu]
     peak, memory_rate = sheet.half_tflops * 1e12, sheet.memory_tb_per_s * 1e12
@@ -169,6 +180,7 @@ def fit_device(fitter: Fitter, gpu: str, gemms: list[Row], attentions: list[Row]
         attention=dict.fromkeys(dtypes, attention),
         processors=sheet.processors,
         kernel_overhead_s=float(f"{min(row['seconds'] for row in gemms):.3g}"),
+        sustained=sustained_share(matmul, sheet.processors, gemms),
     )
     return device.with_peak_flops({"fp32": sheet.fp32_tflops * 1e12})
 

@@ -111,6 +111,8 @@ class Device:
     # Streaming multiprocessors; 0 where work is not cut into tiles, as on a CPU.
     processors: int = 0
     kernel_overhead_s: float = 0.0
+    # The share of a lone kernel's rate that arithmetic keeps at the power limit, as in training.
+    sustained: float = 1.0
 
     def formula_s(self, kind: str, dtype: str, shape: Shape) -> float:
         if kind == "matmul":

@@ -24,6 +24,7 @@ from autopar.runtime.hoisted import planned_mask_form
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 # An autograd Function in Python takes the host about as long as this many plain ops.
 FUNCTION_CALLS = 4
+_UNALIGNED = 2  # A GPU's fastest half-precision matmuls load 16 bytes at a time.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -142,8 +143,15 @@ def _scaled(record: Pass, share: float, cluster: Cluster) -> Work:
         m, n, k, batch = kernel.product
         left = batch * share
         rows = m if left >= 1 else math.ceil(m * left)
-        seconds += cluster.matmul_s(rows, n, k, dtype_name(kernel.dtype), max(round(left), 1))
+        alone_s = cluster.matmul_s(rows, n, k, dtype_name(kernel.dtype), max(round(left), 1))
+        seconds += alone_s * _slowdown(cluster, kernel.dtype, n, k)
     return Work(seconds, record.calls)
+
+
+def _slowdown(cluster: Cluster, dtype: torch.dtype, *widths: int) -> float:
+    """Of a matmul in a training step, against a lone one whose rows start every 16 bytes."""
+    aligned = cluster.device_type != "cuda" or dtype.itemsize > 2 or math.gcd(8, *widths) == 8
+    return (1 if aligned else _UNALIGNED) / cluster.device.sustained
 
 
 def _copies(site: Site, *sizes: float) -> Work:
@@ -151,8 +159,9 @@ def _copies(site: Site, *sizes: float) -> Work:
 
 
 def _matmul(site: Site, m: int, n: int, k: int, count: int = 1) -> Work:
-    dtype = dtype_name(site.op.node.outputs[0].dtype)
-    return Work(count * site.cluster.matmul_s(m, n, k, dtype), 2 * count)
+    cluster, dtype = site.cluster, site.op.node.outputs[0].dtype
+    slowdown = _slowdown(cluster, dtype, site.shapes[0][-1], site.shapes[-1][-1])
+    return Work(count * slowdown * cluster.matmul_s(m, n, k, dtype_name(dtype)), 2 * count)
 
 
 @prices(linear)
@@ -208,7 +217,8 @@ def _attention(site: Site, cost: OpCost) -> None:
     shape = (batch, heads, max(min(kv_heads, heads), 1), q_len, kv_len, width)
     dtype, causal = dtype_name(node.outputs[0].dtype), causal or form == CAUSAL
     cost.forward, cost.backward = (
-        Work(cluster.attention_s(*shape, dtype, causal, backward), 4) for backward in (False, True)
+        Work(cluster.attention_s(*shape, dtype, causal, backward) / cluster.device.sustained, 4)
+        for backward in (False, True)
     )
     cost.saved, cost.saved_bytes = frozenset(range(len(cost.sizes))), batch * heads * q_len * 4
     cost.forward_scratch = cost.backward_scratch = 0
