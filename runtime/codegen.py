@@ -116,7 +116,8 @@ class _Writer:
             )
         results = "".join(f"r{register}, " for register in call.outputs)
         returns = getattr(getattr(node.op, "_schema", None), "returns", ())
-        if hasattr(node.op, "__wrapped__") or [str(r.type) for r in returns] == ["Tensor"]:
+        plain = hasattr(node.op, "__wrapped__") and len(call.outputs) == 1
+        if plain or [str(r.type) for r in returns] == ["Tensor"]:
             return [*lines, f"r{call.outputs[0]} = {text}"]
         return [*lines, f"{results}= {self.constant(tensors_in)}({text})"]
 
