@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
+from autopar.ir.elementwise_probe import is_elementwise
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import leaves
+from autopar.ir.rules.base import RULES
 from autopar.ir.tracer import Tracer
 
 
@@ -24,7 +26,12 @@ class CustomFunction:
     device_type: str
     autocast: torch.dtype | None
     random: bool
-    has_own_backward = True
+    tags: tuple[torch.Tag, ...]
+
+    @property
+    def has_own_backward(self) -> bool:
+        """Without a rule, nothing says that its backward is linear in the gradient."""
+        return self.described_by not in RULES
 
     @property
     def __name__(self) -> str:
@@ -55,6 +62,8 @@ def check_no_hooks(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def watching_autograd(tracer: Tracer) -> Iterator[None]:
+    tags: dict[str, tuple[torch.Tag, ...]] = {}
+
     def run(function: Any, args: tuple[Any, ...]) -> Any:
         return super(_SingleLevelFunction, function).apply(*args)
 
@@ -76,7 +85,16 @@ def watching_autograd(tracer: Tracer) -> Iterator[None]:
         device = tracer.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         random = any(drew for *_, drew in touched)
-        return tracer.record_primitive(CustomFunction(function, device, autocast, random), args)
+        key = repr(
+            (
+                id(function),
+                [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves(args)],
+            )
+        )
+        if key not in tags:
+            tags[key] = (torch.Tag.pointwise,) * is_elementwise(function, args)
+        op = CustomFunction(function, device, autocast, random, tags[key])
+        return tracer.record_primitive(op, args)
 
     as_function = "Write it as a torch.autograd.Function, which keeps its backward."
     first_order = "Gradients inside the loss (a gradient penalty) are not supported."

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from autopar.ir import hf
@@ -18,7 +18,7 @@ from autopar.ir.graph import Graph, Value
 from autopar.ir.hf_experts import experts_as_one_op
 from autopar.ir.normalise import normalise
 from autopar.ir.precision import Precision
-from autopar.ir.python_state import PythonState, global_random_state
+from autopar.ir.python_state import FROZEN_RANDOM, PythonState, global_random_state
 from autopar.ir.selection import UNKNOWN_SIZE, keep_every_row
 from autopar.ir.signature import (
     CONTENT,
@@ -26,10 +26,11 @@ from autopar.ir.signature import (
     Signature,
     SizePrinter,
     flatten_batch,
+    new_symbol,
     snapshot,
     symbol_names,
 )
-from autopar.ir.trace_scope import Call, Function, Specs, quiet, stand_ins, tracing
+from autopar.ir.trace_scope import Call, Function, Kept, Specs, quiet, stand_ins, tracing
 from autopar.ir.tracer import Tracer
 from autopar.ir.unread import LeafWasRead, Unread
 from autopar.ir.user_code import user_line
@@ -98,12 +99,11 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
     """A first call may fill caches on the model. One that changes Python state again counts."""
     for _ in range(2):
         before, random_before = PythonState(call.model, call.function), global_random_state()
-        graph = _trace(call, symbols)
+        graph, kept = _trace(call, symbols)
+        if kept:  # Tracing with them in place shows whether the next step would read them.
+            _trace(replace(call, kept=kept), symbols)
         if global_random_state() != random_before:
-            raise CaptureError(
-                "it draws Python or NumPy random numbers, which a graph would freeze. "
-                "Draw them with torch, or put them in the batch."
-            )
+            raise CaptureError(FROZEN_RANDOM)
         changed = before.changed()
         if not changed:
             graph.signature.python_state = before
@@ -114,9 +114,7 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
     )
 
 
-def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
-    from torch._dynamo.source import ConstantSource
-
+def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list[Kept]]:
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fake_mode.cache_enabled = False  # The tracer remembers results itself, at half the cost.
@@ -125,13 +123,8 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
     tracer = Tracer(fake_mode, device)
     leaves, spec = flatten_batch(call.batch)
     example = {name: leaves[at].shape[dim] for (at, dim), name in symbols.items()}
-    sizes = {
-        name: shape_env.create_symintnode(
-            shape_env.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC), hint=size
-        )
-        for name, size in example.items()
-    }
-    printer = SizePrinter(shape_env, {size.node.expr: name for name, size in sizes.items()})  # type: ignore[union-attr]
+    sizes = {name: new_symbol(shape_env, name, size) for name, size in example.items()}
+    printer = SizePrinter(shape_env, {size.node.expr: name for name, size in sizes.items()})
     with quiet(), hf.prepare(call.model), experts_as_one_op(call.model), fake_mode:
         fakes, inputs = [call.unread.get(at, leaf) for at, leaf in enumerate(leaves)], {}
         for at, leaf in enumerate(leaves):
@@ -139,7 +132,7 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
                 shape = [sizes.get(symbols.get((at, d), ""), n) for d, n in enumerate(leaf.shape)]
                 fakes[at] = tracer.add_source(shape, leaf.dtype, "input", str(at), False)
                 inputs[at] = fakes[at].tracked.value
-        with stand_ins(call, tracer) as parameters, tracing(call, tracer):
+        with stand_ins(call, tracer) as (parameters, kept), tracing(call, tracer):
             result = call.function(call.model, pytree.tree_unflatten(fakes, spec))
             output_leaves, output_spec = flatten_batch(result)
             output_leaves = [
@@ -171,7 +164,7 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
         {at: tuple(leaves[at].shape) for at in inputs},
         {at: type(leaves[at]) for at in call.unread},
     )
-    return Graph(
+    graph = Graph(
         signature,
         list(inputs.values()),
         parameters,
@@ -182,6 +175,7 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
         updates,
         call.mode,
     )
+    return graph, kept
 
 
 def _result(tracer: Tracer, tensor: Tensor) -> Value:

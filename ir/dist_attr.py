@@ -88,7 +88,7 @@ def _resolve_block(
                 and (axis != "tp" or any((v, axis) in partial_grads for v in node.outputs))
             )
         }
-        if hasattr(node.op, "has_own_backward") and not node.rule.known:
+        if getattr(node.op, "has_own_backward", False):
             passed = {}  # A user's backward need not be linear in the gradient.
         op = op_attr(node, chosen, passed)
         for value, grad in zip(node.inputs, op.input_grads):

@@ -26,14 +26,29 @@ class _Activation:
         return module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)  # type: ignore[no-any-return]
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+def _works_on_columns(activate: _Activation, columns: list[int]) -> bool:
+    """Whether these columns of six give the first and the last of the three results."""
+    hidden = torch.linspace(-2, 3, 12, device="cpu").view(2, 6)
+    try:
+        return torch.allclose(activate(hidden[:, columns]), activate(hidden)[:, ::2])
+    except Exception:  # It relies on its own width.
+        return False
+
+
+def _form(module: Any) -> ExpertForm:
+    numbers = [(k, v) for k, v in vars(module).items() if isinstance(v, float | bool)]
+    activate = _Activation((type(module), repr(getattr(module, "act_fn", None)), *numbers), module)
+    if not module.has_gate or _works_on_columns(activate, [0, 2, 3, 5]):
+        return ExpertForm(activate, module.is_transposed, splittable=True)
+    interleaved = _works_on_columns(activate, [0, 1, 4, 5])
+    return ExpertForm(activate, module.is_transposed, interleaved, interleaved)
+
+
+def _forward(
+    module: Any, form: ExpertForm, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Any:
     up = "gate_up_proj" if module.has_gate else "up_proj"
     biases = [getattr(module, f"{n}_bias") if module.has_bias else None for n in (up, "down_proj")]
-    numbers = [(k, v) for k, v in vars(module).items() if isinstance(v, float | bool)]
-    settings = (type(module), repr(getattr(module, "act_fn", None)), *numbers)
-    default_gate = sys.modules["transformers.integrations.moe"]._default_apply_gate
-    splittable = not module.has_gate or type(module)._apply_gate is default_gate
-    form = ExpertForm(_Activation(settings, module), module.is_transposed, splittable)
     x, device = hidden_states, hidden_states.device.type
     if torch.is_autocast_enabled(device):
         x = x.to(torch.get_autocast_dtype(device))
@@ -55,6 +70,6 @@ def experts_as_one_op(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         for module in model.modules() if "transformers.integrations.moe" in sys.modules else ():
             if hasattr(module, "has_gate") and _is_experts(module):
-                forward = functools.partial(_forward, module)
+                forward = functools.partial(_forward, module, _form(module))
                 patches.enter_context(mock.patch.object(module, "forward", forward))
         yield

@@ -6,6 +6,7 @@ import random
 import sys
 import sysconfig
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,9 +15,13 @@ import torch
 from torch import nn
 
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
-_PLAIN = (bool, int, float, str, type(None), np.number, np.bool_)
+_PLAIN = (bool, int, float, str, bytes, type(None), np.number, np.bool_)
 _MODULE_FIELDS = frozenset(vars(nn.Module())) - {"training"}
 _MAX_ITEMS = 256
+FROZEN_RANDOM = (
+    "it draws Python or NumPy random numbers, which a graph would freeze. "
+    "Draw them with torch, or put them in the batch."
+)
 
 
 def _is_users(code: Any) -> bool:
@@ -57,6 +62,7 @@ class PythonState:
         return len(now) == len(self.values) and all(map(_same, self.values, now))
 
     def _watch_fields(self, owner: str, fields: Any, skipped: Any = ()) -> None:
+        self._readers.append((f"the attributes of {owner}", functools.partial(len, fields)))
         for key in list(fields):
             if key not in skipped and not str(key).startswith("__"):
                 self._watch(f"{owner}.{key}", functools.partial(operator.getitem, fields, key))
@@ -85,6 +91,12 @@ class PythonState:
             self._readers.append((name, lambda: len(value)))
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 self._watch(f"{name}[{key!r}]", functools.partial(operator.getitem, value, key))
+        elif isinstance(value, list | dict | set | deque):
+            self._readers.append((name, lambda: len(value)))
+        elif isinstance(value, np.ndarray) and value.size <= _MAX_ITEMS:
+            self._readers.append((name, lambda: np.asarray(read()).tobytes()))
+        elif isinstance(value, Iterator) and not _is_users_class(type(value)):
+            self._readers.append((name, lambda: _position(value)))
         elif isinstance(value, functools.partial):
             for field in ("func", "args", "keywords"):
                 self._watch(name, functools.partial(getattr, value, field))
@@ -104,6 +116,12 @@ class PythonState:
             if _is_filled(cell) and (_is_users(function.__code__) or callable(cell.cell_contents)):
                 self._watch(name, functools.partial(getattr, cell, "cell_contents"))
         if _is_users(function.__code__):
+            code, defaults = function.__code__, function.__defaults__ or ()
+            for at, name in enumerate(
+                code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+            ):
+                self._watch(name, functools.partial(operator.getitem, defaults, at))
+            self._watch_fields(function.__name__, vars(function))
             for name in sorted(set(_names(function.__code__)) & function.__globals__.keys()):
                 self._watch(name, functools.partial(operator.getitem, function.__globals__, name))
 
@@ -128,6 +146,12 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple | list):
         return len(a) == len(b) and all(map(_same, a, b))
     return isinstance(a, _PLAIN) and bool(a == b)
+
+
+def _position(iterator: Any) -> str:
+    frame = getattr(iterator, "gi_frame", None)
+    numbers = [x for x in frame.f_locals.values() if isinstance(x, _PLAIN)] if frame else []
+    return repr((iterator, operator.length_hint(iterator), frame and frame.f_lasti, numbers))
 
 
 def _state(generator: Any) -> str:

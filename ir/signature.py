@@ -9,6 +9,7 @@ import numpy as np
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -95,6 +96,13 @@ def symbol_names(leaves: list[Any], varying: Dims) -> dict[tuple[int, int], str]
             elif (at, dim) in varying or (dim == 1 and tokens):
                 names[at, dim] = by_size.setdefault(size, f"s{len(by_size) or ''}")
     return names
+
+
+def new_symbol(shape_env: ShapeEnv, name: str, example: int) -> Any:
+    from torch._dynamo.source import ConstantSource
+
+    symbol = shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=example)
 
 
 class SizePrinter:

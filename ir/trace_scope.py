@@ -5,12 +5,14 @@ import logging
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
+from numpy.random import default_rng
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -19,11 +21,14 @@ from autopar.ir.blocks import layer_paths
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Value
 from autopar.ir.precision import Precision
+from autopar.ir.primitives import is_traced
+from autopar.ir.python_state import FROZEN_RANDOM
 from autopar.ir.tracer import Tracer
 from autopar.ir.unread import Unread
 
 Function = Callable[[nn.Module, Any], Any]
 Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+Kept = tuple[dict[str, Any], str, Any]  # A module's fields, a name, and what a pass left there.
 _Key = torch._C.DispatchKey
 _AUTOGRAD = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
 
@@ -37,11 +42,16 @@ class Call:
     mode: str
     specs: Specs
     unread: Mapping[int, Unread]  # By position among the batch's leaves.
+    kept: Sequence[Kept] = ()
 
 
 @contextlib.contextmanager
-def stand_ins(call: Call, tracer: Tracer) -> Iterator[dict[str, Value]]:
-    """Put fakes in the place of the model's tensors. Tied weights share one."""
+def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], list[Kept]]]:
+    """Put fakes in the place of the model's tensors. Tied weights share one.
+
+    Yields the parameters, and a list that ends up with what else the pass stores on modules.
+    """
+    kept: list[Kept] = []
     parameters = {}
     for name, real in call.model.named_parameters():
         shape, dtype = call.specs[name]
@@ -63,18 +73,28 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[dict[str, Value]]:
                 table.update(
                     {k: tracer.stand_ins[id(t)][1] for k, t in table.items() if t is not None}
                 )
-        yield parameters
+        for table, key, earlier in call.kept:
+            table[key] = earlier
+        yield parameters, kept
         for (path, module), buffers, fields in zip(modules, saved[1::3], saved[2::3]):
             for key, old in [*buffers.items(), *fields.items()]:
                 _note_assignment(tracer, f"{path}.{key}", old, getattr(module, key, None))
     finally:
         for table, before in zip(tables, saved):
             for key, now in list(table.items()):
-                if any(hasattr(leaf, "tracked") for leaf in pytree.tree_leaves(now)):
+                if traced := list(filter(is_traced, pytree.tree_leaves(now))):
+                    is_state = isinstance(now, Tensor) and id(before.get(key)) in tracer.stand_ins
+                    if not is_state and any(map(_differs_each_step, traced)):
+                        kept.append((table, key, now))
                     if key in before:
                         table[key] = before[key]
                     else:
                         del table[key]
+
+
+def _differs_each_step(tensor: Any) -> bool:
+    value = tensor.tracked.value
+    return bool(value.has_data or (value.kind == "result" and not value.hoisted))
 
 
 def _note_assignment(tracer: Tracer, name: str, old: Any, new: Any) -> None:
@@ -118,6 +138,9 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         scope.enter_context(mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
         scope.enter_context(mock.patch.object(nn.RNNBase, "_update_flat_weights", _list_weights))
         scope.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", lambda self: None))
+        scope.enter_context(mock.patch.object(np.random, "default_rng", _only_with_a_seed))
+        # Assertions on values are dropped, as a graph has no place for them.
+        scope.enter_context(mock.patch.object(torch, "_check_tensor_all_with", lambda *args: None))
         for namespace in _namespaces(call):
             namespace["len"] = _symbolic_len
             scope.callback(namespace.pop, "len")
@@ -128,6 +151,12 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         scope.enter_context(watching_autograd(tracer))
         scope.enter_context(tracer)
         yield
+
+
+def _only_with_a_seed(seed: Any = None) -> np.random.Generator:
+    if seed is None:
+        raise CaptureError(FROZEN_RANDOM)
+    return default_rng(seed)
 
 
 def _symbolic_len(sized: Any) -> Any:

@@ -38,6 +38,10 @@ _VALUE_DEPENDENCE = (
     "Python reads a tensor's value, as in a branch on data, .item() or .tolist(). Ranks would "
     "each take their own path. Use torch.where, or decide outside the model."
 )
+_RANDOM_BRANCH = (
+    "Python reads a random number, as layer drop does. A graph holds one path through the "
+    "model. Set that probability to 0, or use torch.where."
+)
 
 
 class Use(NamedTuple):
@@ -224,7 +228,14 @@ class Tracer(TorchDispatchMode):
 
     def _fake(self, leaf: Any, literal: bool = False) -> Any:
         """The traced tensor for `leaf`; one from outside becomes a constant."""
-        if not isinstance(leaf, Tensor) or hasattr(leaf, "tracked"):
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if isinstance(leaf, FakeTensor) and hasattr(leaf, "tracked"):
+            if leaf.fake_mode is not self.fake_mode:
+                raise CaptureError(
+                    "it reads a tensor that the step before left on a module. Keep it in a "
+                    "buffer of a fixed shape (register_buffer), or pass it in the batch."
+                )
             return leaf
         if id(leaf) not in self.stand_ins:
             if leaf.requires_grad:
@@ -287,6 +298,8 @@ class Tracer(TorchDispatchMode):
             for value in ancestors(self.value_of(leaf)):
                 if value.name == "literal" and value.tensor is not None:
                     known[value] = value.tensor
+                elif value.node and value.node.random:
+                    raise CaptureError(_RANDOM_BRANCH)
                 elif value.node is None or not value.hoisted:
                     raise CaptureError(_VALUE_DEPENDENCE)
                 else:

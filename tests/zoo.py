@@ -94,6 +94,29 @@ def noisy_images(seed):
     return {"image": floats(3, 8, 8), "noise": floats(3, 8, 8), "step": ints(20)}
 
 
+def waveforms(seed):
+    floats, ints = _drawn(seed)
+    heard = torch.arange(64) < 40 + ints(25, 1)
+    return {"input_values": floats(64), "attention_mask": heard.long(), "labels": ints(5)}
+
+
+def in_fp64(build):
+    return build().double()
+
+
+def segments(seed):
+    floats, ints = _drawn(seed)
+    return {"pixel_values": floats(3, 16, 16).double(), "labels": ints(5, 16, 16)}
+
+
+def illustrated(seed):
+    """Each row starts with four places for its image, marked by the last id."""
+    batch = tokens(seed, length=12)
+    ids = batch["input_ids"] % (VOCABULARY - 1)
+    ids[:, :4] = VOCABULARY - 1
+    return batch | {"input_ids": ids, "pixel_values": images(seed, size=8)["pixel_values"]}
+
+
 ZOO = {
     "Llama": Entry(small_models.llama, tokens),
     "GPT-2": Entry(small_models.gpt2, tokens),
@@ -135,4 +158,69 @@ ZOO = {
     "Recommender": Entry(zoo_models.Recommender, clicks, is_transformer=False),
     "U-Net": Entry(zoo_models.UNet, noisy_images, is_transformer=False),
     "LSTM": Entry(functools.partial(zoo_models.Tagger, VOCABULARY), tokens, is_transformer=False),
+}  # fmt: skip
+
+ZOO |= {
+    "BART": Entry(hf("BartForConditionalGeneration", **SEQ2SEQ, max_position_embeddings=32), translations),
+    "BLOOM": Entry(hf("BloomForCausalLM", vocab_size=VOCABULARY, hidden_size=32, n_layer=2, n_head=4), tokens),
+    "DeBERTa-v2": Entry(
+        hf(
+            "DebertaV2ForTokenClassification", **LAYERS, num_labels=VOCABULARY, position_buckets=4,
+            relative_attention=True, pos_att_type=["p2c", "c2p"], max_position_embeddings=32,
+        ),
+        tokens,
+    ),
+    "Mamba": Entry(
+        hf("MambaForCausalLM", vocab_size=VOCABULARY, hidden_size=16, state_size=4, num_hidden_layers=2),
+        tokens,
+        is_transformer=False,
+    ),
+    "GPT-OSS": Entry(
+        hf(
+            "GptOssForCausalLM", **DECODER, head_dim=8, num_local_experts=4, num_experts_per_tok=2,
+            sliding_window=4,
+        ),
+        tokens,
+    ),
+    "DeepSeek-V3": Entry(
+        hf(
+            "DeepseekV3ForCausalLM", **DECODER | dict(num_key_value_heads=4), kv_lora_rank=8,
+            q_lora_rank=8, qk_rope_head_dim=4, qk_nope_head_dim=4, v_head_dim=8, n_group=2,
+            topk_group=1, n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=16,
+            first_k_dense_replace=1,
+        ),
+        tokens,
+    ),
+    "Swin": Entry(
+        hf(
+            "SwinForImageClassification", image_size=16, patch_size=2, embed_dim=16, depths=[2, 1],
+            num_heads=[2, 4], window_size=4, num_labels=5,
+        ),
+        images,
+    ),
+    # Its biases before a batch norm have no gradient but for rounding, which fp32 makes too large.
+    "SegFormer": Entry(
+        functools.partial(in_fp64, hf(
+            "SegformerForSemanticSegmentation", num_encoder_blocks=2, depths=[1, 1], num_labels=5,
+            sr_ratios=[2, 1], hidden_sizes=[16, 32], patch_sizes=[3, 3], strides=[2, 2],
+            num_attention_heads=[2, 4], mlp_ratios=[2, 2], decoder_hidden_size=16,
+        )),
+        segments,
+    ),
+    "Wav2Vec2": Entry(
+        hf(
+            "Wav2Vec2ForSequenceClassification", **LAYERS, conv_dim=[8, 8], conv_stride=[2, 2],
+            conv_kernel=[4, 3], num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2,
+            mask_time_prob=0.0, classifier_proj_size=8, num_labels=5,
+        ),
+        waveforms,
+    ),
+    "LLaVA": Entry(
+        hf(
+            "LlavaForConditionalGeneration", image_token_index=VOCABULARY - 1, image_seq_length=4,
+            vision_config=VISION | dict(model_type="clip_vision_model", image_size=8),
+            text_config=DECODER | dict(model_type="llama"),
+        ),
+        illustrated,
+    ),
 }  # fmt: skip

@@ -20,7 +20,10 @@ class LibraryOp:
     """A graph keeps no memory layouts, and a kernel from outside torch may rely on one."""
 
     described_by: Any
-    has_own_backward = True
+
+    @property
+    def has_own_backward(self) -> bool:
+        return self.described_by not in RULES
 
     @property
     def __name__(self) -> str:

@@ -22,6 +22,7 @@ class ExpertForm:
     activate: Callable[[Tensor], Tensor]
     transposed: bool  # The matrices are [in, out].
     splittable: bool  # `activate` works on any columns that are taken alike from each half.
+    interleaved: bool = False  # The halves are the even and the odd columns.
 
 
 def _counts(ids: Tensor, experts: int) -> list[int]:
@@ -100,7 +101,8 @@ def experts_rule(x: Value, ids: Value, weights: Value, form: ExpertForm, *matric
     up, down, up_bias, down_bias = matrices
     hidden = down.shape[1 if form.transposed else 2]
     halves = quotient(up.shape[2 if form.transposed else 1], hidden)
-    wide, narrow = ("(g f)", "f") if form.splittable and halves else ("_", "_")
+    paired = "(f _g)" if form.interleaved else "(_g f)"
+    wide, narrow = (paired, "f") if form.splittable and halves else ("_", "_")
     terms = ["t _", "t _", "t _"]
     terms += (
         [f"e _ {wide}", f"e {narrow} _"] if form.transposed else [f"e {wide} _", f"e _ {narrow}"]

@@ -54,7 +54,10 @@ def rnn(op, gates, states):
 
 
 def routed(transposed):
-    form = ExpertForm(lambda hidden: F.glu(hidden, -1), transposed, splittable=True)
+    def activate(hidden):
+        return hidden[:, ::2] * hidden[:, 1::2].sigmoid() if transposed else F.glu(hidden, -1)
+
+    form = ExpertForm(activate, transposed, splittable=True, interleaved=transposed)
     up, down = (x(3, 2, 8), x(3, 4, 2)) if transposed else (x(3, 8, 2), x(3, 2, 4))
     operands = (x(5, 2), ids(5, 2, high=3), x(5, 2), up, down, x(3, 8), x(3, 2))
     return lambda rows, to, share, *matrices: experts(rows, to, share, form, *matrices), *operands
@@ -104,7 +107,7 @@ CASES = {
     "ragged bags": (lambda i, o, w: F.embedding_bag(i, w, o), ids(6, high=7), torch.tensor([0, 2, 2, 5]), x(7, 3)),
     "weighted bags": (lambda i, o, w, s: F.embedding_bag(i, w, o, mode="sum", per_sample_weights=s, include_last_offset=True), ids(6, high=7), torch.tensor([0, 2, 6]), x(7, 4), x(6)),
     "experts": routed(transposed=False),
-    "transposed experts": routed(transposed=True),
+    "transposed, interleaved experts": routed(transposed=True),
     # Attention
     "attention": (lambda *t: sdpa(*t, is_causal=True), x(5, 2, 3, 4), x(5, 2, 3, 4), x(5, 2, 3, 4)),
     "attention with a bias": (sdpa, x(5, 4, 3, 2), x(5, 4, 6, 2), x(5, 4, 6, 2), x(1, 4, 3, 6)),
