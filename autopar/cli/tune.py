@@ -18,6 +18,7 @@ from autopar.cli import planning
 from autopar.ir.errors import AutoparError, CheckFailed
 
 if TYPE_CHECKING:
+    from autopar.costmodel.cluster import Cluster
     from autopar.ir.job import Job
     from autopar.planner.results import Result
 
@@ -69,6 +70,8 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     if folder.exists() and not folder.is_dir():
         raise AutoparError(f"--out {folder} is a file. Name a folder.")
     cluster = load_cluster(args.cluster, args.devices)
+    if args.measure:
+        _check_at_hand(cluster)
     with _progress() as progress:
         result = tune(
             job,
@@ -113,18 +116,21 @@ def _progress() -> Iterator[Any]:
         yield show
 
 
-def _keep_fastest(job: "Job", result: "Result", count: int) -> None:
+def _check_at_hand(cluster: "Cluster") -> None:
     import torch
 
-    from autopar.planner.measure import measure_plans
-    from autopar.planner.results import entry
-
-    cluster, gpus = result.cluster, torch.cuda.device_count()
+    gpus = torch.cuda.device_count()
     if cluster.nodes > 1 or (cluster.device_type == "cuda" and gpus < cluster.devices):
         raise AutoparError(
             f"--measure runs plans on this machine, which is not {cluster.name}. "
             "Leave out --measure, or plan for this machine with --devices."
         )
+
+
+def _keep_fastest(job: "Job", result: "Result", count: int) -> None:
+    from autopar.planner.measure import measure_plans
+    from autopar.planner.results import entry
+
     plans = result.finalists(count)
     measured = measure_plans(job, plans)
     result.facts["measured"] = [
