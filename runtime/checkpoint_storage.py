@@ -25,6 +25,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from autopar.runtime import checkpoint_folder as folder
 from autopar.runtime.checkpoint_chunks import Chunk
 from autopar.runtime.checkpoint_folder import FORMAT, INDEX, MANIFEST, STATE, CheckpointError
+from autopar.runtime.process import release_host_memory
 
 Key = tuple[str, ...]  # A path in a nested state dict, such as ("model", "head.weight").
 _INDEX_CLASSES = {
@@ -80,6 +81,7 @@ def write_chunks(
                 place = _StorageInfo(name, file.tell(), len(content))
                 stored.append(Stored(key, shape, data.dtype, box, place, zlib.crc32(content)))
                 file.write(content)
+                release_host_memory(len(content))
         file.flush()
         os.fsync(file.fileno())
     return stored
@@ -163,6 +165,7 @@ class Reader:
                     _box(target, request.dest_offsets, request.lengths).copy_(
                         _box(saved, request.storage_offsets, request.lengths)
                     )
+                release_host_memory(saved.nbytes)
 
     def _requests(self, key: Key, chunks: list[Chunk]) -> dict[dcp.MetadataIndex, list[ReadItem]]:
         name = ".".join(key)

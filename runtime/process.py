@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import sys
 import time
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from autopar.ir.errors import AutoparError, CheckFailed
 
 DEFAULT_TIMEOUT_S = 600.0
+_RELEASE_BYTES = 1 << 20
 _chosen_timeout_s: float | None = None
 
 
@@ -65,6 +67,17 @@ def start_process_group(
     atexit.unregister(_stop_at_exit)
     atexit.register(_stop_at_exit, os.getpid())
     return device
+
+
+def release_host_memory(freed_bytes: int) -> None:
+    """Call after dropping a large tensor on the host.
+
+    glibc keeps what is freed, and cannot fit the next aligned tensor of the same size into the
+    hole. So handling weights one at a time would still grow a rank to the whole model's size.
+    """
+    if freed_bytes >= _RELEASE_BYTES and sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def loopback_environment() -> dict[str, str]:

@@ -14,6 +14,7 @@ from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
 from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
 from autopar.runtime.communication import WORLD, Communicator
+from autopar.runtime.process import release_host_memory
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
@@ -82,7 +83,9 @@ class Weights:
                 self.states[at] = BucketState(bucket, self.pieces, self.links, self.device)
                 self.slots |= self.states[at].slots
             for name in bucket.offsets:
+                size_bytes = tensors[name].numel() * tensors[name].element_size()
                 self._take_parameter(name, initial, optimizer)
+                release_host_memory(0 if fake else size_bytes)
         buffers = dict(self.model.named_buffers())
         for name, tensor in tensors.items():
             if name in buffers or (name not in self.parameters and is_lazy(tensor)):
