@@ -93,7 +93,10 @@ def weight_rows(plan: DistContext) -> Rows:
 
 def module_rows(plan: DistContext) -> Rows:
     folded = fold(module_layouts(plan).items())
-    return Rows(["module", "takes", "gives"], [[name, *rest] for name, rest in folded])
+    return Rows(
+        ["module's own ops", "the first takes", "the last gives"],
+        [[name, *rest] for name, rest in folded],
+    )
 
 
 def op_rows(plan: DistContext) -> Rows:

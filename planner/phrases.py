@@ -161,7 +161,7 @@ def measured_rows(summary: Mapping[str, Any]) -> Rows:
     for entry in summary.get("measured", ()):
         found, predicted_s = entry["measured"], entry["predicted"]["step_time_s"]
         if failure := found.get("failed"):
-            cause = str(failure).strip().rpartition("\n")[2]
+            cause = str(failure).strip().partition("\n")[0]
             outcome = ["failed", "", f"{plan_text(entry)}: {cause}"]
         else:
             kept = " (kept)" * (found == summary["best"]["predicted"].get("measured"))

@@ -1,5 +1,6 @@
 """The simulated step as labelled spans, and as a Chrome trace."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ def _omitted(row: list[Span], micro_batches: int) -> Iterator[Span]:
             early[span.kind, span.chunk] = span.end_s
         elif span.micro_batch is not None:
             late.setdefault((span.kind, span.chunk), span.start_s)
-    for before, after in zip(row, row[1:]):
+    for before, after in itertools.pairwise(row):
         if any(early[key] <= before.end_s < after.start_s <= late.get(key, 0) for key in early):
             yield Span(before.stage, OMITTED, before.end_s, after.start_s)
 
