@@ -9,7 +9,9 @@ Results for models that are not named are kept.
 import argparse
 import json
 import sys
+import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,30 +22,24 @@ import transformers  # noqa: E402
 from zoo import ZOO  # noqa: E402
 from zoo_checks import Subject  # noqa: E402
 
-from autopar.ir.errors import AutoparError, CaptureError  # noqa: E402
+from autopar.ir.errors import CaptureError  # noqa: E402
 from autopar.runtime.launch import preload_in_ranks  # noqa: E402
 
 RESULTS, PAGE = ROOT / "results" / "zoo.json", ROOT / "docs" / "models.md"
 START, END = "<!-- table: benchmarks/zoo.py -->\n", "<!-- end of table -->\n"
 RANDOM_PLANS = 5
+ONE_AT_A_TIME = threading.Lock()  # Capture patches torch for the whole process.
+WRITING = threading.Lock()
 
 
-def check(name: str) -> dict:
-    try:
-        subject = Subject(ZOO[name])
-    except CaptureError as error:
-        return {"outcome": "refused", "reason": str(error).partition("\n")[0]}
-    searched, plans = {}, []
+def prepare(name: str) -> tuple[Subject, list, dict]:
+    """The captured model, its plans, and what can be said without running them."""
+    subject, searched, plans = Subject(ZOO[name]), {}, []
     for ranks in (2, 4):
         first = zlib.crc32(f"{name} {ranks}".encode())
         searched[ranks] = subject.searched_plan(ranks)
         plans += [searched[ranks], *subject.random_plans(ranks, range(first, first + RANDOM_PLANS))]
-    try:
-        subject.assert_exact(plans)
-    except AutoparError as error:
-        return {"outcome": "failed", "reason": str(error)}
-    return {
-        "outcome": "exact",
+    facts = {
         "meshes": [str(plan.mesh) for plan in plans],
         "searched": {ranks: str(plan.mesh) for ranks, plan in searched.items()},
         "block_weight_share": subject.block_weight_share() if ZOO[name].is_transformer else None,
@@ -51,6 +47,23 @@ def check(name: str) -> dict:
         "couples_rows": subject.couples_rows(),
         "ops_that_gather_rows": subject.ops_that_gather_rows(),
     }
+    return subject, plans, facts
+
+
+def check(name: str) -> bool:
+    try:
+        with ONE_AT_A_TIME:
+            subject, plans, facts = prepare(name)
+        subject.assert_exact(plans)
+        found = {"outcome": "exact", **facts}
+    except CaptureError as error:
+        found = {"outcome": "refused", "reason": str(error).partition("\n")[0]}
+    except Exception as error:
+        found = {"outcome": "failed", "reason": f"{type(error).__name__}: {error}"}
+    with WRITING:
+        record(name, found)
+        print(f"{name}: {found['outcome']} {found.get('reason', '')}", flush=True)
+    return found["outcome"] == "exact"
 
 
 def table(models: dict) -> str:
@@ -87,17 +100,16 @@ def record(name: str, found: dict) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(ZOO)}")
-    names = parser.parse_args().names or list(ZOO)
+    parser.add_argument("--jobs", type=int, default=1, help="models whose ranks run at once")
+    options = parser.parse_args()
+    names = options.names or list(ZOO)
     if unknown := [name for name in names if name not in ZOO]:
         parser.error(f"the zoo has no {unknown[0]}")
-    preload_in_ranks(["transformers.models.llama.modeling_llama"])
-    failed = False
-    for name in names:
-        found = check(name)
-        record(name, found)
-        print(f"{name}: {found['outcome']} {found.get('reason', '')}", flush=True)
-        failed |= found["outcome"] != "exact"
-    return int(failed)
+    built = [ZOO[name].build() for name in names]
+    modules = {type(module).__module__ for model in built for module in model.modules()}
+    preload_in_ranks(["autopar.runtime.engine", "autopar.planner.search", *sorted(modules)])
+    with ThreadPoolExecutor(options.jobs) as pool:
+        return int(not all(list(pool.map(check, names))))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 import small_models
+import torch
 import zoo_models
 from small_models import SHAPE, VOCABULARY, tokens
 

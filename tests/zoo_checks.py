@@ -65,7 +65,7 @@ class Subject:
         return held / sum(math.prod(w.shape) for w in weights)
 
     def searched_plan(self, ranks):
-        return tune(Job(self.model, self.batches[0]), f"{ranks}xa100-80g", trials=8).best
+        return tune(Job(self.model, self.batches[0]), f"{ranks}xa100-80g", trials=4).best
 
     def random_plans(self, ranks, seeds):
         routed = any(node.op is experts for node in self.graph.nodes())
