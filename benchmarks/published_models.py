@@ -27,8 +27,27 @@ class Kernels(NamedTuple):
     flash_attention: bool = True
     fused_norm: bool = True
     fused_rotary: bool = True
+    fused_loss: bool = True  # Else the logits are gathered, and go through torch's own ops.
+    fused_accumulation: bool = True  # A matmul adds its dW to the gradient as it makes it.
     dropout: float = 0.0
     bias: bool = False
+
+
+class UnfusedLinear(nn.Module):
+    """Reads its weight through a view, so autograd makes dW first and adds it up after."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.squeeze(0), self.bias)
+
+
+def linear(inputs: int, outputs: int, kernels: Kernels) -> nn.Module:
+    kind = nn.Linear if kernels.fused_accumulation else UnfusedLinear
+    return kind(inputs, outputs, kernels.bias)
 
 
 class UnfusedRMSNorm(nn.Module):
@@ -56,8 +75,8 @@ class Attention(nn.Module):
         self.kernels, self.width = kernels, shape.hidden // shape.heads
         kv = shape.kv_heads * self.width
         sizes = [3 * shape.hidden] if kv == shape.hidden else [shape.hidden, kv, kv]
-        self.qkv = nn.ModuleList(nn.Linear(shape.hidden, n, kernels.bias) for n in sizes)
-        self.out = nn.Linear(shape.hidden, shape.hidden, kernels.bias)
+        self.qkv = nn.ModuleList(linear(shape.hidden, n, kernels) for n in sizes)
+        self.out = linear(shape.hidden, shape.hidden, kernels)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
@@ -92,21 +111,23 @@ class Layer(nn.Module):
         self.dropout = kernels.dropout
         self.attention_norm, self.mlp_norm = norm(shape, kernels), norm(shape, kernels)
         self.attention = Attention(shape, kernels)
-        self.gate = nn.Linear(shape.hidden, shape.ffn_hidden, False) if shape.gated else None
-        self.up = nn.Linear(shape.hidden, shape.ffn_hidden, kernels.bias)
-        self.down = nn.Linear(shape.ffn_hidden, shape.hidden, kernels.bias)
+        self.gate = linear(shape.hidden, shape.ffn_hidden, kernels) if shape.gated else None
+        self.up = linear(shape.hidden, shape.ffn_hidden, kernels)
+        self.down = linear(shape.ffn_hidden, shape.hidden, kernels)
 
     def forward(self, x: Tensor, angles: list[Tensor]) -> Tensor:
         x = x + F.dropout(self.attention(self.attention_norm(x), angles), self.dropout)
         normed = self.mlp_norm(x)
-        inner = F.silu(self.gate(normed)) * self.up(normed) if self.gate else F.gelu(self.up(normed))
+        inner = (
+            F.silu(self.gate(normed)) * self.up(normed) if self.gate else F.gelu(self.up(normed))
+        )
         return x + F.dropout(self.down(inner), self.dropout)
 
 
 class Decoder(nn.Module):
     def __init__(self, shape: Shape, kernels: Kernels) -> None:
         super().__init__()
-        self.width = shape.hidden // shape.heads
+        self.kernels, self.width = kernels, shape.hidden // shape.heads
         self.tokens = nn.Embedding(shape.vocab, shape.hidden)
         self.positions = None if shape.gated else nn.Embedding(shape.seq_len, shape.hidden)
         self.layers = nn.ModuleList(Layer(shape, kernels) for _ in range(shape.layers))
@@ -124,4 +145,7 @@ class Decoder(nn.Module):
             angles = [turns.cos().to(x.dtype), turns.sin().to(x.dtype)]
         for layer in self.layers:
             x = layer(x, angles)
-        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), labels.flatten())
+        logits = self.head(self.norm(x)).flatten(0, 1)
+        if self.kernels.fused_loss:
+            return F.cross_entropy(logits, labels.flatten())
+        return F.nll_loss(logits.log_softmax(-1, dtype=torch.float32), labels.flatten())

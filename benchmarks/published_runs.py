@@ -30,7 +30,7 @@ from autopar.ir.precision import Precision
 from autopar.ir.stages import Cuts, even_cuts
 from autopar.ir.strategy import Strategy
 from autopar.planner.scoring import Candidate, Scorer, stage_count
-from autopar.planner.space import Space
+from autopar.planner.space import SEQUENCE, Space
 
 OUTCOMES = ("status", "step_time_s", "peak_memory_gib")
 _FIGURES = re.compile(r"\b(tok_s|tok_s_gpu|mfu_pct|tflops)=[^;]*")
@@ -72,9 +72,9 @@ def cuts_of(row: Row, graph: Graph, stages: int) -> Cuts:
 
 
 def predict(row: Row) -> Prediction:
-    cluster, settings = cluster_of(row), settings_of(row)
+    cluster, settings, kernels = cluster_of(row), settings_of(row), kernels_of(row)
     strategy = Strategy(settings)
-    job, graph = captured(shape_of(row), kernels_of(row), Precision.of(strategy.amp))
+    job, graph = captured(shape_of(row), kernels, Precision.of(strategy.amp))
     graph = with_rows(graph, int(row["global_batch"]))
 
     class CapturedSpace(Space):
@@ -85,11 +85,10 @@ def predict(row: Row) -> Prediction:
     mesh = ProcessMesh(**degrees)
     scorer = Scorer(CapturedSpace(job, cluster, degrees, strategy), cluster.memory_bytes)
     cuts = cuts_of(row, graph, stage_count(mesh, settings))
-    return scorer.predict(Candidate(mesh, settings, textbook(scorer, mesh, settings), cuts))
-
-
-def textbook(scorer, mesh, settings):
-    return scorer.textbook(mesh, settings)
+    tp = scorer.textbook(mesh, settings)
+    if tp and not kernels.fused_loss:  # Every rank gets all the logits, of the whole sequence.
+        tp = (*tp[:-1], scorer.textbook(mesh, settings | {SEQUENCE: False})[-1])
+    return scorer.predict(Candidate(mesh, settings, tp, cuts))
 
 
 def predicted_cells(row: Row) -> list[str]:

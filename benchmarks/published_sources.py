@@ -19,34 +19,43 @@ Row = dict[str, str]
 
 
 class Framework(NamedTuple):
+    kernels: Kernels = Kernels()
+    flash_version: int = 2
     fp32_grads: bool = True
     overlaps_reduction: bool = True
     overlaps_input_grad: bool = False
-    dropout: float = 0.0
-    fused_rotary: bool = True
-    bias: bool = True  # In GPT-2 blocks.
     pads_vocab: bool = False
     splits_by_weights: bool = False
-    flash_attention_2: bool = True
     network_gbps: float | None = None  # A node's, if the row does not give it.
 
 
-_MEGATRON = Framework(
-    fp32_grads=False, overlaps_reduction=False, dropout=0.1, pads_vocab=True
+_MEGATRON_DEEPSPEED = Framework(
+    Kernels(fused_accumulation=False, dropout=0.1),
+    fp32_grads=False,
+    overlaps_reduction=False,
+    pads_vocab=True,
 )
 FRAMEWORKS = {
-    "aleph_alpha": Framework(fp32_grads=False, overlaps_reduction=False, fused_rotary=False),
-    "bigscience_bloom": _MEGATRON._replace(network_gbps=400),
-    "megatron_a100": _MEGATRON._replace(overlaps_input_grad=True),
-    "megatron_h100": Framework(overlaps_input_grad=True, flash_attention_2=False),
-    "mosaic_mpt": Framework(fp32_grads=False),
+    "aleph_alpha": Framework(
+        Kernels(fused_rotary=False, fused_loss=False, fused_accumulation=False),
+        fp32_grads=False,
+        overlaps_reduction=False,
+    ),
+    "bigscience_bloom": _MEGATRON_DEEPSPEED._replace(network_gbps=400),
+    "megatron_a100": _MEGATRON_DEEPSPEED._replace(
+        kernels=Kernels(dropout=0.1), overlaps_input_grad=True
+    ),
+    "megatron_h100": Framework(flash_version=3, overlaps_input_grad=True),
+    "mosaic_mpt": Framework(Kernels(fused_accumulation=False), flash_version=1, fp32_grads=False),
     "nanotron": Framework(overlaps_input_grad=True, splits_by_weights=True),
-    "sailor_gh200": _MEGATRON._replace(network_gbps=800),
-    "vtrain_multi": _MEGATRON,
-    "vtrain_single": _MEGATRON,
+    "sailor_gh200": _MEGATRON_DEEPSPEED._replace(network_gbps=800),
+    "vtrain_multi": _MEGATRON_DEEPSPEED,
+    "vtrain_single": _MEGATRON_DEEPSPEED,
 }
-# FlashAttention 2 does not use Hopper's new instructions: its paper's best rates, H100 over A100.
-_FLASH_2_ON_HOPPER = 335 / 230
+# The presets hold FlashAttention 2 on an A100 and 3 on an H100. These ratios are from the paper
+# on version 2: its best rates on the two GPUs, and the middle of its 1.3 to 2.5 times over the
+# Triton kernel of version 1.
+_FLASH_2_ON_H100, _FLASH_1 = 335 / 230, 1 / 1.8
 # The preset, then memory in GiB and its bandwidth over the preset's, from the data sheets.
 _VARIANTS = {
     "H100-96GB-HBM2e-500W": ("h100", 95.0, 2.4 / 3.35),
@@ -69,13 +78,10 @@ def shape_of(row: Row) -> Shape:
 
 
 def kernels_of(row: Row) -> Kernels:
-    framework = framework_of(row)
-    return Kernels(
+    return framework_of(row).kernels._replace(
         flash_attention=row["flash_attention"] != "false",
         fused_norm="kernel=" not in row["note"] or "RMS kernel" in row["note"],
-        fused_rotary=framework.fused_rotary,
-        dropout=framework.dropout,
-        bias=framework.bias and row["gated_mlp"] != "true",
+        bias=row["gated_mlp"] != "true",
     )
 
 
@@ -128,8 +134,10 @@ def _cluster(
     cluster = preset(gpu, count, per_node, gbps)
     device = cluster.device.with_memory_rate(cluster.device.memory_bytes_per_s * memory_rate)
     device = replace(device, memory_bytes=int(memory_gib * 2**30) or device.memory_bytes)
-    if gpu == "h100" and framework.flash_attention_2:
-        rate = preset("a100", 1).device.attention["bf16"].flops * _FLASH_2_ON_HOPPER
+    if gpu.startswith(("a100", "h100")) and framework.flash_version < 3:
+        rate = preset("a100", 1).device.attention["bf16"].flops
+        rate *= _FLASH_2_ON_H100 if gpu == "h100" else 1
+        rate *= _FLASH_1 if framework.flash_version == 1 else 1
         slower = {"bf16": replace(device.attention["bf16"], flops=rate)}
         device = replace(device, attention=device.attention | slower)
     return replace(cluster, device=device)
