@@ -114,7 +114,7 @@ def plan_buckets(
     fuse, cap_bytes = fusing.fuse_all_reduce_ops, fusing.fuse_grad_size_in_MB * 2**20
     open_lists: dict[object, tuple[dict[str, int], list[object]]] = {}
     members: list[tuple[Traits, dict[str, int]]] = []
-    for name, weight in reversed(weights.items()):  # As gradients arrive.
+    for name, weight in reversed(list(weights.items())):  # As gradients arrive.
         chunks = tuple(sorted({chunk_of[block] for block in weight.blocks})) or (0,)
         axes = tuple([axis for axis, placement in weight.layout if isinstance(placement, Shard)])
         traits = Traits(chunks, axes, weight.tp_partial, weight.dtype, name not in frozen)

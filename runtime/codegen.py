@@ -111,9 +111,8 @@ class _Writer:
             text = f"{self.constant(function)}({', '.join([part, *args] if own else args)})"
         lines = []
         if node.random:
-            lines.append(
-                f"frame.seed({at}, {self.per_place(lambda place: local_ops.random_stream(op, place))})"
-            )
+            stream = self.per_place(lambda place: local_ops.random_stream(op, place))
+            lines.append(f"frame.seed({at}, {stream})")
         results = "".join(f"r{register}, " for register in call.outputs)
         returns = getattr(getattr(node.op, "_schema", None), "returns", ())
         plain = hasattr(node.op, "__wrapped__") and len(call.outputs) == 1

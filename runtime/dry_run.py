@@ -27,20 +27,26 @@ from autopar.runtime.fake_ops import FakeOps, gpu_kernels
 from autopar.runtime.hoisted import is_mask, planned_mask_form
 from autopar.runtime.launch import run_ranks
 from autopar.runtime.lowering import lower, step_collectives
-from autopar.runtime.short_schedule import enough_micro_batches, with_micro_batches
+from autopar.runtime.short_schedule import bounding_stages, enough_micro_batches, with_micro_batches
+
+_FEW_STAGES = 4
 
 
-def dry_run(job: Job, context: DistContext) -> dict[str, Any]:
-    """Each stage's peak memory and collectives in a steady step; `ok` says if those match up."""
+def dry_run(job: Job, context: DistContext, every_stage: bool = False) -> dict[str, Any]:
+    """Each stage's peak memory and collectives in a steady step; `ok` says if those match up.
+
+    In a long pipeline, a stage that repeats another and holds no more is not run unless
+    `every_stage`: it reports the figures of that one, which `run_as` names.
+    """
     context.check_model({name: shape for name, (shape, _) in parameter_specs(job.model).items()})
     if dist.is_initialized():  # A process has room for one default group.
-        return run_ranks(_in_place_of_group, 1, job, context)[0]
-    return _DryRun(job, context).report()
+        return run_ranks(_in_place_of_group, 1, job, context, every_stage)[0]
+    return _DryRun(job, context).report(every_stage or context.mesh.pp <= _FEW_STAGES)
 
 
-def _in_place_of_group(job: Job, context: DistContext) -> dict[str, Any]:
+def _in_place_of_group(job: Job, context: DistContext, every_stage: bool) -> dict[str, Any]:
     dist.destroy_process_group()
-    return dry_run(job, context)
+    return dry_run(job, context, every_stage)
 
 
 class _DryRun:
@@ -51,7 +57,9 @@ class _DryRun:
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.known_ops: dict[Any, Any] = {}
         model = copy.deepcopy(job.model, {id(t): t for t in named_tensors(job.model).values()})
-        graph = capture(model.train(), job.compute_loss, job.batch, Precision.of(context.strategy.amp))
+        graph = capture(
+            model.train(), job.compute_loss, job.batch, Precision.of(context.strategy.amp)
+        )
         frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
         self.program = lower(graph, self.context, frozen)
         self.count = enough_micro_batches(self.program)
@@ -122,12 +130,16 @@ class _DryRun:
                 peer = self.mesh.group((axis,), rank)[-1]
                 yield from disagreements(rank, listed, peer, self._as_logged(peer))
 
-    def report(self) -> dict[str, Any]:
+    def report(self, every_stage: bool) -> dict[str, Any]:
         stages: list[dict[str, Any]] = []
         logs, whole = {}, self.program.micro_batches
-        for stage in range(self.mesh.pp):
+        run_as = range(self.mesh.pp) if every_stage else bounding_stages(self.program, self.table)
+        memory: dict[int, dict[str, Any]] = {}
+        for stage, source in enumerate(run_as):
             rank = self.mesh.rank_at({"pp": stage})
-            held, peak, logs[rank] = self._run(rank)
+            if source == stage:
+                held, peak, logs[rank] = self._run(rank)
+                memory[stage] = {"peak_memory_bytes": peak, "between_steps_bytes": held}
             collectives = [
                 {
                     "op": c.op,
@@ -138,14 +150,20 @@ class _DryRun:
                 }
                 for c, count in Counter(self._predicted(rank, whole_step=True)).items()
             ]
-            memory = {"peak_memory_bytes": peak, "between_steps_bytes": held}
-            stages.append({"stage": stage, "rank": rank, **memory, "collectives": collectives})
+            place = {"stage": stage, "rank": rank, "run_as": source}
+            stages.append(place | memory[source] | {"collectives": collectives})
         mismatches = list(self._mismatches(logs))
         notes = ["Memory counts tensors, not an allocator's overhead or a kernel's scratch space."]
         if self.count < whole:
             notes.append(
                 f"{self.count} of the {whole} micro-batches ran, at their full size: by then each "
                 "stage has held as many at once as it ever does. Collectives are counted for all."
+            )
+        if len(logs) < len(stages):
+            notes.append(
+                f"{len(logs)} of the {len(stages)} stages ran. Each of the others repeats one of "
+                "them with no more in flight, and shows its memory as a bound; --every-stage "
+                "runs them, and checks their messages too."
             )
         if self.context.strategy.compile.enable:
             notes.append("The blocks ran uncompiled.")

@@ -37,7 +37,13 @@ class FakeOps(TensorMemory):
     def __init__(self, fake_mode: FakeTensorMode, known: dict[Any, Any]) -> None:
         super().__init__()
         self.log = CollectiveLog()
-        self._fake_mode, self._known = fake_mode, known
+        self._known = known
+        with fake_mode:
+            self._fields = vars(torch.empty(0))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and guarding against it slows every op.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -75,7 +81,12 @@ class FakeOps(TensorMemory):
                 storage, start = operands[base].untyped_storage(), operands[base].storage_offset()
                 meta = torch.empty(0, dtype=dtype, device=_META)
                 meta.set_(storage, start + (offset or 0), shape, stride)
-            return FakeTensor(self._fake_mode, meta, _CPU)
+            # FakeTensor's constructor would take as long as all the rest.
+            fake = Tensor._make_subclass(
+                FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU
+            )
+        vars(fake).update(self._fields)
+        return fake
 
 
 def _form(items: Any, operands: list[Tensor]) -> tuple[Any, ...]:

@@ -163,8 +163,9 @@ class Hoisted:
     def _compute(self, root: Value, root_layout: Layout, place: Place) -> Tensor:
         known: dict[Wanted, Tensor] = {}
         for value, layout in demands(self.graph, root, root_layout):
+            made: Layout = ()
             if value.node is None:
-                tensor, made = self.source(value), ()
+                tensor = self.source(value)
             else:
                 op = _producing(self.graph, value, layout)
                 index = op.node.outputs.index(value)

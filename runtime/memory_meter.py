@@ -109,7 +109,7 @@ def engine_tensors(engine: "Engine") -> list[Any]:
 
 
 def measure_peak_bytes(engine: "Engine", batch: Any) -> int:
-    """This rank's peak in a steady step. All ranks must call; it trains on `batch` once or twice."""
+    """This rank's peak in a steady step. All must call. It trains on `batch` once or twice."""
     if not engine.steps:  # The first step has no optimizer state.
         engine.step(batch)
     with TensorMemory(engine_tensors(engine), device_type=engine.device.type) as meter:

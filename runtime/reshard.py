@@ -99,7 +99,7 @@ class Geometry(NamedTuple):
     entering: int | None  # And after it.
     result_shape: tuple[int, ...]
     ranks: int
-    index: int
+    index: int  # type: ignore[assignment]
 
     def parts(self, dim: int) -> list[int]:
         return [chunk(self.box[dim], self.ranks, rank)[1] for rank in range(self.ranks)]

@@ -1,4 +1,4 @@
-"""A schedule with fewer micro-batches that holds as much at once as the whole one does."""
+"""Which micro-batches and stages a dry run can leave out without missing the peak of memory."""
 
 import operator
 
@@ -22,12 +22,37 @@ def enough_micro_batches(program: Program) -> int:
     """Few micro-batches with which each rank meets each action holding all it ever holds there."""
     pp, whole = program.mesh.pp, program.micro_batches
     needed = [_loads(row, whole - 1) for row in with_micro_batches(program, whole)]
-    counts = {3, *(rounds * (pp + extra) + 1 for rounds in range(1, 5) for extra in range(3))}
-    for count in sorted(n for n in counts | {n - 1 for n in counts} if 3 <= n < whole):
+    counts = {3, *(k * (pp + i) + j for k in range(1, 5) for i in range(3) for j in range(2))}
+    counts |= {whole * k // max(whole // pp, 1) for k in range(2, 9)}  # The first k rounds.
+    for count in sorted(n for n in counts if 3 <= n < whole):
         reached = (_loads(row, whole - 1) for row in with_micro_batches(program, count))
         if all(map(_covers, reached, needed)):
             return count
     return whole
+
+
+def bounding_stages(program: Program, table: Table) -> list[int]:
+    """For each pipeline rank, the first with the same blocks that always holds at least as much."""
+    loads = [_loads(row, program.micro_batches - 1) for row in table]
+    contents = [_content(program, stage) for stage in range(len(table))]
+    found: list[int] = []
+    for stage, content in enumerate(contents):
+        alike = (other for other in sorted(set(found)) if contents[other] == content)
+        found.append(next((other for other in alike if _covers(loads[other], loads[stage])), stage))
+    return found
+
+
+def _content(program: Program, stage: int) -> tuple[object, ...]:
+    chunks = program.chunks[stage :: program.mesh.pp]
+    return (
+        [[program.blocks[at] for at in chunk.blocks] for chunk in chunks],
+        [[[(v.shape, v.dtype) for v in side] for side in (c.receives, c.sends)] for c in chunks],
+        [
+            (bucket.numel, bucket.shards, bucket.traits[1:], len(bucket.holders))
+            for bucket in program.buckets
+            if stage in bucket.holders
+        ],
+    )
 
 
 def _loads(row: tuple[Action, ...], last: int) -> dict[_Moment, set[tuple[int, ...]]]:
@@ -43,7 +68,7 @@ def _loads(row: tuple[Action, ...], last: int) -> dict[_Moment, set[tuple[int, .
     loads: dict[_Moment, set[tuple[int, ...]]] = {}
     for at, (kind, chunk, micro) in enumerate(row):
         if not kind.startswith(("SEND", "RECV")):
-            loads.setdefault((kind, chunk, micro == last), set()).add(tuple(waiting))
+            loads.setdefault((kind, chunks.index(chunk), micro == last), set()).add(tuple(waiting))
         if (chunk, micro) in latest:
             waiting[latest.pop((chunk, micro))] -= 1
         if at != ends[chunk, micro]:

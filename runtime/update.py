@@ -44,7 +44,8 @@ def check_optimizer(
 ) -> None:
     if isinstance(optimizer, optim.LBFGS | optim.SparseAdam):
         raise AutoparError(
-            f"{type(optimizer).__name__} needs a closure or sparse gradients. Use another optimizer."
+            f"{type(optimizer).__name__} needs a closure or sparse gradients. "
+            "Use another optimizer."
         )
     names = {id(parameter): name for name, parameter in named}
     sharded = (
@@ -53,7 +54,8 @@ def check_optimizer(
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if id(parameter) not in names:
             raise AutoparError(
-                "the optimizer holds a tensor that is not a parameter of this model. Build it from model.parameters()."
+                "the optimizer holds a tensor that is not a parameter of this model. "
+                "Build it from model.parameters()."
             )
         name = names[id(parameter)]
         if needs_whole_weights(optimizer) and (sharded or context.weights[name].layout):
@@ -135,7 +137,8 @@ class Updater:
             self.loss_scale /= 2
             if self.weights.links.rank == 0:
                 warnings.warn(
-                    f"fp16 gradients overflowed: this step was skipped, and the loss scale is now {self.loss_scale:g}.",
+                    f"fp16 gradients overflowed: this step was skipped, "
+                    f"and the loss scale is now {self.loss_scale:g}.",
                     stacklevel=4,
                 )
         elif self.good_steps == GROWTH_INTERVAL:

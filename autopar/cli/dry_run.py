@@ -19,6 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--context", required=True, metavar="P", help="a plan, or its folder")
     parser.add_argument("--batch", type=int, metavar="N", help="global batch of an hf: model")
     parser.add_argument("--seq", type=int, metavar="N", help="sequence length of an hf: model")
+    parser.add_argument(
+        "--every-stage", action="store_true", help="also run the stages that repeat another"
+    )
 
 
 def _size(count: float) -> str:
@@ -43,7 +46,9 @@ def _show(report: dict[str, Any]) -> None:
     table = Table("stage", "rank", "peak", "at rest", "collectives in a step", box=None)
     for stage in report["stages"]:
         sizes = (_size(stage[key]) for key in ("peak_memory_bytes", "between_steps_bytes"))
-        table.add_row(str(stage["stage"]), str(stage["rank"]), *sizes, _collectives(stage))
+        ran = stage["run_as"] == stage["stage"]
+        cells = [*sizes, _collectives(stage)] if ran else ["", "", f"as stage {stage['run_as']}"]
+        table.add_row(str(stage["stage"]), str(stage["rank"]), *cells)
     console.print(table)
     predicted = report["predicted_peak_memory_bytes"]
     beside = f"; the plan predicted {_size(predicted)}" if predicted else ""
@@ -60,7 +65,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.runtime.dry_run import dry_run
 
     context = DistContext.load(args.context)
-    report = dry_run(Job.from_file(args.model, args.batch, args.seq), context)
+    report = dry_run(Job.from_file(args.model, args.batch, args.seq), context, args.every_stage)
     if not args.json:
         _show(report)
     return report

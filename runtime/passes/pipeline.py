@@ -1,5 +1,6 @@
 """Cuts the blocks into stages, and finds the values that cross each cut."""
 
+import itertools
 from dataclasses import replace
 
 from autopar.ir.graph import Graph, Value
@@ -33,7 +34,7 @@ def cut_into_stages(program: Program, options: Pipeline) -> Program:
         for cut in bounds
     ]
     chunks = []
-    for index, (first, end) in enumerate(zip(bounds, bounds[1:])):
+    for index, (first, end) in enumerate(itertools.pairwise(bounds)):
         backwards = range(end - 1, first - 1, -1)
         tasks = {
             "F": [Task("forward", block) for block in range(first, end)],

@@ -22,7 +22,15 @@ class SignDescent(optim.Optimizer):
 
 
 FUSIBLE = [optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad]
-OTHERS = [optim.Adamax, optim.Adadelta, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop]
+OTHERS = [
+    optim.Adamax,
+    optim.Adadelta,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+]
 OPTIMIZERS = [
     *((kind, {"foreach": foreach}) for kind in FUSIBLE + OTHERS for foreach in (False, True)),
     *((kind, {"fused": True}) for kind in FUSIBLE),

@@ -20,7 +20,14 @@ from autopar.runtime.reshard import collective_of, reshard_steps
 
 VALUE, ENV = Value((BATCH, 6), torch.float32), {"b": 3}
 # The rows; the columns; and the columns' two factors. Some of their shards are uneven or empty.
-PLACEMENTS = [REPLICATE, PARTIAL, Shard(0, 1, BATCH), Shard(1, 1, 6), Shard(1, 1, 2), Shard(1, 2, 3)]
+PLACEMENTS = [
+    REPLICATE,
+    PARTIAL,
+    Shard(0, 1, BATCH),
+    Shard(1, 1, 6),
+    Shard(1, 1, 2),
+    Shard(1, 2, 3),
+]
 
 
 def possible(layout):
@@ -78,7 +85,9 @@ def check_pairs(mesh):
     [
         (ProcessMesh(tp=4, ranks=(2, 0, 3, 1)), 6**2),
         (ProcessMesh(tp=2, sep=2), 32**2),
-        pytest.param(ProcessMesh(tp=3, sep=2, ranks=(5, 0, 3, 1, 4, 2)), 32**2, marks=pytest.mark.slow),
+        pytest.param(
+            ProcessMesh(tp=3, sep=2, ranks=(5, 0, 3, 1, 4, 2)), 32**2, marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )
@@ -92,7 +101,9 @@ any_layout = st.sampled_from(layouts(AXES))
 
 
 @given(any_layout, any_layout, st.tuples(*[st.integers(2, 3)] * 4), st.randoms())
-def test_each_step_changes_one_axis_and_divides_what_the_others_leave(source, target, sizes, chance):
+def test_each_step_changes_one_axis_and_divides_what_the_others_leave(
+    source, target, sizes, chance
+):
     degrees = dict(zip(AXES, sizes))
     at = {axis: chance.randrange(size) for axis, size in degrees.items()}
     elements = torch.arange(18).view(3, 6)

@@ -3,7 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
-from exactness import assert_exact, assert_tensors_match, built, planner, random_plan, shared_captures
+from exactness import (
+    assert_exact,
+    assert_tensors_match,
+    built,
+    planner,
+    random_plan,
+    shared_captures,
+)
 from torch import nn
 
 from autopar.runtime.engine import Engine
@@ -64,8 +71,12 @@ def accumulate(contexts):
                 gradients = engine.full_gradients()
                 engine.update()
                 if dist.get_rank() == 0:
-                    expected = {n: p.grad for n, p in serial.named_parameters() if p.grad is not None}
-                    assert_tensors_match(gradients, expected, what=f"{context.mesh} {context.strategy}")
+                    expected = {
+                        n: p.grad for n, p in serial.named_parameters() if p.grad is not None
+                    }
+                    assert_tensors_match(
+                        gradients, expected, what=f"{context.mesh} {context.strategy}"
+                    )
                 torch.optim.SGD(serial.parameters(), lr=0.1).step()
                 serial.zero_grad()
     return len(contexts)

@@ -217,7 +217,9 @@ class Adapted(nn.Module):
 
 
 def frozen_then_adapted():
-    return nn.Sequential(*nn.Sequential(nn.Embedding(5, 4), Adapted()).requires_grad_(False), Adapted())
+    return nn.Sequential(
+        *nn.Sequential(nn.Embedding(5, 4), Adapted()).requires_grad_(False), Adapted()
+    )
 
 
 def adapters_behind_a_frozen_stage():
