@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from autopar.ir.mesh import AXES, parse_degrees
-from autopar.planner.phrases import Entry, assignments, planning_line, plural, whole_entry
+from autopar.planner.phrases import (
+    Entry,
+    assignments,
+    plan_text,
+    planning_line,
+    plural,
+    whole_entry,
+)
 from autopar.planner.units import format_bytes, format_seconds
 
 Document = Mapping[str, Any]
@@ -23,7 +30,10 @@ def explain(
     meshes = [mesh for mesh in meshes if _has(mesh, degrees)]
     on_mesh = [whole_entry(summary, e) for e in details["tried"] if _has(e["mesh"], degrees)]
     tried = sorted((e for e in on_mesh if _has(e["strategy"], settings)), key=_order)
-    found: dict[str, Any] = {"simulated": len(tried), "tried": tried[:_SHOWN]}
+    distinct: dict[str, Entry] = {}  # Many plans differ only in details that no row shows.
+    for entry in tried:
+        distinct.setdefault(plan_text(entry), entry)
+    found: dict[str, Any] = {"simulated": len(tried), "tried": list(distinct.values())[:_SHOWN]}
     if reason := _invalid(summary, details, degrees) if not meshes else None:
         return {"verdict": "invalid", "reason": reason, **found, "predict": None, "tune": None}
     pins = summary["search"]["pinned"]["strategy"] | dict(settings)

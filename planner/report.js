@@ -26,7 +26,12 @@ function axis(title, more = {}) {
 }
 
 function logAxis(title, low, high) {
-  return axis(title, { type: "log", range: [low, high].map(Math.log10), minorloglabels: "complete" });
+  // Plotly's own ticks on a short log axis come in two sizes.
+  const ratio = high / low;
+  const steps = ratio > 50 ? [1, 3] : ratio > 5 ? [1, 2, 3, 5] : [1, 1.5, 2, 3, 4, 5, 6, 8];
+  const tickvals = Array.from({ length: 12 }, (_, power) => steps.map((step) => step * 10 ** power / 1000)).flat();
+  const range = [low, high].map(Math.log10);
+  return axis(title, { type: "log", range, tickvals, ticktext: tickvals.map(String) });
 }
 
 function unitAxis(unit) {
