@@ -53,8 +53,13 @@ def test_values_and_weights_that_skip_stages(plan):
     for schedule in ("1f1b", "gpipe", "interleaved", "zero_bubble"):
         pipeline = {"schedule": schedule, "virtual_stages": 1 + (schedule == "interleaved")}
         plans.append(plan("pp=4", {"pipeline": pipeline, MICRO: 3}))
-    plans += [random_plan(plan, seed, 4, 8) for seed in range(24)]
+    plans += [random_plan(plan, seed, 4, 8) for seed in range(8)]
     assert_exact(Tangle, batches(), plans)
+
+
+@pytest.mark.slow
+def test_more_random_plans(plan):
+    assert_exact(Tangle, batches(), [random_plan(plan, seed, 4, 8) for seed in range(8, 24)])
 
 
 def accumulate(contexts):
