@@ -21,7 +21,7 @@ class Tracked:
         self.meta = meta  # Equal for tensors of equal sizes, strides and dtype.
         self.parent = parent
         self.root: Tracked = parent.root if parent else self
-        self.version = parent.root.version if parent else 0
+        self.version: int = parent.root.version if parent else 0
         self.view = value.node if parent else None
         self.position = self.view.outputs.index(value) if self.view else 0
 

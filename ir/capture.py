@@ -97,8 +97,11 @@ def capture(
 
 def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
     """A first call may fill caches on the model. One that changes Python state again counts."""
+    leaves = [x for at, x in enumerate(flatten_batch(call.batch)[0]) if at not in call.unread]
+    objects = [x for x in leaves if hasattr(x, "__dict__") and not isinstance(x, Tensor)]
     for _ in range(2):
-        before, random_before = PythonState(call.model, call.function), global_random_state()
+        before = PythonState(call.model, call.function, *objects)
+        random_before = global_random_state()
         graph, kept = _trace(call, symbols)
         if kept:  # Tracing with them in place shows whether the next step would read them.
             _trace(replace(call, kept=kept), symbols)
@@ -126,7 +129,8 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list
     sizes = {name: new_symbol(shape_env, name, size) for name, size in example.items()}
     printer = SizePrinter(shape_env, {size.node.expr: name for name, size in sizes.items()})
     with quiet(), hf.prepare(call.model), experts_as_one_op(call.model), fake_mode:
-        fakes, inputs = [call.unread.get(at, leaf) for at, leaf in enumerate(leaves)], {}
+        fakes: list[Any] = [call.unread.get(at, leaf) for at, leaf in enumerate(leaves)]
+        inputs = {}
         for at, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
                 shape = [sizes.get(symbols.get((at, d), ""), n) for d, n in enumerate(leaf.shape)]

@@ -36,13 +36,15 @@ def _is_users_class(kind: type) -> bool:
 class PythonState:
     """Every plain value within reach of the model and the user's functions."""
 
-    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
+    def __init__(self, model: nn.Module, function: Callable[..., Any], *objects: Any) -> None:
         self._seen = {id(module) for module in model.modules()}
         self._readers: list[tuple[str, Callable[[], Any]]] = []
         for path, module in model.named_modules():
             self._watch_fields(path or "model", vars(module), _MODULE_FIELDS)
             self._watch_class(type(module))
         self._watch("compute_loss", lambda: function)
+        for at in range(len(objects)):
+            self._watch("an object in the batch", functools.partial(operator.getitem, objects, at))
         self.values = self.read()
 
     def read(self) -> list[Any]:

@@ -150,6 +150,10 @@ class _Rows:
             value.shape = tuple(self.mask.shape[0] if n == self.count else n for n in value.shape)
         for node, sums in zip(nodes, summing):
             self._add(node, sums)
+        for node in self.nodes:  # What needed only the count before now needs the mask.
+            for output in node.outputs:
+                output.hoisted = not node.random and all(value.hoisted for value in node.inputs)
+                output.has_data = any(value.has_data for value in node.inputs)
         return self.nodes
 
     def _sums_rows(self, node: Node) -> bool:
@@ -201,8 +205,6 @@ class _Rows:
     def _emit(self, near: Node, op: Any, args: tuple[Any, ...], output: Value) -> Value:
         node = Node(op, args, {}, (output,), near.module, near.unit)
         output.kind = "result"
-        output.hoisted = all(value.hoisted for value in node.inputs)
-        output.has_data = any(value.has_data for value in node.inputs)
         self.nodes.append(node)
         return output
 

@@ -126,7 +126,7 @@ class Tracer(TorchDispatchMode):
         name, positional, writes, makes_tensors = _schema(op)
         if self.touched is not None:
             written = leaves([args[i] for i in writes if i < len(args)])
-            used = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
+            used: list[Any] = [leaf for leaf in leaves(args) if isinstance(leaf, Tensor)]
             random = torch.Tag.nondeterministic_seeded in op.tags
             self.touched += [Use(t, any(t is w for w in written), random) for t in used or [None]]
             return op(*args, **kwargs)
@@ -171,7 +171,8 @@ class Tracer(TorchDispatchMode):
         if key not in self._inferred:
             self._inferred[key] = self._infer(op, args, kwargs)
         result, models, metas, views = self._inferred[key]
-        outputs = self.emit(op, *map_leaves((args, kwargs), self._argument), models)
+        values, named_values = map_leaves((args, kwargs), self._argument)
+        outputs = self.emit(op, values, named_values, models)
         fakes = iter(
             self._new_fake(model, Tracked(value, meta, args[0].tracked if is_view else None))
             for model, value, meta, is_view in zip(models, outputs, metas, views)
@@ -179,9 +180,9 @@ class Tracer(TorchDispatchMode):
         return map_leaves(result, lambda leaf: next(fakes) if isinstance(leaf, Tensor) else leaf)
 
     def _infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with self.inside_node(), enable_python_dispatcher(), torch.no_grad():
-            with torch.autocast(self.device.type, enabled=False):
-                result = op(*args, **kwargs)
+        no_autocast = torch.autocast(self.device.type, enabled=False)
+        with self.inside_node(), enable_python_dispatcher(), torch.no_grad(), no_autocast:
+            result = op(*args, **kwargs)
         models = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
         if not all(self.selections.explain(size) for model in models for size in model.shape):
             raise CaptureError(UNKNOWN_SIZE)

@@ -159,9 +159,14 @@ ZOO = {
     "LSTM": Entry(functools.partial(zoo_models.Tagger, VOCABULARY), tokens, is_transformer=False),
 }  # fmt: skip
 
+# Picked after the rules were written, as a test of them.
 ZOO |= {
-    "BART": Entry(hf("BartForConditionalGeneration", **SEQ2SEQ, max_position_embeddings=32), translations),
-    "BLOOM": Entry(hf("BloomForCausalLM", vocab_size=VOCABULARY, hidden_size=32, n_layer=2, n_head=4), tokens),
+    "BART": Entry(
+        hf("BartForConditionalGeneration", **SEQ2SEQ, max_position_embeddings=32), translations
+    ),
+    "BLOOM": Entry(
+        hf("BloomForCausalLM", vocab_size=VOCABULARY, hidden_size=32, n_layer=2, n_head=4), tokens
+    ),
     "DeBERTa-v2": Entry(
         hf(
             "DebertaV2ForTokenClassification", **LAYERS, num_labels=VOCABULARY, position_buckets=4,
@@ -170,7 +175,10 @@ ZOO |= {
         tokens,
     ),
     "Mamba": Entry(
-        hf("MambaForCausalLM", vocab_size=VOCABULARY, hidden_size=16, state_size=4, num_hidden_layers=2),
+        hf(
+            "MambaForCausalLM", vocab_size=VOCABULARY, hidden_size=16, state_size=4,
+            num_hidden_layers=2,
+        ),
         tokens,
         is_transformer=False,
     ),

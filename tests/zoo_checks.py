@@ -8,7 +8,7 @@ from exactness import assert_exact, built, plan_for, random_plan
 from autopar.ir.capture import capture
 from autopar.ir.data_axes import mentions_batch, split_rows
 from autopar.ir.job import Job, default_loss
-from autopar.ir.placement import Place, window
+from autopar.ir.placement import Place, Shard, window
 from autopar.ir.rules.experts import experts
 from autopar.ir.sizes import Sym
 from autopar.planner.search import tune
@@ -40,15 +40,17 @@ class Subject:
         return sorted(fixed)
 
     def ops_that_gather_rows(self):
-        return sorted(
-            {
-                node.op_name
-                for block, options in zip(self.graph.blocks, split_rows(self.graph))
-                for node, option in zip(block.nodes, options)
-                if option is None
-                and any(mentions_batch(size) for value in node.inputs for size in value.shape)
-            }
-        )
+        """Those that run whole under dp, on something that was split or has a dim of rows."""
+        split, found = set(), set()
+        for block, options in zip(self.graph.blocks, split_rows(self.graph)):
+            for node, option in zip(block.nodes, options):
+                sizes = [size for value in node.inputs for size in value.shape]
+                if option is not None:
+                    placed = zip(node.outputs, option.outputs)
+                    split.update(value for value, where in placed if isinstance(where, Shard))
+                elif not split.isdisjoint(node.inputs) or any(map(mentions_batch, sizes)):
+                    found.add(node.op_name)
+        return sorted(found)
 
     def couples_rows(self):
         try:

@@ -41,7 +41,7 @@ def embedding_bag(
     if by_frequency or (mode == _MAX and not even):
         args = (table, ids, offsets, by_frequency, mode, False, weights, ends_too, padding)
         return Keep(args, aten.embedding_bag.padding_idx)
-    ids = ids.reshape(-1, width) if even else ids
+    ids = ids if width is None else ids.reshape(-1, width)
     padding = None if padding is None else padding % table.shape[0]
     counted = (ids >= 0 if padding is None else ids != padding).unsqueeze(-1)
     rows = F.embedding(ids, table)

@@ -12,6 +12,7 @@ from autopar.ir.graph import Value
 from autopar.ir.placement import chunk
 from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Exchange, Part, Rule, rule
+from autopar.ir.rules.empty import zeros_from
 from autopar.ir.sizes import quotient
 
 
@@ -36,7 +37,7 @@ def _apply(rows: Tensor, counts: list[int], form: ExpertForm, *matrices: Any) ->
     up, down, *biases = (None if m is None else m.to(rows.dtype).unbind() for m in matrices)
     assert up is not None and down is not None
     if not counts:
-        return rows + sum(m.sum() for m in matrices if m is not None).to(rows.dtype)
+        return zeros_from(rows.shape, rows, *matrices)
     results = []
     for expert, own in enumerate(rows.split(counts)):
         up_bias, down_bias = (None if bias is None else bias[expert] for bias in biases)

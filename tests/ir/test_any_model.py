@@ -159,7 +159,9 @@ def rows_chosen_by_a_mask():
         labels = (x[:, 1] > 0).long() + 1
         chosen = model[1](model[0](x)[x[:, 0] > 0].abs().log())
         picked = F.cross_entropy(chosen, labels[x[:, 0] > 0] - 1)
-        return picked + model(x).masked_select(x < 0).square().mean()
+        return (
+            picked * torch.ones_like(chosen).sum() + model(x).masked_select(x < 0).square().mean()
+        )
 
     first_half_unchosen = rows(1)[0].abs() * torch.tensor([[-1], [-1], [-1], [1], [1], [1]])
     assert_exact_on(EVERY_AXIS, stack, loss, [*rows(2), first_half_unchosen])

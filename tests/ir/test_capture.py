@@ -1,4 +1,4 @@
-"""What capture refuses, and that it says where. Exporting would get most of these silently wrong."""
+"""What capture refuses, and that it says where. An export would get most of it silently wrong."""
 
 import itertools
 import random
@@ -95,13 +95,22 @@ REFUSED = {
     "layer drop": (drops_a_layer, r"random number[\s\S]*torch.rand"),
     "a gradient penalty": (penalises_gradients, "gradient penalty"),
     "nonzero": (lambda m, x: m(x)[x[:, 0].nonzero()].sum(), r"a size depends[\s\S]*nonzero"),
-    "one_hot without a width": (lambda m, x: (m(x) * F.one_hot(x[:, 0].long())).sum(), "num_classes"),
+    "one_hot without a width": (
+        lambda m, x: (m(x) * F.one_hot(x[:, 0].long())).sum(),
+        "num_classes",
+    ),
     "a branch on a count": (branches_on_a_count, r"a size depends[\s\S]*len\(chosen\)"),
-    "chosen rows that meet": (lambda m, x: m(x)[x[:, 0] > 0].softmax(0).sum(), r"size depends[\s\S]*softmax"),
-    "rows of two masks": (lambda m, x: (m(x)[x[:, 0] > 0] * x[x[:, 1] > 0]).sum(), "a size depends"),
+    "chosen rows that meet": (
+        lambda m, x: m(x)[x[:, 0] > 0].softmax(0).sum(),
+        r"size depends[\s\S]*softmax",
+    ),
+    "rows of two masks": (
+        lambda m, x: (m(x)[x[:, 0] > 0] * x[x[:, 1] > 0]).sum(),
+        "a size depends",
+    ),
     "chosen rows beside all": (lambda m, x: (m(x)[x[:, 0] > 0] * x).sum(), "a size depends"),
     "the first chosen row": (lambda m, x: m(x)[x[:, 0] > 0][0].sum(), "a size depends"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -187,6 +196,14 @@ def test_a_list_that_is_filled_again_needs_a_new_capture():
     batch = {"x": torch.ones(4, 3), "scales": [1, 2]}
     signature = captured(lambda m, b: m(b["x"]).sum() * b["scales"][0], batch).signature
     batch["scales"][0] = 5
+    assert signature.bind(*flatten_batch(batch)) is None
+
+
+def test_an_object_in_the_batch_that_changes_needs_a_new_capture():
+    batch = (torch.ones(4, 3), types.SimpleNamespace(scale=2.0))
+    signature = captured(lambda m, b: m(b[0]).sum() * b[1].scale, batch).signature
+    assert signature.bind(*flatten_batch(batch)) == {"b": 4}
+    batch[1].scale = 3.0
     assert signature.bind(*flatten_batch(batch)) is None
 
 

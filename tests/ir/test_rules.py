@@ -1,4 +1,5 @@
 """Each rule under every sharding. A new rule needs one line here."""
+# ruff: noqa: E501
 
 import functools
 
