@@ -1,0 +1,134 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny_gpt
+import torch
+from exactness import hand_plan
+
+import autopar
+from autopar.cli.main import main
+
+MODEL = tiny_gpt.__file__
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_on_cpu(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.chdir(tmp_path)
+
+
+def save_plan(mesh, name="plan.pkl"):
+    model, batch = tiny_gpt.build_model(), tiny_gpt.example_batch()
+    hand_plan(model, batch, mesh, None, tiny_gpt.compute_loss).save(name)
+
+
+def command(capfd, line, status=0):
+    assert main([*line.split(), "--json"]) == status
+    return json.loads(capfd.readouterr().out)
+
+
+def test_run_trains_resumes_under_another_plan_and_exports(capfd, monkeypatch):
+    save_plan("dp=2"), save_plan("tp=2", "other.json")
+    unbroken = command(capfd, f"run {MODEL} --context plan.pkl --epochs 3")["loss"]
+    assert len(unbroken) == 12 and unbroken[-1] < 0.8 * unbroken[0]
+    command(capfd, f"run {MODEL} --context plan.pkl --steps 5 --checkpoint first")
+    monkeypatch.setenv("AUTOPAR_DIST_CONTEXT", "other.json")
+    flags = "--epochs 3 --resume first --checkpoint second --export weights.pt"
+    resumed = command(capfd, f"run {MODEL} {flags}")
+    assert resumed["resumed_at"] == 5 and resumed["loss"] == pytest.approx(unbroken[5:], 1e-4)
+    torch.testing.assert_close(torch.load("weights.pt"), autopar.load_state_dict("second"))
+
+
+def test_without_a_dataset_it_repeats_the_example(capfd):
+    Path("model.py").write_text(
+        "import torch\n"
+        "from tiny_gpt import build_model, compute_loss, example_batch\n"
+        "def build_scheduler(optimizer):\n"
+        "    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: float(step < 2))\n"
+    )
+    save_plan("")
+    losses = command(capfd, "run model.py --context plan.pkl")["loss"]
+    assert len(losses) == 10 and losses[0] > losses[1] > losses[2] == losses[-1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"run {MODEL}", "no plan was given"),
+        (f"run {MODEL} --context missing.pkl", "cannot read missing.pkl"),
+        (f"run {ROOT}/examples/gpt.py --context plan.pkl", "made for another model"),
+        (f"verify {ROOT}/examples/gpt.py --context plan.pkl", "made for another model"),
+        (f"run {MODEL} --context plan.pkl", "is for 4096 devices"),
+        (f"run {MODEL} --context plan.pkl --save-every 2", "Give --checkpoint"),
+        (f"run {MODEL} --context plan.pkl --resume nowhere", "no checkpoint in nowhere"),
+    ],
+)
+def test_bad_input_is_refused_before_ranks_start(capfd, line, message):
+    save_plan("dp=4096")
+    assert message in command(capfd, line, status=2)["error"]
+
+
+def test_launching_imports_no_search_library():
+    code = (
+        "import sys, autopar, autopar.cli.run, autopar.cli.verify, autopar.runtime.checkpoint\n"
+        "autopar.Engine, autopar.parallelize, autopar.DistContext\n"
+        "assert not {'optuna', 'scipy', 'plotly', 'pydantic'} & sys.modules.keys()\n"
+        "assert all(getattr(autopar, name) for name in autopar.__all__)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+EXACT_UNDER_TORCHRUN = """
+import sys
+import small_models
+from exactness import check_plans
+from autopar.runtime.process import start_process_group
+
+start_process_group()
+along_sequence = {"mp_optimization.sequence_parallel": True}
+two = [("dp=2", None, None), ("tp=2", None, None), ("tp=2", along_sequence, None)]
+for build in (small_models.llama, small_models.gpt2):
+    plans = two if sys.argv[1] == "2" else [("dp=2,tp=2", None, None)]
+    check_plans(build, small_models.three_steps(), plans)
+print("all match")
+"""
+
+
+@pytest.mark.parametrize("ranks", ["2", pytest.param("4", marks=pytest.mark.slow)])
+def test_llama_and_gpt2_match_one_process_under_torchrun(ranks):
+    Path("job.py").write_text(EXACT_UNDER_TORCHRUN)
+    flags = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks} job.py {ranks}"
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *flags.split()],
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and done.stdout.count("all match") == int(ranks), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_pretrained_distilgpt2_is_tuned_and_learns_real_text(capfd, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    try:
+        plain = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError:
+        pytest.skip("needs distilbert/distilgpt2")
+    monkeypatch.setenv("GPT2_MODEL", "distilbert/distilgpt2")
+    model = ROOT / "examples" / "finetune_gpt2.py"
+    command(capfd, f"tune {model} --devices 2 --out plan")
+    run = command(capfd, f"run {model} --context plan --steps 10 --no-shuffle --export weights.pt")
+    unseen = torch.utils.data.default_collate(autopar.Job.from_file(model).build_dataset()[40::200])
+    with torch.no_grad():
+        before = float(plain(**unseen).loss)
+        plain.load_state_dict(torch.load("weights.pt"))
+        after = float(plain(**unseen).loss)
+    print(f"{run['mesh']}: losses {run['loss']}; on unseen text {before:.3f}, then {after:.3f}")
+    assert after < before - 0.1 and sum(run["loss"][-3:]) < sum(run["loss"][:3])
