@@ -1,6 +1,7 @@
 """Lowers and simulates candidates, and remembers every one."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -14,11 +15,25 @@ from autopar.ir.dist_attr import AxisAttrs, resolve, weight_attrs
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.stages import Cuts
 from autopar.ir.strategy import Strategy
-from autopar.planner.space import LAYERS, LEVEL, MODE, SEQUENCE, VIRTUAL, Settings, Space
-from autopar.runtime.buckets import plan_buckets
+from autopar.planner.space import (
+    BUCKET_MB,
+    DEGREE,
+    FUSE,
+    LAYERS,
+    LEVEL,
+    MODE,
+    SEQUENCE,
+    STAGE,
+    VIRTUAL,
+    Settings,
+    Space,
+)
+from autopar.runtime.buckets import Bucket, plan_buckets
 from autopar.runtime.passes import run_passes
 from autopar.runtime.passes.recompute import recomputable
 from autopar.runtime.program import Program
+
+_BUCKET_TOGGLES = (LEVEL, STAGE, DEGREE, FUSE, BUCKET_MB)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +79,7 @@ class Scorer:
         self.best: Scored | None = None  # The fastest that fits.
         self.on_score: Callable[[], None] = lambda: None
         self._textbook = functools.cache(self._complete)
+        self._latest_buckets: tuple[Any, tuple[Bucket, ...]] = None, ()
         self.memo: dict[Any, Any] = {}  # What sketches and candidates share.
 
     def fits(self, scored: Scored) -> bool:
@@ -93,9 +109,14 @@ class Scorer:
         resolved = tuple(resolve(graph, attrs))
         if resolved not in self.memo:
             self.memo[resolved] = weight_attrs(graph, list(resolved), space.dtypes)
-        weights, bounds = self.memo[resolved], [0, *candidate.cuts, len(graph.blocks)]
-        stages = [[block.name for block in graph.blocks[a:b]] for a, b in zip(bounds, bounds[1:])]
-        buckets = tuple(plan_buckets(weights, stages, space.frozen, mesh, strategy))
+        weights = self.memo[resolved]
+        key = (resolved, mesh, candidate.cuts, [candidate.settings.get(t) for t in _BUCKET_TOGGLES])
+        if key != self._latest_buckets[0]:  # Neighbouring candidates mostly share them.
+            bounds = itertools.pairwise([0, *candidate.cuts, len(graph.blocks)])
+            stages = [[block.name for block in graph.blocks[a:b]] for a, b in bounds]
+            planned = plan_buckets(weights, stages, space.frozen, mesh, strategy)
+            self._latest_buckets = key, tuple(planned)
+        buckets = self._latest_buckets[1]
         return run_passes(
             Program(graph, mesh, strategy, attrs, weights, candidate.cuts, space.frozen, buckets)
         )
@@ -118,21 +139,23 @@ class Scorer:
         return self.scored[key]
 
     def layer_counts(self, candidate: Candidate) -> list[int]:
-        program = self.program(candidate)
-        return [len(recomputable(program, rank)) for rank in range(candidate.mesh.pp)]
+        graph, pp = self.space.example_graph, candidate.mesh.pp
+        return [len(recomputable(graph, candidate.cuts, pp, rank)) for rank in range(pp)]
 
     def with_least_recompute(
         self, candidate: Candidate, source: str, cap: int | None = None
     ) -> Scored:
         """Recompute in each stage only as many layers as its memory needs."""
+        if candidate.settings[MODE] == "none" or {MODE, LAYERS} & self.space.pinned.keys():
+            return self.score(candidate, source)
         cap = cap or self.memory_cap
-        everywhere = self.score(candidate, source)
-        searched = not {MODE, LAYERS} & self.space.pinned.keys()
-        if candidate.settings[MODE] == "none" or not searched or everywhere.memory_bytes > cap:
-            return everywhere
         nowhere = self.score(candidate.changed({MODE: "none"}), source)
-        if nowhere.memory_bytes <= cap:
+        beaten = self.best and self.best.memory_bytes <= cap and self.best.time_s < nowhere.time_s
+        if beaten or nowhere.memory_bytes <= cap:
             return nowhere
+        everywhere = self.score(candidate, source)
+        if everywhere.memory_bytes > cap:
+            return everywhere
         most, counts = self.layer_counts(candidate), []
         for layers, low, high in zip(most, everywhere.prediction.stages, nowhere.prediction.stages):
             excess = high.peak_memory_bytes - cap

@@ -279,14 +279,19 @@ class Search:
 
         def attempt(candidate: Candidate) -> None:
             nonlocal scored
-            if not self._stop():
-                whole = replace(
-                    candidate, settings={k: v for k, v in candidate.settings.items() if k != LAYERS}
-                )
-                with self._unless_refused():
-                    scored = min(
-                        scored, scorer.with_least_recompute(whole, "polishing"), key=scorer.order
+            if self._stop():
+                return
+            with self._unless_refused():
+                tried = scorer.score(candidate, "polishing")
+                # With more room, or with too little, the layers to recompute are counted anew.
+                roomier = tried.memory_bytes < 0.99 * scored.memory_bytes
+                if roomier or (tried.time_s < scored.time_s and not scorer.fits(tried)):
+                    settings = {k: v for k, v in candidate.settings.items() if k != LAYERS}
+                    refitted = scorer.with_least_recompute(
+                        replace(candidate, settings=settings), "polishing"
                     )
+                    tried = min(tried, refitted, key=scorer.order)
+                scored = min(scored, tried, key=scorer.order)
 
         mesh = scored.candidate.mesh
         if not self._stop() and (

@@ -1,22 +1,24 @@
 """Recompute: a block keeps its inputs (`full`), or those and its matmuls' results (`selective`)."""
 
+import itertools
 from dataclasses import replace
 
 from autopar.ir.errors import PlanError
 from autopar.ir.graph import Graph
 from autopar.ir.rules.matmul import linear
+from autopar.ir.stages import Cuts
 from autopar.ir.strategy import Recompute
 from autopar.runtime.partition import BlockProgram, Call, Move
 from autopar.runtime.passes import register_pass
 from autopar.runtime.program import Program
 
 
-def recomputable(program: Program, pipeline_rank: int) -> list[int]:
+def recomputable(graph: Graph, cuts: Cuts, pp: int, pipeline_rank: int) -> list[int]:
     """The blocks that `recompute.layers` counts on one pipeline rank: its layers, in order."""
-    blocks = program.graph.blocks
+    blocks = graph.blocks
     has_layers = any(block.is_layer for block in blocks)
-    chunks = program.chunks[pipeline_rank :: program.mesh.pp]
-    return [at for chunk in chunks for at in chunk.blocks if blocks[at].is_layer or not has_layers]
+    chunks = list(itertools.pairwise([0, *cuts, len(blocks)]))[pipeline_rank::pp]
+    return [at for ends in chunks for at in range(*ends) if blocks[at].is_layer or not has_layers]
 
 
 @register_pass("recompute", reads="recompute", after="pipeline")
@@ -30,7 +32,7 @@ def recompute_layers(program: Program, options: Recompute) -> Program:
         )
     blocks = list(program.blocks)
     for rank in range(pp):
-        for at in recomputable(program, rank)[
+        for at in recomputable(program.graph, program.cuts, pp, rank)[
             : counts[rank] if isinstance(counts, list) else counts
         ]:
             blocks[at] = recomputed(program.graph, blocks[at], options.mode)
