@@ -75,6 +75,8 @@ class Space:
         self.whole_weights = needs_whole_weights(job.optimizer)
         self.coupling: str | None = None  # Why micro-batches are not exact, if they are not.
         self._check_product()
+        if job.source and not any(module.training for module in job.model.modules()):
+            job.model.train()  # As `autopar run` will; from_pretrained leaves a model in eval mode.
         self.graph = functools.cache(self._graph)
         self.pins = functools.cache(self._pins)
         self.example_graph = self.graph(self.values(LEVEL, ProcessMesh(), {})[0])

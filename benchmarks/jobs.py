@@ -1,0 +1,139 @@
+"""The Llama training jobs that the benchmarks on this machine share, and how one is timed."""
+
+import os
+import statistics
+import time
+from dataclasses import dataclass
+
+import by_hand
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import autopar
+from autopar.runtime.launch import preload_in_ranks
+from autopar.runtime.memory_meter import TensorMemory, measure_peak_bytes
+
+RANKS = 2
+WARM_UP, TIMED = 2, 3
+preload_in_ranks(["transformers.models.llama.modeling_llama", "torch.distributed.fsdp", "networkx"])
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    layers: int
+    heads: int
+    vocab: int
+    batch: int
+    seq: int
+    memory_share: float | None = None  # A cap, as a share of DDP's peak.
+
+    def arguments(self, *more):
+        sizes = {
+            "hidden": self.hidden,
+            "layers": self.layers,
+            "heads": self.heads,
+            "vocab": self.vocab,
+        }
+        sizes |= {
+            "global-batch": self.batch,
+            "seq": self.seq,
+            "warmup": WARM_UP,
+            "steps": WARM_UP + TIMED,
+        }
+        return by_hand.parse([*(f"--{name}={size}" for name, size in sizes.items()), *more])
+
+
+SHAPES = {
+    "wide": Shape(1024, 2, 8, 4096, 2, 32),
+    "small": Shape(128, 2, 4, 512, 64, 128),
+    "deep": Shape(384, 16, 6, 1024, 8, 32),
+    "vocabulary": Shape(512, 2, 8, 32000, 4, 64),
+    "long": Shape(256, 4, 4, 1024, 2, 1024),
+    "capped": Shape(384, 16, 6, 1024, 8, 32, memory_share=0.7),
+}
+
+
+def shape_of(name):
+    """A name from SHAPES, or hidden,layers,heads,vocabulary,batch,sequence."""
+    return SHAPES.get(name) or Shape(*map(int, name.split(",")))
+
+
+def compute_loss(model, batch):
+    ids, labels = batch
+    return F.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), labels.flatten())
+
+
+def optimizer_for(model, arguments):
+    return torch.optim.AdamW(model.parameters(), lr=arguments.lr, weight_decay=0.01, fused=True)
+
+
+def job_of(shape):
+    arguments = shape.arguments("--mode=serial")
+    with autopar.lazy_init():
+        model = by_hand.build_model(arguments)
+    return autopar.Job(
+        model, by_hand.make_batch(arguments, 0), compute_loss, optimizer_for(model, arguments)
+    )
+
+
+def run_plan(shape, context, meter=False):
+    """On each rank: the same weights, batches, optimizer, clip and clock as by_hand.train."""
+    arguments = shape.arguments("--mode=serial")
+    model = by_hand.build_model(arguments)
+    engine = autopar.Engine(
+        model, compute_loss, optimizer_for(model, arguments), context, max_grad_norm=1.0
+    )
+    times, losses = [], []
+    for step in range(arguments.steps):
+        batch = by_hand.make_batch(arguments, step)
+        dist.barrier()
+        started = time.perf_counter()
+        loss = engine.step(batch)
+        dist.barrier()  # The clock waits for the slowest rank.
+        times.append(time.perf_counter() - started)
+        losses.append(float(loss))
+    peak = measure_peak_bytes(engine, batch) if meter else None
+    return {"step_s": statistics.median(times[WARM_UP:]), "losses": losses, "peak_bytes": peak}
+
+
+def run_by_hand(shape, flags, meter=False, compiled=False):
+    by_hand.RANK, by_hand.WORLD = dist.get_rank(), dist.get_world_size()
+    arguments = shape.arguments(*flags)
+    if compiled:
+        build = by_hand.build_model
+
+        def build_compiled(arguments):
+            model = build(arguments)
+            for layer in model.model.layers:
+                layer.compile()
+            return model
+
+        by_hand.build_model = build_compiled
+    if not meter:
+        result = by_hand.train(arguments)
+        return {"step_s": result["median_step_s"], "losses": result["losses"]}
+    arguments.steps, adamw = 3, torch.optim.AdamW.step
+    with TensorMemory() as memory:
+
+        def step_and_forget_start_up(optimizer, *args):
+            first = not optimizer.state
+            adamw(optimizer, *args)
+            if first:  # Until now a rank may have held the whole model.
+                memory.reset_peak()
+
+        torch.optim.AdamW.step = step_and_forget_start_up
+        by_hand.train(arguments)
+    return {"peak_bytes": memory.peak_bytes}
+
+
+def on_one_thread(function, *args):
+    torch.set_num_threads(1)
+    return function(*args)
+
+
+def machine():
+    with open("/proc/cpuinfo") as file:
+        model = next((line.partition(":")[2].strip() for line in file if "model name" in line), "")
+    return f"{os.cpu_count()} cores of {model}, torch {torch.__version__}, gloo"

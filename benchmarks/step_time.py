@@ -1,0 +1,137 @@
+"""The searched plan beside the fastest hand-written mode that fits, on two CPU ranks.
+
+    python benchmarks/step_time.py [JOB…] [--rounds 9] [--out results/step_time.json]
+
+Every mode runs first, to find the rival. Then plan and rival alternate, each in a fresh launch.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+
+import jobs
+from scipy.stats import binom
+
+import autopar
+from autopar.ir.files import write_atomically
+from autopar.planner.results import describe
+from autopar.runtime.launch import RankFailed, run_ranks
+
+
+def hand_modes(shape):
+    rows = shape.batch // jobs.RANKS
+    # More micro-batches only cost time, unless they save memory or keep tensors in cache.
+    worth_it = shape.memory_share or shape.batch * shape.seq >= 2048
+    for micro in (1, 2, 4, 8) if worth_it else (1,):
+        if micro <= rows:
+            yield ["--mode=ddp", f"--micro={micro}"]
+        if micro <= min(rows, 2):
+            yield ["--mode=fsdp2", f"--micro={micro}"]
+        if micro <= min(shape.batch, 2):
+            yield ["--mode=tp", f"--micro={micro}"]
+    if shape.memory_share:
+        yield ["--mode=fsdp2", "--reshard"]
+    yield from (["--mode=pp", f"--micro={micro}"] for micro in (2, 4, 8) if micro <= shape.batch)
+
+
+def launch(function, *args, ranks=jobs.RANKS):
+    return run_ranks(jobs.on_one_thread, ranks, function, *args)
+
+
+def peak_bytes(shape, flags):
+    return max(rank["peak_bytes"] for rank in launch(jobs.run_by_hand, shape, flags, True))
+
+
+def find_rival(shape, cap, compiled):
+    times = {}
+    for flags in hand_modes(shape):
+        try:
+            times[" ".join(flags)] = launch(jobs.run_by_hand, shape, flags, False, compiled)[0][
+                "step_s"
+            ]
+        except RankFailed as failure:
+            print(f"{flags} failed: {failure}", file=sys.stderr)
+    fitting = (
+        mode
+        for mode in sorted(times, key=times.get)
+        if not cap or peak_bytes(shape, mode.split()) <= cap
+    )
+    finalists = [mode for _, mode in zip(range(2), fitting)]
+    for mode in finalists if times[finalists[-1]] < 1.15 * times[finalists[0]] else ():
+        again = launch(jobs.run_by_hand, shape, mode.split(), False, compiled)[0]["step_s"]
+        times[mode] = min(times[mode], again)
+    return min(finalists, key=times.get), times
+
+
+def median_interval(values):
+    """The order statistics that hold the median with a chance of 95% or more, if any do."""
+    ordered = sorted(values)
+    skipped = max(int(binom.ppf(0.025, len(ordered), 0.5)) - 1, 0)
+    return [round(ordered[skipped], 3), round(ordered[-1 - skipped], 3)]
+
+
+def compare(shape, rounds, compiled):
+    cap = shape.memory_share and int(shape.memory_share * peak_bytes(shape, ["--mode=ddp"]))
+    strategy = {"compile.enable": compiled}
+    plan = autopar.tune(jobs.job_of(shape), jobs.RANKS, memory=cap, strategy=strategy).best
+    rival, modes = find_rival(shape, cap, compiled)
+    runs = {
+        "ours": (jobs.run_plan, shape, plan),
+        "rival": (jobs.run_by_hand, shape, rival.split(), False, compiled),
+    }
+    times, losses = {name: [] for name in runs}, {}
+    for turn in range(rounds):
+        for name in sorted(runs, reverse=turn % 2 == 1):
+            result = launch(*runs[name])[0]
+            times[name].append(result["step_s"])
+            losses[name] = result["losses"]
+    if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(*losses.values())):
+        raise SystemExit(f"the two do not train alike: {losses}")
+    ratios = [theirs / ours for ours, theirs in zip(times["ours"], times["rival"])]
+    serial_s = launch(jobs.run_by_hand, shape, ["--mode=serial"], ranks=1)[0]["step_s"]
+    figures = {
+        "speedup": round(statistics.median(ratios), 3),
+        "interval": median_interval(ratios),
+        "plan": describe(plan.mesh, plan.strategy),
+        "rival": rival,
+        "plan_s": round(statistics.median(times["ours"]), 4),
+        "predicted_s": round(plan.predicted["step_time_s"], 4),
+        "rival_s": round(statistics.median(times["rival"]), 4),
+        "half_of_one_rank_s": round(serial_s / 2, 4),
+        "every_mode_s": modes,
+    }
+    if cap:
+        measured = max(rank["peak_bytes"] for rank in launch(jobs.run_plan, shape, plan, True))
+        figures |= {"cap_bytes": cap, "plan_peak_bytes": measured}
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("jobs", nargs="*", default=list(jobs.SHAPES), help=jobs.shape_of.__doc__)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--compile", action="store_true", help="compile the blocks on both sides")
+    parser.add_argument("--out")
+    args = parser.parse_args()
+    results = {
+        "machine": jobs.machine(),
+        "rounds": args.rounds,
+        "compiled": args.compile,
+        "jobs": {},
+    }
+    for name in args.jobs:
+        results["jobs"][name] = compare(jobs.shape_of(name), args.rounds, args.compile)
+        speedups = [job["speedup"] for job in results["jobs"].values()]
+        results["geometric_mean"] = round(statistics.geometric_mean(speedups), 3)
+        print(name, json.dumps(results["jobs"][name]), flush=True)
+        if args.out:
+            write_atomically(args.out, json.dumps(results, indent=1) + "\n")
+    print("geometric mean", results["geometric_mean"])
+
+
+if __name__ == "__main__":
+    main()
