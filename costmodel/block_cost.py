@@ -52,7 +52,7 @@ class BlockPricer:
         self.micro_batches = micro_batches
         self.grad_dtype = torch.float32 if amp.dtype and amp.master_grad else None
         rows = -(-batch_rows(graph) // (mesh.dp * mesh.ep * micro_batches))
-        # Meshes that give a rank the same shapes share all op costs, and, with the same links, more.
+        # Meshes that give a rank the same shapes share op costs; on the same links, block costs.
         shapes = (cluster, rows, mesh.tp, mesh.sep, mesh.ep, self.grad_dtype)
         self._ops: dict[Any, OpCost] = graph.memo.setdefault(("op costs", *shapes), {})
         spread = [self.traffic.placed(Group((axis,)))[1:] for axis in ("tp", "sep", "ep")]

@@ -1,6 +1,7 @@
 """What a rank's weights, gradients and optimizer state take, and the time of an update."""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def state_cost(
         cast_bytes += shard * master * (grad != master)
         norm_bytes += bucket.numel * grad // max(copies, bucket.shards)
         ends = [*bucket.offsets.values(), bucket.numel]
-        largest = max(largest, min(shard, max(b - a for a, b in zip(ends, ends[1:]))) * master)
+        largest = max(largest, min(shard, max(b - a for a, b in itertools.pairwise(ends))) * master)
     seconds = optimizer.step_s(cluster, elements) + cluster.memory_s(norm_bytes)
     seconds += cluster.memory_s(cast_bytes * 3 // 2)
     scratch = 0

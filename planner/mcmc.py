@@ -3,6 +3,7 @@
 It improves on the relaxation where costs do not add up: the memory cap, overlap, stage balance.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Callable
@@ -50,7 +51,7 @@ def _move_a_block(scorer: Scorer, candidate: Candidate, chance: random.Random) -
     bounds = [0, *cuts, len(scorer.space.example_graph.blocks)]
     return (
         replace(candidate, cuts=tuple(cuts))
-        if all(a < b for a, b in zip(bounds, bounds[1:]))
+        if all(a < b for a, b in itertools.pairwise(bounds))
         else None
     )
 

@@ -39,7 +39,7 @@ def launch_lines(mapping: list[dict[str, Any]], model: str, context: str) -> lis
         return [f"autopar {run}"]
     master = f"--master-addr {shlex.quote(mapping[0]['addr'])} --master-port {mapping[0]['port']}"
     return [
-        f"torchrun --nnodes {len(mapping)} --node-rank {node} --nproc-per-node {len(mapping[node]['ranks'])} "
-        f"{master} -m autopar {run}"
+        f"torchrun --nnodes {len(mapping)} --node-rank {node} "
+        f"--nproc-per-node {len(mapping[node]['ranks'])} {master} -m autopar {run}"
         for node in sorted({0, 1, len(mapping) - 1})
     ]

@@ -184,7 +184,8 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     single = baselines["one_device"]
     if cluster.devices > 1 and single["fits"] and single["step_time_s"] < front[0].time_s:
         notes.append(
-            f"one device would be faster than these {cluster.devices}: try --devices 1, or a larger batch."
+            f"one device would be faster than these {cluster.devices}: "
+            "try --devices 1, or a larger batch."
         )
     sizes = [f"--{name} {size}" for name, size in zip(("batch", "seq"), job.sizes) if size]
     facts = {
@@ -286,8 +287,9 @@ def nothing_fits(scorer: Scorer) -> CheckFailed:
         ways.insert(0, "fewer pins")
     if smallest.memory_bytes <= space.cluster.memory_bytes:
         ways.append("a higher --memory")
+    plan = describe(smallest.candidate.mesh, scorer.strategy(smallest.candidate))
     return CheckFailed(
-        f"no plan fits in {format_bytes(scorer.memory_cap)} on {space.cluster.name}. The smallest needs "
-        f"{format_bytes(smallest.memory_bytes)}\n       ({describe(smallest.candidate.mesh, scorer.strategy(smallest.candidate))}; "
-        f"{parts}).\n       Try {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."
+        f"no plan fits in {format_bytes(scorer.memory_cap)} on {space.cluster.name}. "
+        f"The smallest needs {format_bytes(smallest.memory_bytes)}\n       ({plan}; {parts}).\n"
+        f"       Try {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."
     )

@@ -47,7 +47,7 @@ class Screen:
         return sketch.bound_s(max(rows_s, default=0.0))
 
     def promising(self, stop: Callable[[], bool]) -> Iterator[tuple[Sketch, Estimate]]:
-        """Those that seem to fit, fastest first; then, while none does, the others, smallest first."""
+        """Those that seem to fit, fastest first; then, while none does, the smallest others."""
         tie = itertools.count()
         everything = [sketch for mesh in self.space.meshes for sketch in self.sketches(mesh)]
         everything.sort(key=lambda s: (s.mesh.tp * s.mesh.sep, -s.rows, s.mesh.pp))

@@ -246,7 +246,7 @@ class Sketch:
             for virtual in space.values(VIRTUAL, self.mesh, {SCHEDULE: schedule}):
                 stages = stage_count(self.mesh, {VIRTUAL: virtual})
                 bounds = [0, *self.cuts(stages), len(self._seconds)]
-                chunks = [sum(self._seconds[a:b]) for a, b in zip(bounds, bounds[1:])]
+                chunks = [sum(self._seconds[a:b]) for a, b in itertools.pairwise(bounds)]
                 busiest_s = max(sum(chunks[rank::pp]) for rank in range(pp))
                 held, split = _first_rank(schedule, pp, stages // pp, count)
                 # Weight gradients fill all of the bubble but its forward part.

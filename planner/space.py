@@ -187,7 +187,8 @@ class Space:
                 f"{axis} is at most {size} ({why})" for axis, (size, why) in self.limits.items()
             )
             raise PlanError(
-                f"no mesh of {devices} devices suits this model and these pins: {reasons}. Pin less."
+                f"no mesh of {devices} devices suits this model and these pins: {reasons}. "
+                "Pin less."
             )
         # Wishes, each dropped if it leaves nothing: annotations take effect, and no rank is idle.
         rows_split = any(option for options in split_rows(self.example_graph) for option in options)
