@@ -28,7 +28,7 @@ _HOMES = {
     "lazy_init": "ir.lazy",
     "load_state_dict": "runtime.export",
     "parallelize": "semi_auto",
-    "register_rule": "ir.rules.base",
+    "register_rule": "ir.rules.custom",
     "shard_tensor": "ir.annotations",
     "tune": "planner.search",
 }
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from autopar.ir.job import Job as Job
     from autopar.ir.lazy import lazy_init as lazy_init
     from autopar.ir.rules.base import Rule as Rule
-    from autopar.ir.rules.base import register_rule as register_rule
+    from autopar.ir.rules.custom import register_rule as register_rule
     from autopar.ir.strategy import SplitPoint as SplitPoint
     from autopar.ir.strategy import Strategy as Strategy
     from autopar.planner.search import tune as tune

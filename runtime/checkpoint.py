@@ -1,5 +1,6 @@
 """Saves an Engine under one plan, and loads it under any other."""
 
+import operator
 import pickle
 import shutil
 from pathlib import Path
@@ -192,9 +193,5 @@ def _reset_optimizer(engine: "Engine", held: dict[str, Any], saved: dict[str, An
         group = group_of[id(held[name])]
         for key, value in saved[name].items():
             on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-            device = "cpu" if on_host else engine.device
-            optimizer.state[held[name]][key] = pytree.tree_map_only(
-                Tensor,
-                lambda tensor, device=device: tensor.to(device),
-                value,  # type: ignore[misc]
-            )
+            move = operator.methodcaller("to", "cpu" if on_host else engine.device)
+            optimizer.state[held[name]][key] = pytree.tree_map_only(Tensor, move, value)

@@ -30,7 +30,7 @@ def watching_peers(call: str) -> Iterator[None]:
         yield
     except RuntimeError as error:
         text = str(error)
-        if not (isinstance(error, dist.DistError) or "gloo" in text):
+        if not dist.is_initialized() or not (isinstance(error, dist.DistError) or "gloo" in text):
             raise
         where = f"rank {dist.get_rank()}"
         if _HUNG_UP.search(text):
@@ -88,7 +88,8 @@ class _ShowOnce:
 
 def show_first_cause_only() -> None:
     """From now on, of the exceptions that end this job's ranks only the first is printed."""
-    if dist.get_world_size() > 1 and not isinstance(sys.excepthook, _ShowOnce):
+    has_peers = dist.get_world_size() > 1 and dist.get_backend() != "fake"
+    if has_peers and not isinstance(sys.excepthook, _ShowOnce):
         sys.excepthook = _ShowOnce()
 
 

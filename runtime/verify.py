@@ -62,6 +62,10 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
         if reference is not None:
             ours = reference.outcome(loss, engine.grad_norm, gradients, after)
             theirs = reference.step(before, scale)
+            # A sum can overflow on one device whose parts, on several, do not.
+            while scale > 1 and not theirs["gradient norm"][""].isfinite():
+                scale /= 2
+                theirs = reference.step(before, scale)
             widened = functools.cache(functools.partial(reference.step, before, scale, wide=True))
             checks += _compare(step, before, ours, theirs, widened, tolerance, reference.dtype)
             losses.append({"plan": float(loss), "one_device": float(theirs["loss"][""])})

@@ -62,7 +62,7 @@ def test_a_model_with_dropout_and_batch_norm_matches(capfd):
 def test_low_precision_is_judged_in_that_precision(capfd, dtype, level):
     strategy = {"amp.dtype": dtype, "amp.level": level, "amp.init_loss_scaling": 2**18}
     status, report = verify(capfd, TINY, "tp=2", strategy)
-    assert status == 0 and max(check["limit"] for check in report["checks"]) < 0.2
+    assert status == 0 and max(check["limit"] for check in report["checks"]) < 0.2, report
 
 
 def test_a_difference_gives_status_1(capfd):

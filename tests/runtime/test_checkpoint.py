@@ -323,7 +323,7 @@ def refusals(context, folder):
     engine.forward_backward(BATCHES[0])
     with pytest.raises(autopar.AutoparError, match="Call update before save"):
         engine.save(folder / "good")
-    with pytest.raises(CheckpointError, match="another model: blocks.2.norm.weight"):
+    with pytest.raises(CheckpointError, match=r"another model: blocks.2.norm.weight"):
         Engine(tiny_gpt.TinyGPT(layers=3)).load(folder / "good")
     model = tiny_gpt.build_model()
     other = Engine(model, None, torch.optim.SGD(model.parameters()), context)

@@ -63,11 +63,11 @@ def disagreements(contexts):
     with pytest.raises(AutoparError, match="world size of 4, but 2 ranks"):
         start(contexts[2])
     engine = start(contexts[0])
-    with pytest.raises(AutoparError, match="same global batch.*\n.*checksum"):
+    with pytest.raises(AutoparError, match=r"same global batch.*\n.*checksum"):
         engine.step(tiny_gpt.example_batch(seed=rank))
     with pytest.raises(AutoparError, match=r"rank 0: .*\[6, 6\].*\n  rank 1: .*\[5, 6\]"):
         engine.step(tiny_gpt.example_batch(rows=6 - rank))
-    with pytest.raises(AutoparError, match="rank 0: train .*\n  rank 1: evaluate"):
+    with pytest.raises(AutoparError, match=r"rank 0: train .*\n  rank 1: evaluate"):
         (engine.evaluate if rank else engine.step)(BATCH)
     assert torch.isfinite(engine.step(BATCH)) and engine.steps == 1
 
@@ -82,7 +82,8 @@ def torchrun(folder, faults, restarts, **environment):
     plan("dp=2").save(folder / "plan.pkl")
     line = (
         f"--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts {restarts} "
-        "-m autopar run model.py --context plan.pkl --steps 6 --checkpoint ckpt --save-every 2 --json"
+        "-m autopar run model.py --context plan.pkl --steps 6 --json "
+        "--checkpoint ckpt --save-every 2"
     )
     environment |= {"FAULTS": faults, "PYTHONPATH": str(Path(tiny_gpt.__file__).parent)}
     done = subprocess.run(

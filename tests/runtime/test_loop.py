@@ -242,7 +242,7 @@ def test_fit_stops_and_resumes_under_another_plan(tmp_path, capfd):
 
 
 def dropout_model():
-    return nn.Sequential(nn.Linear(4, 10_000, bias=False), nn.Dropout(0.5))
+    return nn.Sequential(nn.Linear(4, 20_000, bias=False), nn.Dropout(0.5))
 
 
 def masked(model, batch):
@@ -259,10 +259,12 @@ def draws_masks(context):
     return torch.stack(masks)
 
 
-def test_dropout_differs_between_rows_ranks_micro_batches_and_steps():
-    context = hand_plan(dropout_model(), torch.ones(4, 4), "dp=2", TWO_PARTS, masked)
+@pytest.mark.parametrize(("mesh", "strategy"), [("dp=2", None), ("tp=2", TWO_PARTS)])
+def test_dropout_differs_between_ranks_micro_batches_and_steps(mesh, strategy):
+    context = hand_plan(dropout_model(), torch.ones(4, 4), mesh, strategy, masked)
     masks = run_ranks(draws_masks, 2, context)[0]
-    agreement = (masks[:, None] == masks).float().mean(-1)[~torch.eye(8, dtype=torch.bool)]
+    masks = masks.view(16, 10_000)  # So that tp's halves of a row are compared too.
+    agreement = (masks[:, None] == masks).float().mean(-1)[~torch.eye(16, dtype=torch.bool)]
     assert float((agreement - 0.5).abs().max()) < 0.02
 
 

@@ -196,7 +196,7 @@ def bad_arguments_are_refused():
 def test_bad_annotations_are_refused():
     run_ranks(bad_arguments_are_refused, 1)
     model = tiny_gpt.build_model()
-    with pytest.raises(autopar.AutoparError, match="nothing to place in blocks.0.norm"):
+    with pytest.raises(autopar.AutoparError, match=r"nothing to place in blocks.0.norm"):
         planned(model, {"blocks.0.norm": ColWiseParallel()})
     with pytest.raises(autopar.AutoparError, match="2 dims has no dim 2"):
         autopar.shard_tensor(model.head.weight, Shard(2))
@@ -222,7 +222,7 @@ def searches_at_launch(folder):
     assert resumed.steps == 1
     torch.testing.assert_close(resumed.step(BATCH), engine.step(BATCH))
     assert splits(resumed.context)["blocks.1.qkv.weight"].startswith("Shard(1:")
-    with pytest.raises(autopar.AutoparError, match="sharding.stage is 2 in the plan, and 1"):
+    with pytest.raises(autopar.AutoparError, match=r"sharding.stage is 2 in the plan, and 1"):
         start(context=engine.context, strategy={"sharding.stage": 1})
     with pytest.raises(autopar.AutoparError, match="tp"):
         start(mesh="tp=3").step(BATCH)
