@@ -37,27 +37,30 @@ CASES = {  # devices, batch, sequence
 BF16 = {"amp.dtype": "bf16"}
 
 
-def cold_command(config, devices, batch, seq):
+def cold_command(config, devices, batch, seq, again=False):
+    """With `again`, also a second run that finds the capture cached, and no study."""
+    flags = f"--batch {batch} --seq {seq} --cluster {devices}xh100 --precision bf16 --json".split()
+    command, figures = [sys.executable, "-m", "autopar", "tune", f"hf:{config}", *flags], {}
     with tempfile.TemporaryDirectory() as folder:
-        flags = (
-            f"--batch {batch} --seq {seq} --cluster {devices}xh100 --precision bf16 --json".split()
-        )
-        command = [sys.executable, "-m", "autopar", "tune", f"hf:{config}", *flags, "--out", folder]
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            command, env=os.environ | {"AUTOPAR_CACHE": folder}, stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"{command} failed")
-        return {
-            "seconds": round(time.perf_counter() - started, 1),
-            "peak_rss_mib": usage.ru_maxrss >> 10,
-        }
+        for run in ("cold", "cached")[: 1 + again]:
+            started = time.perf_counter()
+            process = subprocess.Popen(
+                [*command, "--out", f"{folder}/{run}"],
+                env=os.environ | {"AUTOPAR_CACHE": folder},
+                stdout=subprocess.DEVNULL,
+            )
+            _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                raise SystemExit(f"{command} failed")
+            figures[f"{run}_s"] = round(time.perf_counter() - started, 1)
+            figures.setdefault("peak_rss_mib", usage.ru_maxrss >> 10)
+    return figures
 
 
 def speed(names):
-    return {name: cold_command(CONFIGS / f"{name}.json", *CASES[name]) for name in names}
+    return {
+        name: cold_command(CONFIGS / f"{name}.json", *CASES[name], again=True) for name in names
+    }
 
 
 def scaling(names):

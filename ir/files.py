@@ -54,7 +54,7 @@ def write_atomically(path: str | Path, content: str | bytes) -> None:
 
 
 def cache_dir() -> Path:
-    """Where calibrations are kept: $AUTOPAR_CACHE, else the user's cache."""
+    """Where calibrations and captures are kept: $AUTOPAR_CACHE, else the user's cache."""
     if chosen := os.environ.get("AUTOPAR_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autopar"

@@ -8,7 +8,6 @@ from typing import Any
 from autopar.costmodel.cluster import Cluster
 from autopar.costmodel.state_cost import OptimizerModel
 from autopar.ir.annotations import pins_of
-from autopar.ir.capture import capture
 from autopar.ir.completion import Choices, Pins, splits_weight, tp_choices
 from autopar.ir.data_axes import batch_rows, sequence_inputs, split_rows
 from autopar.ir.errors import PlanError
@@ -17,6 +16,7 @@ from autopar.ir.job import Job
 from autopar.ir.mesh import AXES, ProcessMesh
 from autopar.ir.precision import Precision
 from autopar.ir.strategy import Strategy
+from autopar.planner.capture_cache import cached_capture
 from autopar.runtime.buckets import DATA_AXES
 from autopar.runtime.schedules import SCHEDULES
 from autopar.runtime.update import needs_whole_weights
@@ -84,7 +84,7 @@ class Space:
 
     def _graph(self, level: str) -> Graph:
         precision = Precision.of(self.strategy.updated({LEVEL: level}).amp)
-        return capture(self.job.model, self.job.compute_loss, self.job.batch, precision)
+        return cached_capture(self.job, precision)
 
     def _pins(self, level: str) -> Pins:
         return pins_of(self.graph(level), self.job.model, self.annotations)

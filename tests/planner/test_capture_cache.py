@@ -1,0 +1,43 @@
+import json
+
+import pytest
+import torch
+
+import autopar
+from autopar.ir.precision import Precision
+from autopar.planner import capture_cache
+from autopar.planner.capture_cache import cached_capture
+
+CONFIG = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64}
+CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
+def test_a_capture_is_reused_only_for_the_same_job(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOPAR_CACHE", str(tmp_path / "cache"))
+    captures, capture = [], capture_cache.capture
+    monkeypatch.setattr(
+        capture_cache, "capture", lambda *args: captures.append(1) or capture(*args)
+    )
+    path = tmp_path / "config.json"
+    path.write_text(
+        json.dumps(CONFIG | {"model_type": kind.lower(), "architectures": [f"{kind}ForCausalLM"]})
+    )
+
+    def graph(seq=8, dtype=None):
+        return cached_capture(autopar.Job.from_file(f"hf:{path}", 4, seq), Precision(dtype))
+
+    first, again = graph(), graph()
+    assert len(captures) == 1
+    assert (str(again), again.fingerprint) == (str(first), first.fingerprint)
+    assert (
+        autopar.tune(autopar.Job.from_file(f"hf:{path}", 4, 8), "2xh100", trials=2).best.graph
+        == first.fingerprint
+    )
+    assert len(captures) == 1
+    assert graph(seq=12).example["s"] == 12
+    assert "bfloat16" in str(graph(dtype=torch.bfloat16))
+    for file in (tmp_path / "cache" / "captures").iterdir():
+        file.write_bytes(file.read_bytes()[:100])
+    assert graph().fingerprint == first.fingerprint
+    assert len(captures) == 4
