@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import pickle
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +43,8 @@ def _load(content: bytes, owned: dict[str, Any]) -> Graph:
                 return owned[name]
             return functools.reduce(getattr, name.removeprefix("op ").split("."), torch.ops)
 
-    graph: Graph = Unpickler(io.BytesIO(content)).load()
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # From torch's pytree.
+        graph: Graph = Unpickler(io.BytesIO(content)).load()
     return graph
 
 

@@ -107,7 +107,7 @@ def test_finds_the_optimum_of_a_small_graph(rows, widths):
         scorer.predict(replace(start, tp=tp)).step_time_s for tp in itertools.product(*per_block)
     ]
     found = autopar.tune(job, "2xa100-80g", mesh={"tp": 2}, strategy=pins, textbook=False, trials=2)
-    assert len(times) > 100
+    assert len(set(times)) > 20  # The choice matters.
     assert found.best.predicted["step_time_s"] == pytest.approx(min(times), rel=1e-9)
 
 
