@@ -12,8 +12,9 @@ from dataclasses import replace
 from autopar.planner.scoring import Candidate, Scored, Scorer
 from autopar.planner.space import LAYERS, MODE
 
-_START_TEMPERATURE, _END_TEMPERATURE = 3e-3, 1e-4  # In units of the step time.
+_START_TEMPERATURE, _END_TEMPERATURE = 3e-2, 1e-4  # In units of the step time.
 _OVER_CAP_PENALTY = 2.0
+_MOVES_A_STEP = 12
 Move = Callable[[Scorer, Candidate, random.Random], Candidate | None]
 
 
@@ -83,8 +84,11 @@ def anneal(
         return math.log(scored.time_s) + _OVER_CAP_PENALTY * over + 0.01 * (over > 0)
 
     chance, current, best = random.Random(seed), start, start
-    for step in range(steps if moves else 0):
-        if stop():
+    known = len(scorer.scored)
+    for move in range(_MOVES_A_STEP * steps if moves else 0):
+        # A step is one new simulation, so a small space is walked for longer at no cost.
+        step = max(len(scorer.scored) - known, move // _MOVES_A_STEP)
+        if step >= steps or stop():
             break
         proposal = chance.choice(moves)(scorer, current.candidate, chance)
         if proposal is None:
@@ -94,4 +98,6 @@ def anneal(
         if energy(scored) - energy(current) <= -temperature * math.log(1 - chance.random()):
             current = scored
         best = min(best, scored, key=scorer.order)
+        if step == steps // 2:  # The cold half refines the best plan, wherever the warm half went.
+            current = best
     return best
