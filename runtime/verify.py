@@ -104,10 +104,21 @@ class _OneDevice:
 
     def step(self, state: Tensors, scale: float, wide: bool = False) -> dict[str, Tensors]:
         """With `wide`, in the next higher precision: the difference is one device's rounding."""
+        try:
+            return self._step(state, scale, wide, upcast=False)
+        except RuntimeError:
+            if wide or not self.precision.low_precision_weights:
+                raise
+            # Some kernels refuse 16-bit weights beside an fp32 input. Keep the rounded values.
+            return self._step(state, scale, wide, upcast=True)
+
+    def _step(self, state: Tensors, scale: float, wide: bool, upcast: bool) -> dict[str, Tensors]:
         for name, tensor in self.tensors.items():
             source = state[name] if name in state else self.unsaved[name]
             tensor.grad = None
             tensor.data = source.to(self.device, self._dtype(name, wide), copy=True)
+            if upcast:
+                tensor.data = tensor.data.to(self.precision.master_dtype(tensor.dtype))
         wider = torch.float32 if self.dtype.itemsize < 4 else torch.float64
 
         def moved(leaf: Tensor) -> Tensor:
