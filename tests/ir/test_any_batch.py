@@ -163,7 +163,6 @@ _UNCOUNTED = {
 @pytest.mark.parametrize(("build", "mesh"), [(llama, "dp=2"), (mixtral, "dp=2"), (llama, "sep=2")])
 def test_each_of_two_ranks_does_half_of_the_flops(build, mesh):
     shares = run_ranks(share_of_flops, 2, build, mesh)
-    print(shares)
     assert shares == pytest.approx([0.5, 0.5], abs=0.005)
 
 
