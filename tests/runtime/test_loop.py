@@ -278,7 +278,7 @@ def memory_growth(contexts, steps, folder):
     for context in contexts:
         engine = sgd_engine(context, with_metrics, tiny_gpt.with_dropout)
         marks = []
-        for count in (8, 8, steps):  # Caches fill in the first two rounds.
+        for count in (8, max(8, steps // 4), steps):  # Caches and the heap settle in two rounds.
             engine.fit(tiny_gpt.build_dataset(), 6, steps=count, progress=False)
             engine.evaluate(BATCH)
             engine.save(folder)
