@@ -47,7 +47,8 @@ def block_memory(
     block: BlockProgram, costs: Sequence[OpCost], trains: bool, split: bool
 ) -> BlockMemory:
     """`split`: weight gradients wait for their own action, and their operands with them."""
-    heap, kept_results = _Heap(), {}
+    heap = _Heap()
+    kept_results: dict[int, int] = {}
     if block.recompute != "none" or not trains:
         _, kept_results = _forward(block, costs, heap, saving=False, replayed={})
         kept, forward_peak = heap.live, heap.peak

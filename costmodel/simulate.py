@@ -71,7 +71,8 @@ def _dependency_order(
 ) -> list[tuple[int, int, int, Action]]:
     """The table's actions, each after the one it waits for: rank, that action's place, link."""
     rows = compute_order(schedule, pp, virtual, count)
-    last, at, placed = pp * virtual - 1, [0] * pp, {}  # type: ignore[var-annotated]
+    last, at = pp * virtual - 1, [0] * pp
+    placed: dict[tuple[str, int, int], int] = {}
     order: list[tuple[int, int, int, Action]] = []
     while len(order) < sum(map(len, rows)):
         for rank, row in enumerate(rows):

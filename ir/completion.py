@@ -13,6 +13,7 @@ from autopar.ir.graph import Block, Graph, Node, Value
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import REPLICATE, Placement, Shard
 from autopar.ir.rules.base import Option
+from autopar.ir.sizes import evaluate
 
 # How tp must place a value: exactly so, or split somehow along the dim with this number.
 Pin = Placement | int
@@ -90,12 +91,11 @@ class Choices:
                 continue
             if None in allowed:
                 wanted = textbook and any(value.has_data for value in node.inputs)
-                options = [
-                    o for o in options if wanted and splits_weight(node, o) and o.size >= degree
-                ]  # type: ignore[operator]
+                options = [o for o in options if wanted and splits_weight(node, o)]
+                options = [o for o in options if evaluate(o.size, {}) >= degree]
             if options:
-                floods = [(self.flood(at, option, taken), option) for option in options]
-                taken |= min(floods, key=lambda f: _rank(node, f[1], *f[0], degree))[0][0]
+                floods = [self.flood(at, option, taken) for option in options]
+                taken |= min(floods, key=lambda f: _rank(node, f[0][at], f[0], f[1], degree))[0]
         return tuple(
             taken.get(at) or (option if option in allowed else allowed[0])
             for at, (option, allowed) in enumerate(zip(self.sequence, self.allowed))

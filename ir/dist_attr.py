@@ -9,6 +9,7 @@ import torch
 from autopar.ir.graph import Graph, Node, Value
 from autopar.ir.placement import MICRO, PARTIAL, REPLICATE, Layout, Placement, Shard, layout_of
 from autopar.ir.rules.base import Option
+from autopar.ir.sizes import concrete
 
 BlockOptions = tuple[Option | None, ...]  # One for each node of a block.
 AxisAttrs = tuple[BlockOptions, ...]  # One for each block.
@@ -143,10 +144,9 @@ def weight_attrs(
                 layout, partial = first.layout, partial or first.tp_partial
             partial = partial and all(axis != "tp" for axis, _ in layout)
             readers = (*first.blocks, block.name) if first else (block.name,)
-            table[value.name] = WeightAttr(
-                value.shape, dtypes[value.name], layout, partial, readers
-            )  # type: ignore[arg-type]
+            shape = concrete(value.shape, {})
+            table[value.name] = WeightAttr(shape, dtypes[value.name], layout, partial, readers)
     for name, value in graph.parameters.items():
         if name not in table:
-            table[name] = WeightAttr(value.shape, dtypes[name], (), False, ())  # type: ignore[arg-type]
+            table[name] = WeightAttr(concrete(value.shape, {}), dtypes[name], (), False, ())
     return table

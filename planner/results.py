@@ -3,7 +3,7 @@
 import json
 import shlex
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -125,7 +125,9 @@ def _plain(scorer: Scorer, mesh: ProcessMesh) -> Candidate:
 def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
     """Ops without a rule, and the time that they and the moves into them take in a step."""
     program = scorer.program(best.candidate)
-    pricer, seconds, places = block_costs(program, scorer.space.cluster)[0], Counter[str](), {}
+    pricer = block_costs(program, scorer.space.cluster)[0]
+    seconds: dict[str, float] = defaultdict(float)
+    places: dict[str, str] = {}
     for (kind, lowered), repeats in Counter(
         (b.kind, p) for b, p in zip(program.graph.blocks, program.blocks)
     ).items():
@@ -142,7 +144,8 @@ def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
             seconds[call.op.node.op_name] += each * repeats * program.micro_batches
             places.setdefault(call.op.node.op_name, call.op.node.module)
     return [
-        {"op": op, "module": places[op], "seconds": total} for op, total in seconds.most_common()
+        {"op": op, "module": places[op], "seconds": total}
+        for op, total in sorted(seconds.items(), key=lambda pair: -pair[1])
     ]
 
 
@@ -188,7 +191,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
             "try --devices 1, or a larger batch."
         )
     sizes = [f"--{name} {size}" for name, size in zip(("batch", "seq"), job.sizes) if size]
-    facts = {
+    facts: dict[str, Any] = {
         "search": {
             "lower_bound_s": bound.lower_bound_s(scorer.program(alone), cluster),
             "lower_bound_assumes": bound.ASSUMPTIONS,

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 import time
 from collections.abc import Callable, Mapping
@@ -126,13 +127,12 @@ class Search:
         self.phase = "screening"
         self._relaxed: dict[Any, AxisAttrs] = {}
         if progress:
-            scorer.on_score = lambda: progress(self.phase, scorer.best and scorer.best.time_s)
+            scorer.on_score = lambda: progress(
+                self.phase, scorer.best.time_s if scorer.best else None
+            )
 
-    def out_of_time(self, share: float = 1.0) -> bool:
-        late = (
-            self.time_limit is not None
-            and time.monotonic() - self.scorer.started > self.time_limit * share
-        )
+    def out_of_time(self) -> bool:
+        late = time.monotonic() - self.scorer.started > (self.time_limit or math.inf)
         self.facts["stopped_early"] |= late
         return late
 

@@ -15,6 +15,7 @@ from autopar.ir.graph import Graph
 from autopar.ir.job import Job
 from autopar.ir.mesh import AXES, ProcessMesh
 from autopar.ir.precision import Precision
+from autopar.ir.sizes import evaluate
 from autopar.ir.strategy import Strategy
 from autopar.planner.capture_cache import cached_capture
 from autopar.runtime.buckets import DATA_AXES
@@ -117,7 +118,7 @@ class Space:
         graph = self.example_graph
         nodes = [node for kind in graph.kinds for node in graph.blocks[kind].nodes]
         experts = [
-            node.rule.factors[name].size
+            evaluate(node.rule.factors[name].size, graph.example)
             for node in nodes
             for name in node.rule.rule.routes
             if name in node.rule.factors
@@ -126,7 +127,7 @@ class Space:
             graph.signature.example_shapes[int(value.name)][1] for value in sequence_inputs(graph)
         ]
         widths = [
-            option.size
+            evaluate(option.size, graph.example)
             for choices in set(tp_choices(graph, False))
             for node, allowed in zip(choices.block.nodes, choices.allowed)
             for option in allowed
@@ -144,11 +145,11 @@ class Space:
             "ep": (
                 min(experts, default=1),
                 f"the model has {min(experts, default=0)} experts in a layer",
-            ),  # type: ignore[type-var]
+            ),
             "tp": (
                 max(widths, default=1),
                 f"the widest weight has {max(widths, default=1)} columns",
-            ),  # type: ignore[type-var]
+            ),
         }
         if self.whole_weights:
             why = f"{type(self.job.optimizer).__name__} may need whole weights"
@@ -157,7 +158,7 @@ class Space:
                 raise PlanError(
                     f"sharding is impossible: {why}. Set sharding.stage=0, or use AdamW."
                 )
-        return limits  # type: ignore[return-value]
+        return limits
 
     @functools.cached_property
     def meshes(self) -> list[ProcessMesh]:
