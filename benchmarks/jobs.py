@@ -15,7 +15,7 @@ from autopar.runtime.launch import preload_in_ranks
 from autopar.runtime.memory_meter import TensorMemory, measure_peak_bytes
 
 RANKS = 2
-WARM_UP, TIMED = 2, 3
+WARM_UP, TIMED = 1, 3
 preload_in_ranks(["transformers.models.llama.modeling_llama", "torch.distributed.fsdp", "networkx"])
 
 

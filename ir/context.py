@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import json
 import pickle
 from collections import Counter
@@ -70,7 +71,9 @@ class DistContext:
                 groups[id(attrs)] = {"blocks": [], "ops": ops}
             groups[id(attrs)]["blocks"].append(block.name)
         bounds = [0, *cuts, len(graph.blocks)]
-        stages = tuple(tuple(b.name for b in graph.blocks[i:j]) for i, j in zip(bounds, bounds[1:]))
+        stages = tuple(
+            tuple(b.name for b in graph.blocks[i:j]) for i, j in itertools.pairwise(bounds)
+        )
         weights = weight_attrs(graph, resolved, dtypes)
         return cls(mesh, strategy, weights, stages, list(groups.values()), graph.fingerprint)
 
@@ -199,7 +202,8 @@ class DistContext:
     def from_dict(cls, data: Any, source: str = "the plan") -> "DistContext":
         if not isinstance(data, dict) or data.get("kind") != KIND:
             raise PlanError(
-                f"{source} is not a dist context. Give the dist_context.pkl that autopar-tune wrote."
+                f"{source} is not a dist context. "
+                "Give the dist_context.pkl that autopar-tune wrote."
             )
         if data.get("format") != FORMAT:
             raise PlanError(

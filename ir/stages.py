@@ -1,5 +1,6 @@
 """Where a pipeline is cut: the first block of each stage."""
 
+import itertools
 import re
 from collections.abc import Mapping
 
@@ -60,10 +61,11 @@ def cuts_from_spec(graph: Graph, spec: str | Mapping[str, str], stages: int) -> 
             for name, point in spec.items()
         ]
     bounds = [0, *cuts, len(graph.blocks)]
-    if len(cuts) != stages - 1 or any(a >= b for a, b in zip(bounds, bounds[1:])):
+    if len(cuts) != stages - 1 or any(a >= b for a, b in itertools.pairwise(bounds)):
         raise PlanError(
             f"split_spec must give {stages - 1} different cuts between blocks, in the order that "
             f"they run, for {stages} stages. The blocks are "
-            f"{', '.join(block.name for block in graph.blocks[:12])}{' …' * (len(graph.blocks) > 12)}."
+            f"{', '.join(block.name for block in graph.blocks[:12])}"
+            f"{' …' * (len(graph.blocks) > 12)}."
         )
     return tuple(cuts)

@@ -124,7 +124,7 @@ def test_pretrained_distilgpt2_is_tuned_and_learns_real_text(capfd, monkeypatch)
     monkeypatch.setenv("GPT2_MODEL", "distilbert/distilgpt2")
     model = ROOT / "examples" / "finetune_gpt2.py"
     command(capfd, f"tune {model} --devices 2 --out plan")
-    run = command(capfd, f"run {model} --context plan --steps 10 --no-shuffle --export weights.pt")
+    run = command(capfd, f"run {model} --context plan --steps 24 --export weights.pt")
     unseen = torch.utils.data.default_collate(autopar.Job.from_file(model).build_dataset()[40::200])
     with torch.no_grad():
         before = float(plain(**unseen).loss)
