@@ -36,6 +36,8 @@ def read_text(path: str | Path) -> str:
 
 def write_atomically(path: str | Path, content: str | bytes) -> None:
     path = Path(path)
+    if path.is_dir():
+        raise AutoparError(f"cannot write {path}: it is a folder. Name a file.")
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

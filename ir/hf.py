@@ -41,6 +41,11 @@ def _base_class() -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
 
 
+def is_config(value: Any) -> bool:
+    configuration = sys.modules.get("transformers.configuration_utils")
+    return isinstance(value, getattr(configuration, "PreTrainedConfig", ()))
+
+
 @contextlib.contextmanager
 def prepare(model: nn.Module) -> Iterator[None]:
     """Put transformers models within `model` in the form that can be captured, for a while."""

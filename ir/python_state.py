@@ -1,5 +1,6 @@
 """Python values that a capture freezes: flags, numbers on modules, globals, random generators."""
 
+import argparse
 import functools
 import operator
 import random
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+
+from autopar.ir.hf import is_config
 
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 _PLAIN = (bool, int, float, str, bytes, type(None), np.number, np.bool_)
@@ -30,7 +33,19 @@ def _is_users(code: Any) -> bool:
 
 def _is_users_class(kind: type) -> bool:
     path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind is types.SimpleNamespace or bool(path and not path.startswith(_LIBRARIES))
+    return bool(path and not path.startswith(_LIBRARIES))
+
+
+def _holds_settings(value: Any) -> bool:
+    library_settings = isinstance(value, types.SimpleNamespace | argparse.Namespace) or is_config(
+        value
+    )
+    return hasattr(value, "__dict__") and (library_settings or _is_users_class(type(value)))
+
+
+def _attached(module: nn.Module) -> tuple[Any, ...]:
+    tables = (module._modules, module._forward_pre_hooks, module._forward_hooks)
+    return tuple([entry for table in tables for entry in table.values()])
 
 
 class PythonState:
@@ -42,6 +57,9 @@ class PythonState:
         for path, module in model.named_modules():
             self._watch_fields(path or "model", vars(module), _MODULE_FIELDS)
             self._watch_class(type(module))
+            self._readers.append(
+                (f"the modules or hooks of {path}", functools.partial(_attached, module))
+            )
         self._watch("compute_loss", lambda: function)
         for at in range(len(objects)):
             self._watch("an object in the batch", functools.partial(operator.getitem, objects, at))
@@ -77,9 +95,8 @@ class PythonState:
 
     def _watch(self, name: str, read: Callable[[], Any]) -> None:
         value = read()
-        if isinstance(value, (*_PLAIN, torch.Tensor)):
-            self._readers.append((name, read))
-        elif id(value) not in self._seen:
+        self._readers.append((name, read))
+        if not isinstance(value, (*_PLAIN, torch.Tensor)) and id(value) not in self._seen:
             self._seen.add(id(value))
             self._watch_inside(name, value, read)
 
@@ -89,7 +106,6 @@ class PythonState:
         elif isinstance(value, np.random.Generator | np.random.RandomState):
             self._readers.append((name, lambda: _state(value)))
         elif isinstance(value, list | tuple | dict) and len(value) <= _MAX_ITEMS:
-            self._readers.append((name, read))
             self._readers.append((name, lambda: len(value)))
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 self._watch(f"{name}[{key!r}]", functools.partial(operator.getitem, value, key))
@@ -109,7 +125,7 @@ class PythonState:
             self._watch_function(value)
         elif isinstance(value, type):
             self._watch_class(value)
-        elif hasattr(value, "__dict__") and _is_users_class(type(value)):
+        elif _holds_settings(value):
             self._watch_fields(name, vars(value), _MODULE_FIELDS)
             self._watch_class(type(value))
 
@@ -124,8 +140,17 @@ class PythonState:
             ):
                 self._watch(name, functools.partial(operator.getitem, defaults, at))
             self._watch_fields(function.__name__, vars(function))
-            for name in sorted(set(_names(function.__code__)) & function.__globals__.keys()):
-                self._watch(name, functools.partial(operator.getitem, function.__globals__, name))
+            self._watch_globals(function.__globals__, set(_names(code)), set())
+
+    def _watch_globals(self, scope: dict[str, Any], names: set[str], entered: set[int]) -> None:
+        """Those that a function names, also in the user's modules, as in `settings.BETA`."""
+        entered.add(id(scope))
+        for name in sorted(names & scope.keys()):
+            self._watch(name, functools.partial(operator.getitem, scope, name))
+            inner = vars(scope[name]) if isinstance(scope[name], types.ModuleType) else {}
+            path = inner.get("__file__")
+            if path and not path.startswith(_LIBRARIES) and id(inner) not in entered:
+                self._watch_globals(inner, names, entered)
 
 
 def _is_filled(cell: types.CellType) -> bool:

@@ -106,6 +106,7 @@ class Executor:
 
     def _run_schedule(self) -> None:
         program, weights = self.program, self.weights
+        weights.mark_changed()  # The user may have, since the last call.
         for name, slot in weights.slots.items():
             slot.trained = self.graph.parameters[name].requires_grad
         weights.with_gradient.update(n for n, v in self.graph.parameters.items() if v.requires_grad)
@@ -214,6 +215,7 @@ class Executor:
         for value, tensor in zip(self._results_of.get(index, ()), frame.outputs[len(grads) :]):
             # A scale too large for an fp16 loss must overflow, so that the step is skipped.
             is_loss, scale = self.roles[value] == "loss", self._loss_scale
+            scale = scale if self.program.scales_loss else 1.0
             grads.append(torch.ones_like(tensor).mul_(scale) if is_loss else None)
         pairs = [(t, g) for t, g in zip(frame.outputs, grads) if g is not None and t.requires_grad]
         if pairs:

@@ -104,21 +104,24 @@ class Hoisted:
         self.assumed_forms: dict[Value, str | None] = {}  # For fake tensors, which hold no values.
         self._stamp: Any = None
         self._env: Any = None
-        self.lasting: dict[Wanted, Any] = {}  # While shapes and buffers stay the same.
+        self.lasting: dict[Wanted, Any] = {}  # While shapes stay the same.
         self._step: dict[Any, Any] = {}
         self._forms: dict[Any, str | None] = {}
         roots = {v for block in graph.blocks for v in block.inputs if v.hoisted}
         roots.update(value for value in graph.results if value.hoisted)
-        self._state = list(
-            {v for root in roots for v in ancestors(root) if v.kind in ("buffer", "constant")}
-        )
+        state = {r: [v for v in ancestors(r) if v.kind in ("buffer", "constant")] for r in roots}
+        self._state = list({value for values in state.values() for value in values})
+        # A write through `.data` leaves no trace, so what a buffer feeds is computed each step.
+        self._fleeting = {
+            r for r, values in state.items() if any(v.name != "literal" for v in values)
+        }
 
     def start_step(self, source: Callable[[Value], Tensor], env: dict[str, int]) -> None:
         self.source = source
         stamp = [(id(tensor), tensor._version) for tensor in map(source, self._state)]
         if stamp != self._stamp or len(self._forms) > _MAX_FORMS:
             self._forms.clear()
-        if stamp != self._stamp or env != self._env:
+        if env != self._env:
             self.lasting.clear()
         self._stamp, self._env = stamp, env
 
@@ -129,7 +132,7 @@ class Hoisted:
     def get(
         self, value: Value, layout: Layout, place: Place, of_micro_batch: dict[Any, Any]
     ) -> Any:
-        cache = self._step if value.has_data else self.lasting
+        cache = self._step if value.has_data or value in self._fleeting else self.lasting
         if any(axis == MICRO for axis, _ in layout):
             cache = of_micro_batch
         if (value, layout) not in cache:

@@ -121,7 +121,6 @@ class Updater:
                 shard.div_(divisor)
             for name in state.slots.keys() & weights.with_gradient:
                 weights.parameters[name].grad = state.shard_view(shard, name, weights.pieces[name])
-            state.stale = True
         try:
             if fused and divisor is not None:
                 optimizer.grad_scale = divisor.float()  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Takes over a model's parameters: afterwards each holds only this rank's piece."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from autopar.ir.context import DistContext
+from autopar.ir.errors import AutoparError
 from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
 from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
@@ -56,6 +58,8 @@ class Weights:
     def take_over(self, optimizer: Optimizer | None, seed: int, fake: bool = False) -> None:
         """Rank 0's values count. One weight at a time is whole. `fake` leaves values unset."""
         tensors = named_tensors(self.model)
+        if not fake:
+            _refuse_shared_memory(self.parameters)
         lazy = [{name for name, tensor in tensors.items() if is_lazy(tensor)}]
         if not fake and self.context.mesh.world_size > 1:
             dist.broadcast_object_list(lazy, 0)
@@ -96,6 +100,9 @@ class Weights:
                 )
                 assert whole is not None
                 adopt(tensor, whole.to(self.device))
+        if not fake and self.context.mesh.world_size > 1:
+            known = {*self.parameters, *buffers, *lazy[0]}
+            _share_attributes({name: t for name, t in tensors.items() if name not in known})
 
     def _take_parameter(
         self, name: str, initial: Callable[[str, bool], Tensor | None], optimizer: Optimizer | None
@@ -175,3 +182,27 @@ def state_dict_with(model: nn.Module, values: Mapping[int, Any]) -> dict[str, An
 
     entries = model.state_dict(keep_vars=True).items()
     return {key: pytree.tree_map_only(Tensor, on_host, held) for key, held in entries}
+
+
+def _share_attributes(tensors: dict[str, Tensor]) -> None:
+    """Tensors that are plain attributes of modules, such as random features, are rank 0's too."""
+    fixed = {n: t for n, t in tensors.items() if not t.requires_grad and not t.is_meta}
+    theirs = [{n: t.cpu().clone() for n, t in fixed.items()} if dist.get_rank() == 0 else {}]
+    dist.broadcast_object_list(theirs, 0)
+    for name in fixed.keys() & theirs[0].keys() if dist.get_rank() else ():
+        adopt(fixed[name], theirs[0][name].to(fixed[name].device))
+
+
+def _refuse_shared_memory(parameters: Mapping[str, Tensor]) -> None:
+    """Two parameters over one memory would each get a piece of their own, and drift apart."""
+    spans = sorted(
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.numel() * p.element_size(), name)
+        for name, p in parameters.items()
+        if not is_lazy(p) and not p.is_meta and p.numel()
+    )
+    for (device, _, end, first), (other, start, _, second) in itertools.pairwise(spans):
+        if device == other and start < end:
+            raise AutoparError(
+                f"{first} and {second} are two parameters over the same memory. Tie them as one "
+                "parameter (head.weight = embedding.weight), or clone one."
+            )

@@ -45,10 +45,10 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
     if under_launcher():
         start_process_group()
         with reporting_once():
-            job, context = _read(args)
+            job, context = read_job_and_plan(args)
             result = work(job, context, *rest)
         return result if dist.get_rank() == 0 else None
-    job, context = _read(args)
+    job, context = read_job_and_plan(args)
     ranks, gpus = context.mesh.world_size, torch.cuda.device_count()
     if 0 < gpus < ranks or (not gpus and ranks > _most_cpu_ranks()):
         raise AutoparError(
@@ -59,7 +59,7 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
     return run_ranks(work, ranks, job, context, *rest, preload=_libraries(job.model))[0]
 
 
-def _read(args: argparse.Namespace) -> tuple[Any, Any]:
+def read_job_and_plan(args: argparse.Namespace) -> tuple[Any, Any]:
     from autopar.ir.context import DistContext
     from autopar.ir.job import Job
 

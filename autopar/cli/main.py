@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             document = module.execute(args)
     except AutoparError as error:
         print(f"error: {error}", file=sys.stderr)
-        if args.json:
+        if args.json and os.environ.get("RANK", "0") == "0":
             print(json.dumps({"ok": False, "error": str(error)}))
         return error.exit_status
     except KeyboardInterrupt:
@@ -79,7 +79,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if document is None:  # Under torchrun only rank 0 reports.
         return 0
     if args.json:
-        print(json.dumps(document, indent=1))
+        # JSON has no NaN or infinity, which a skipped or diverged step yields: they become null.
+        finite = json.loads(json.dumps(document), parse_constant=lambda name: None)
+        print(json.dumps(finite, indent=1))
     return 0 if document.get("ok", True) else 1
 
 

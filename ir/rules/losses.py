@@ -97,6 +97,11 @@ def _reduce_rows(losses: Tensor, weights: Tensor, shape: Any, reduction: int) ->
     return losses.sum() / weights.sum() if reduction == MEAN else losses.sum()
 
 
+def _narrowed(losses: Tensor, scores: Tensor) -> Tensor:
+    """CUDA's autocast widens inside these losses, below what capture sees, so fp32 stays."""
+    return losses if scores.is_cuda else losses.to(scores.dtype)
+
+
 @rewrite(aten.cross_entropy_loss.default)
 def as_cross_entropy(
     logits: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
@@ -116,7 +121,7 @@ def as_cross_entropy(
     if smoothing:
         spread = -rows.log_softmax(1) if weight is None else -rows.log_softmax(1) * weight
         losses = losses * (1 - smoothing) + spread.mean(1) * (labels != ignored) * smoothing
-    return _reduce_rows(losses, weights, target.shape, reduction).to(logits.dtype)
+    return _narrowed(_reduce_rows(losses, weights, target.shape, reduction), logits)
 
 
 @rewrite(aten.nll_loss_nd.default, aten.nll_loss.default, aten.nll_loss2d.default)
@@ -126,9 +131,8 @@ def negative_log_likelihood(
     rows, labels = _as_rows(scores, target)
     counted, weights = labels != ignored, _label_weights(labels, weight, ignored)
     picked = rows.gather(1, (labels * counted).unsqueeze(1)).squeeze(1)
-    return _reduce_rows(
-        torch.where(counted, -picked, 0) * weights, weights, target.shape, reduction
-    )
+    losses = torch.where(counted, -picked.to(torch.promote_types(picked.dtype, torch.float32)), 0)
+    return _narrowed(_reduce_rows(losses * weights, weights, target.shape, reduction), scores)
 
 
 @primitive

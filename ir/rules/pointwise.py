@@ -32,7 +32,6 @@ from autopar.ir.rules.base import Keep, Rule, aten, elementwise, rewrite, rule
     aten.log_sigmoid,
     aten.rsub,
     aten.isclose,
-    aten.detach,
     aten.bernoulli.default,
     aten.bernoulli.p,
     aten.bernoulli.Tensor,
@@ -83,7 +82,7 @@ def divide(a: Any, b: Any) -> Rule:
     return elementwise(2, linear=(0,) if isinstance(a, Value) and a.dtype.is_floating_point else ())
 
 
-@rule(aten.neg.default)
+@rule(aten.detach.default, aten.neg.default)
 def negate(x: Value) -> Rule:
     return elementwise(1, linear=(0,))
 

@@ -111,7 +111,7 @@ def test_winners_run_under_each_lower_cap():
 
 
 def test_logits_count():
-    """Trap 23: the states take 33 MB, and one copy of the logits 524 MB."""
+    """The states take 33 MB, and one copy of the logits 524 MB."""
     with autopar.lazy_init():
         model = small_models.llama(1, vocab_size=32000, tie_word_embeddings=False)
     job = autopar.Job(model, small_models.tokens(rows=8, length=512, mask=False))

@@ -130,7 +130,6 @@ def test_never_worse_than_a_hand_layout():
 
 
 def test_depth_adds_no_distinct_blocks():
-    """Trap 24."""
     results = [
         autopar.tune(wide_llama(8, 128, layers, 512), "4xh100", time_limit=0.01)
         for layers in (4, 80)

@@ -1,0 +1,85 @@
+"""What the user changes between steps must reach the next one, as it does on one device."""
+
+import argparse
+import copy
+import enum
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from exactness import hand_plan
+from torch import nn
+
+import autopar
+from autopar.runtime.launch import run_ranks
+
+BATCH = torch.linspace(-1, 1, 32).reshape(8, 4)
+
+
+class Phase(enum.Enum):
+    WARM_UP, MAIN = 1, 2
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.between, self.last = nn.Linear(4, 4), nn.Identity(), nn.Linear(4, 1)
+        self.activate, self.phase, self.args = F.gelu, Phase.WARM_UP, argparse.Namespace(gain=1.0)
+        self.features = torch.randn(4)
+        self.register_buffer("temperature", torch.tensor(2.0))
+
+    def forward(self, x):
+        hidden = self.between(self.activate(self.first(x * self.features))) * (1 / self.temperature)
+        return (self.last(hidden) * self.args.gain + (self.phase is Phase.MAIN)).square().mean()
+
+
+CHANGES = [
+    lambda net: setattr(net, "activate", torch.cos),
+    lambda net: setattr(net, "phase", Phase.MAIN),
+    lambda net: setattr(net.args, "gain", 3.0),
+    lambda net: setattr(net, "between", nn.Sigmoid()),
+    lambda net: net.between.register_forward_hook(lambda module, args, output: output * 2),
+    lambda net: net.temperature.data.mul_(0.25),
+    lambda net: net.last.weight.data.mul_(-2),
+]
+
+
+def losses_beside_one_device():
+    torch.manual_seed(dist.get_rank())  # Rank 0's random features count, like its weights.
+    model = Net()
+    plain = copy.deepcopy(model)
+    engine = autopar.Engine(model, context=hand_plan(plain, BATCH, "dp=2", {"sharding.stage": 1}))
+    pairs = [(engine.evaluate(BATCH), plain(BATCH))]
+    for change in CHANGES:
+        change(model), change(plain)
+        pairs.append((engine.evaluate(BATCH), plain(BATCH)))
+    return torch.tensor([[float(loss.detach()) for loss in pair] for pair in pairs])
+
+
+def test_changed_settings_buffers_and_weights_are_seen():
+    ours, theirs = run_ranks(losses_beside_one_device, 2)[0].unbind(1)
+    assert theirs.diff().abs().min() > 1e-3
+    torch.testing.assert_close(ours, theirs)
+
+
+def start_with_shared_memory():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight.data = model[0].weight.data
+    loss = lambda model, x: model(x).mean()  # noqa: E731
+    autopar.Engine(model, loss, context=hand_plan(model, BATCH, "dp=1", compute_loss=loss))
+
+
+def test_two_parameters_over_one_memory_are_refused():
+    with pytest.raises(autopar.AutoparError, match="same memory"):
+        run_ranks(start_with_shared_memory, 1)
+
+
+def test_a_detached_metric_leaves_micro_batches_possible():
+    def with_metric(model, x):
+        loss = model(x)
+        return loss, {"loss": loss.detach()}
+
+    job = autopar.Job(Net(), BATCH, with_metric)
+    plan = autopar.tune(job, "1xh100", strategy={"gradient_merge.micro_batches": 2}, trials=1).best
+    assert plan.strategy.gradient_merge.micro_batches == 2
