@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from shardings import assert_every_sharding_matches, captured, nodes_of
 
+from autopar.ir.annotations import Shard, shard_tensor
 from autopar.ir.rules.base import RULES, aten
 from autopar.ir.rules.experts import ExpertForm, experts
 
@@ -94,6 +95,7 @@ NEAREST = ("nearest", "nearest-exact")
 CASES = {
     # Products and tables
     "linear": (F.linear, x(5, 3, 4), x(6, 4), x(6)),
+    "shard_tensor": (lambda a: shard_tensor(a * 2, Shard(1)), x(5, 4)),
     "addmm": (torch.addmm, x(6), x(5, 4), x(4, 6)),
     "matmul": (torch.matmul, x(5, 2, 3, 4), x(1, 2, 4, 3)),
     "matmul with vectors": (lambda a, b: (a @ b, b @ a.mT), x(5, 3, 4), x(4)),
