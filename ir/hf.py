@@ -23,6 +23,8 @@ from autopar.ir.lazy_replay import Recording
 from autopar.ir.lazy_tensor import from_source
 
 PREFIX = "hf:"
+# No forward pass reads it, and it holds a hash that differs from process to process.
+GENERATION_SETTINGS = "generation_config"
 DEFAULT_BATCH = 8
 DEFAULT_SEQ = 1024
 # The library's own tables of which classes do which task.

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autopar.ir.hf import GENERATION_SETTINGS
 from autopar.ir.user_code import source_digests
 
 _PLAIN = (str, bytes, int, float, complex, type(None), enum.Enum, Path, torch.dtype, torch.device)
@@ -27,7 +28,8 @@ def fingerprint(model: nn.Module, *others: Any) -> str:
     words = [sys.version, *map(str, versions), *source_digests()]
     seen: dict[int, tuple[int, Any]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        words += [name, type(module).__qualname__, *_describe(vars(module), seen)]
+        fields = {k: v for k, v in vars(module).items() if k != GENERATION_SETTINGS}
+        words += [name, type(module).__qualname__, *_describe(fields, seen)]
     words += _describe(others, seen)
     digest.update("\0".join(words).encode(errors="replace"))
     return digest.hexdigest()

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,3 +44,10 @@ def test_a_capture_is_reused_only_for_the_same_job(kind, tmp_path, monkeypatch):
         file.write_bytes(file.read_bytes()[:100])
     assert graph().fingerprint == first.fingerprint
     assert len(captures) == 4
+
+
+def test_two_processes_agree_on_the_key():
+    config = Path(__file__).parents[2] / "benchmarks" / "configs" / "llama-3-8b.json"
+    code = f"import autopar; print(autopar.Job.from_file('hf:{config}').fingerprint_sources())"
+    first, second = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(2))
+    assert first == second and len(first.strip()) == 64
