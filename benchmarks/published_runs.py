@@ -29,7 +29,7 @@ from autopar.ir.mesh import AXES, ProcessMesh
 from autopar.ir.precision import Precision
 from autopar.ir.stages import Cuts, even_cuts
 from autopar.ir.strategy import Strategy
-from autopar.planner.scoring import Candidate, Scorer, stage_count
+from autopar.planner.scoring import Candidate, Scorer
 from autopar.planner.space import SEQUENCE, Space
 
 OUTCOMES = ("status", "step_time_s", "peak_memory_gib")
@@ -84,7 +84,7 @@ def predict(row: Row) -> Prediction:
     degrees = {axis: int(row.get(axis, 1)) for axis in AXES}
     mesh = ProcessMesh(**degrees)
     scorer = Scorer(CapturedSpace(job, cluster, degrees, strategy), cluster.memory_bytes)
-    cuts = cuts_of(row, graph, stage_count(mesh, settings))
+    cuts = cuts_of(row, graph, mesh.stages(strategy.pipeline.virtual_stages))
     tp = scorer.textbook(mesh, settings)
     if tp and not kernels.fused_loss:  # Every rank gets all the logits, of the whole sequence.
         tp = (*tp[:-1], scorer.textbook(mesh, settings | {SEQUENCE: False})[-1])

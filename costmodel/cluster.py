@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -104,6 +104,10 @@ class Cluster:
 
     def node_of(self, rank: int) -> int:
         return self._seats[rank][0]
+
+    def nodes_of(self, ranks: Iterable[int]) -> set[int]:
+        seats = self._seats
+        return {seats[rank][0] for rank in ranks}
 
     def local_index(self, rank: int) -> int:
         """Which of its node's devices runs `rank`."""

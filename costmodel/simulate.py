@@ -2,18 +2,20 @@
 
 import functools
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from autopar.costmodel.block_cost import BlockCost, BlockPricer
 from autopar.costmodel.chunk_cost import Stretch, TaskPlayer
 from autopar.costmodel.cluster import Cluster
+from autopar.costmodel.schedule_cost import Stretches, extrapolate_schedule, run_schedule
 from autopar.costmodel.state_cost import OptimizerModel, state_cost
 from autopar.ir.graph import Value
-from autopar.ir.placement import MICRO
+from autopar.ir.placement import MICRO, Layout, window
+from autopar.ir.sizes import Shape
+from autopar.runtime.buckets import Bucket
 from autopar.runtime.communication import WORLD, Collective
 from autopar.runtime.lowering import AGREEMENT_BYTES
 from autopar.runtime.program import Program
-from autopar.runtime.schedules import Action, compute_order
 
 # A caching allocator rounds sizes up and cannot reuse every gap.
 GPU_FRAGMENTATION = 0.03
@@ -52,98 +54,6 @@ class Prediction:
         }
 
 
-class Run(NamedTuple):
-    """What a schedule comes to on each pipeline rank."""
-
-    ends: list[float]
-    drained: list[float]  # When its communication stream is done.
-    peaks: list[float]
-
-
-Stretches = dict[
-    tuple[str, int, bool], Stretch
-]  # By action kind, chunk, and whether it is special.
-
-
-@functools.lru_cache(maxsize=256)
-def _dependency_order(
-    schedule: str, pp: int, virtual: int, count: int
-) -> list[tuple[int, int, int, Action]]:
-    """The table's actions, each after the one it waits for: rank, that action's place, link."""
-    rows = compute_order(schedule, pp, virtual, count)
-    last, at = pp * virtual - 1, [0] * pp
-    placed: dict[tuple[str, int, int], int] = {}
-    order: list[tuple[int, int, int, Action]] = []
-    while len(order) < sum(map(len, rows)):
-        for rank, row in enumerate(rows):
-            while at[rank] < len(row):
-                kind, chunk, micro = action = row[at[rank]]
-                source = chunk - 1 if kind == "F" else chunk + 1
-                waits = kind != "BW" and 0 <= source <= last
-                if waits and (kind, source, micro) not in placed:
-                    break
-                placed[action] = len(order)
-                order.append(
-                    (rank, placed[kind, source, micro] if waits else -1, min(chunk, source), action)
-                )
-                at[rank] += 1
-    return order
-
-
-def run_schedule(
-    schedule: str,
-    pp: int,
-    virtual: int,
-    count: int,
-    stretches: Stretches,
-    message_s: list[float],
-    timeline: list[Any] | None = None,
-) -> Run:
-    """A forward is special in the first micro-batch, and a backward in the last."""
-    clock, drained, live, peaks, ends = [0.0] * pp, [0.0] * pp, [0] * pp, [0.0] * pp, []  # type: ignore[var-annotated]
-    for rank, source, link, (kind, chunk, micro) in _dependency_order(schedule, pp, virtual, count):
-        seconds, _, tail, peak, growth = stretches[
-            kind, chunk, micro == (0 if kind == "F" else count - 1)
-        ]
-        start = clock[rank]
-        if source >= 0 and ends[source] + message_s[link] > start:
-            start = ends[source] + message_s[link]
-        clock[rank] = end = start + seconds
-        ends.append(end)
-        if tail:
-            drained[rank] = max(drained[rank], end) + tail
-        if live[rank] + peak > peaks[rank]:
-            peaks[rank] = live[rank] + peak
-        live[rank] += growth
-        if timeline is not None:
-            timeline.append((rank, kind, chunk, micro, start, end))
-    return Run(clock, drained, peaks)
-
-
-def _extrapolated(program: Program, stretches: Stretches, message_s: list[float]) -> Run:
-    """Once a pipeline is full, each further round of micro-batches adds the same."""
-    pp, count = program.mesh.pp, program.micro_batches
-    run = functools.partial(run_schedule, program.schedule, pp, program.virtual_stages)
-    short = 2 * pp + count % pp + (pp == 1)
-    if count <= 2 * short + pp:
-        return run(count, stretches, message_s)
-    first, second = (run(n, stretches, message_s) for n in (short, short + pp))
-    rounds = (count - short - pp) // pp
-    busiest = pp * max(
-        sum(
-            s.seconds
-            for (_, chunk, special), s in stretches.items()
-            if chunk % pp == rank and not special
-        )
-        for rank in range(pp)
-    )
-    added_s = rounds * max(max(second.ends) - max(first.ends), busiest)
-    peaks = [b + rounds * (b - a) for a, b in zip(first.peaks, second.peaks)]
-    return Run(
-        [end + added_s for end in second.ends], [end + added_s for end in second.drained], peaks
-    )
-
-
 def block_costs(program: Program, cluster: Cluster) -> tuple[BlockPricer, list[BlockCost]]:
     pricer = BlockPricer(
         program.graph, cluster, program.mesh, program.micro_batches, program.strategy.amp
@@ -162,20 +72,27 @@ def simulate(
     pp, count, traffic = program.mesh.pp, program.micro_batches, pricer.traffic
     player = TaskPlayer(program, costs, traffic, "BW" in program.chunks[0].tasks)
 
+    @functools.cache
+    def size(shape: Shape, layout: Layout) -> int:
+        return window(shape, layout, pricer.place).numel
+
     def sizes(values: tuple[Value, ...]) -> list[int]:
-        return [pricer.bytes(value, program.layouts[value][0]) for value in values]
+        return [size(v.shape, program.layouts[v][0]) * v.dtype.itemsize for v in values]
 
     sent = [sizes(chunk.sends) for chunk in program.chunks]
-    message_s = [sum(traffic.message_s(at, size) for size in each) for at, each in enumerate(sent)]
+    message_s = [sum(traffic.message_s(at % pp, n) for n in each) for at, each in enumerate(sent)]
     stretches = _stretches(program, player, pricer, message_s, [0, *map(sum, sent)])
     timeline: list[Any] = []
-    if trace:
-        run = run_schedule(
-            program.schedule, pp, program.virtual_stages, count, stretches, message_s, timeline
-        )
-    else:
-        run = _extrapolated(program, stretches, message_s)
+    table = (program.schedule, pp, program.virtual_stages, count, stretches, message_s)
+    run = run_schedule(*table, timeline) if trace else extrapolate_schedule(*table)
     active = {program.buckets[task.target] for task in program.after}
+    held: list[list[Bucket]] = [[] for _ in range(pp)]
+    for bucket in program.buckets:
+        for rank in bucket.holders:
+            held[rank].append(bucket)
+    played: list[list[tuple[Stretch, int]]] = [[] for _ in range(pp)]  # And how often.
+    for (_, chunk, special), stretch in stretches.items():
+        played[chunk % pp].append((stretch, 1 if special else count - 1))
     endings = [
         player.play(
             program.held(program.after, rank), True, max(run.drained[rank] - run.ends[rank], 0)
@@ -188,24 +105,11 @@ def simulate(
     )
     reduced_s = max(end + ending.seconds for end, ending in zip(run.ends, endings)) + control_s
     replicas = program.mesh.size(("dp", "sep"))
-    states = [
-        state_cost(
-            (b for b in program.buckets if rank in b.holders),
-            active,
-            optimizer or OptimizerModel(),
-            cluster,
-            replicas,
-        )
-        for rank in range(pp)
-    ]
+    optimizer = optimizer or OptimizerModel()
+    states = [state_cost(mine, active, optimizer, cluster, replicas) for mine in held]
     step_s = reduced_s + max(state.update_s for state in states)
     stages = []
-    for rank, (state, ending) in enumerate(zip(states, endings)):
-        mine = [
-            (s, 1 if special else count - 1)
-            for (_, c, special), s in stretches.items()
-            if c % pp == rank
-        ]
+    for rank, (state, ending, mine) in enumerate(zip(states, endings, played)):
         exposed_s = sum(s.exposed_s * n for s, n in mine) + ending.seconds + control_s
         compute_s = sum((s.seconds - s.exposed_s) * n for s, n in mine)
         # One message may be arriving, and one leaving, beside those that are in use.

@@ -11,6 +11,7 @@ class Traffic:
     def __init__(self, cluster: Cluster, mesh: ProcessMesh) -> None:
         self.cluster, self.mesh = cluster, mesh
         self.seconds = functools.cache(self._seconds)
+        self.message_s = functools.cache(self._message_s)
         self.placed = functools.cache(self._placed)
 
     def _placed(self, group: Group) -> tuple[tuple[int, ...], int, int]:
@@ -19,7 +20,7 @@ class Traffic:
         ends = {0, min(cluster.devices_per_node, mesh.world_size) - 1}
         ranks = [mesh.ranks[end] if mesh.ranks else end for end in sorted(ends)]
         nodes, members = max(
-            (len(set(map(cluster.node_of, members))), members)
+            (len(cluster.nodes_of(members)), members)
             for members in (group.members(mesh, rank) for rank in ranks)
         )
         return members, max(cluster.devices_per_node * nodes // len(members), 1), nodes
@@ -35,7 +36,7 @@ class Traffic:
             seconds += (len(members) - 1) * self.cluster.memory_s(3 * size // len(members))
         return seconds
 
-    def message_s(self, stage: int, size: int) -> float:
+    def _message_s(self, stage: int, size: int) -> float:
         """Between a pipeline rank and the next, while its neighbours on the node send too."""
         pair = tuple(self.mesh.rank_at({"pp": at % self.mesh.pp}) for at in (stage, stage + 1))
         senders = min(self.mesh.stride("pp"), self.cluster.devices_per_node)

@@ -27,6 +27,12 @@ def even_cuts(graph: Graph, stages: int) -> Cuts:
     return tuple(starts[-(-stage * len(starts) // stages)] for stage in range(1, stages))
 
 
+def pinned_cuts(graph: Graph, spec: str | Mapping[str, str] | None, stages: int) -> Cuts:
+    """Those that `pipeline.split_spec` asks for; none if they are left to the caller."""
+    check_enough_blocks(graph, stages)
+    return cuts_from_spec(graph, spec, stages) if spec and stages > 1 else ()
+
+
 def cuts_from_spec(graph: Graph, spec: str | Mapping[str, str], stages: int) -> Cuts:
     """`pipeline.split_spec`: a list of layers to divide equally, or the modules to cut at."""
     spans: dict[str, list[int]] = {}

@@ -76,7 +76,7 @@ def anneal(
     moves: list[Move] = [_change_an_op] * (2 if candidate.tp else 0)
     if candidate.cuts and space.strategy.pipeline.split_spec is None:
         moves += [_move_a_block] * 2
-    if candidate.settings[MODE] != "none" and not {MODE, LAYERS} & space.pinned.keys():
+    if candidate.settings[MODE] != "none" and space.chooses_layers:
         moves.append(_change_recompute)
 
     def energy(scored: Scored) -> float:

@@ -9,9 +9,8 @@ from autopar.ir.job import Job
 from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.strategy import Strategy
 from autopar.planner.results import plan_of
-from autopar.planner.scoring import Candidate, Scorer, stage_count
+from autopar.planner.scoring import Candidate, Scorer, make_scorer
 from autopar.planner.screening import Screen
-from autopar.planner.search import make_scorer
 from autopar.planner.space import SCHEDULE, TOGGLES, VIRTUAL
 
 
@@ -21,7 +20,7 @@ def hand_layout(screen: Screen, mesh: ProcessMesh, strategy: Strategy) -> Candid
     if settings[VIRTUAL] > 1 and SCHEDULE not in strategy.pinned():
         settings[SCHEDULE] = "interleaved"
     sketch = screen.sketch(mesh, settings)
-    return Candidate(mesh, settings, sketch.tp, sketch.cuts(stage_count(mesh, settings)))
+    return Candidate(mesh, settings, sketch.tp, sketch.cuts(mesh.stages(settings[VIRTUAL])))
 
 
 def predict(

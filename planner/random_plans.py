@@ -3,9 +3,9 @@
 import random
 from typing import Any
 
-from autopar.ir.stages import check_enough_blocks, cuts_from_spec
-from autopar.planner.scoring import Candidate, stage_count
-from autopar.planner.space import LAYERS, LEVEL, MODE, TOGGLES, Space
+from autopar.ir.stages import pinned_cuts
+from autopar.planner.scoring import Candidate
+from autopar.planner.space import LAYERS, LEVEL, MODE, TOGGLES, VIRTUAL, Space
 
 
 def random_candidate(space: Space, chance: random.Random) -> Candidate:
@@ -13,17 +13,14 @@ def random_candidate(space: Space, chance: random.Random) -> Candidate:
     settings: dict[str, Any] = {}
     for toggle in TOGGLES:
         settings[toggle] = chance.choice(space.values(toggle, mesh, settings))
-    graph, stages = space.graph(settings[LEVEL]), stage_count(mesh, settings)
-    check_enough_blocks(graph, stages)
-    if settings[MODE] != "none" and not {MODE, LAYERS} & space.pinned.keys():
+    graph, stages = space.graph(settings[LEVEL]), mesh.stages(settings[VIRTUAL])
+    cuts = pinned_cuts(graph, space.strategy.pipeline.split_spec, stages)
+    if settings[MODE] != "none" and space.chooses_layers:
         settings[LAYERS] = chance.randint(1, -(-len(graph.blocks) // mesh.pp))
     tp = None
     if mesh.tp > 1:
         choices = space.choices(settings)
         drawn = {one: tuple(map(chance.choice, one.allowed)) for one in dict.fromkeys(choices)}
         tp = tuple(drawn[one] for one in choices)
-    if (spec := space.strategy.pipeline.split_spec) and stages > 1:
-        return Candidate(mesh, settings, tp, cuts_from_spec(graph, spec, stages))
-    return Candidate(
-        mesh, settings, tp, tuple(sorted(chance.sample(range(1, len(graph.blocks)), stages - 1)))
-    )
+    cuts = cuts or tuple(sorted(chance.sample(range(1, len(graph.blocks)), stages - 1)))
+    return Candidate(mesh, settings, tp, cuts)

@@ -8,11 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autopar.costmodel.profiles import load_cluster
 from autopar.costmodel.simulate import Prediction, simulate
 from autopar.ir.completion import complete, mesh_attrs
 from autopar.ir.context import DistContext
 from autopar.ir.dist_attr import AxisAttrs, resolve, weight_attrs
-from autopar.ir.mesh import ProcessMesh
+from autopar.ir.errors import AutoparError
+from autopar.ir.job import Job
+from autopar.ir.mesh import ProcessMesh, parse_degrees
 from autopar.ir.stages import Cuts
 from autopar.ir.strategy import Strategy
 from autopar.planner.space import (
@@ -21,6 +24,7 @@ from autopar.planner.space import (
     FUSE,
     LAYERS,
     LEVEL,
+    MICRO,
     MODE,
     SEQUENCE,
     STAGE,
@@ -28,12 +32,16 @@ from autopar.planner.space import (
     Settings,
     Space,
 )
+from autopar.planner.units import parse_bytes
 from autopar.runtime.buckets import Bucket, plan_buckets
 from autopar.runtime.passes import run_passes
 from autopar.runtime.passes.recompute import recomputable
+from autopar.runtime.passes.reshard import RowsCoupled
 from autopar.runtime.program import Program
 
 _BUCKET_TOGGLES = (LEVEL, STAGE, DEGREE, FUSE, BUCKET_MB)
+# Overrides the pins that would not suit a stand-in mesh, on which blocks are only lowered.
+BARE: dict[str, Any] = {MODE: "none", STAGE: 0, DEGREE: 1, VIRTUAL: 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +73,6 @@ class Scored:
     @property
     def memory_bytes(self) -> int:
         return self.prediction.peak_memory_bytes
-
-
-def stage_count(mesh: ProcessMesh, settings: Settings) -> int:
-    return mesh.pp * settings[VIRTUAL] if mesh.pp > 1 else 1
 
 
 class Scorer:
@@ -146,7 +150,7 @@ class Scorer:
         self, candidate: Candidate, source: str, cap: int | None = None
     ) -> Scored:
         """Recompute in each stage only as many layers as its memory needs."""
-        if candidate.settings[MODE] == "none" or {MODE, LAYERS} & self.space.pinned.keys():
+        if candidate.settings[MODE] == "none" or not self.space.chooses_layers:
             return self.score(candidate, source)
         cap = cap or self.memory_cap
         nowhere = self.score(candidate.changed({MODE: "none"}), source)
@@ -182,3 +186,28 @@ class Scorer:
             candidate.cuts,
         )
         return replace(context, predicted=scored.prediction.to_dict(self.memory_cap))
+
+
+def make_scorer(
+    job: Job,
+    cluster: Any,
+    mesh: Any,
+    strategy: Any,
+    annotations: Any = None,
+    memory: Any = None,
+    started: float | None = None,
+) -> Scorer:
+    if not isinstance(job, Job):
+        raise AutoparError("give a Job: autopar.Job.from_file('model.py'), or Job(model, batch).")
+    degrees, pins, cap = parse_degrees(mesh), Strategy.of(strategy), parse_bytes(memory)
+    profile = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
+    space = Space(job, profile, degrees, pins, annotations)
+    scorer = Scorer(space, cap or profile.memory_bytes, started)
+    in_halves = BARE | {LEVEL: space.first_level, MICRO: 2}
+    try:
+        scorer.program(Candidate(ProcessMesh(), in_halves, None, ()))
+    except RowsCoupled as reason:
+        if pins.gradient_merge.micro_batches > 1:
+            raise RowsCoupled(f"{reason} Leave {MICRO} at 1.") from None
+        space.coupling = str(reason)
+    return scorer

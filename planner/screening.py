@@ -1,14 +1,19 @@
 """Goes through the textbook layouts best first, pricing only those that could still win."""
 
+import contextlib
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+from autopar.ir.completion import mesh_attrs
+from autopar.ir.data_axes import split_rows
 from autopar.ir.dist_attr import AxisAttrs
 from autopar.ir.errors import PlanError
 from autopar.ir.mesh import ProcessMesh
+from autopar.ir.placement import MICRO as MICRO_AXIS
 from autopar.planner.scoring import Scorer
 from autopar.planner.sketch import Estimate, Sketch
 from autopar.planner.space import LEVEL, MICRO, SEQUENCE, Settings
@@ -23,6 +28,27 @@ class Screen:
         self.refusal: PlanError | None = None
         self._sketches: dict[Any, Sketch] = {}
         self._witnesses: dict[Any, Sketch] = {}
+        self._relaxed: dict[Any, AxisAttrs] = {}
+
+    @contextlib.contextmanager
+    def unless_refused(self) -> Iterator[None]:
+        """Pins can rule out single meshes, as a split_spec that does not divide does."""
+        try:
+            yield
+        except PlanError as error:
+            self.refusal = self.refusal or error
+
+    def relaxed(self, sketch: Sketch, most: float = math.inf) -> AxisAttrs | None:
+        """The relaxation's dist attrs for tp, unless that would make more than `most` solved."""
+        mesh, key = sketch.mesh, sketch.local_shapes
+        if mesh.tp > 1 and key not in self._relaxed and len(self._relaxed) < most:
+            from autopar.planner.relaxation import relax
+
+            graph = sketch.program.graph
+            others = dict(mesh_attrs(graph, replace(mesh, tp=1, ranks=()), None))
+            others |= {MICRO_AXIS: split_rows(graph)} if sketch.count > 1 else {}
+            self._relaxed[key] = relax(sketch.pricer, self.space.choices(sketch.settings), others)
+        return self._relaxed.get(key)
 
     def sketch(self, mesh: ProcessMesh, settings: Settings, tp: AxisAttrs | None = None) -> Sketch:
         key = (mesh, settings[MICRO], settings[LEVEL], settings[SEQUENCE], id(tp))
@@ -60,7 +86,7 @@ class Screen:
             if isinstance(estimate, Estimate):
                 yield sketch, estimate
                 continue
-            try:
+            with self.unless_refused():
                 if estimate is None:
                     bound_s = self.hopeful_s(sketch)
                     if bound_s <= time_s or math.isclose(bound_s, time_s):
@@ -71,11 +97,8 @@ class Screen:
                 for found in sketch.estimates(self.scorer.memory_cap):
                     heapq.heappush(queue, (*found[:2], next(tie), sketch, found))
                 self.priced.append(sketch)
-            except PlanError as error:  # Pins can rule out a mesh, as an uneven split_spec does.
-                self.refusal = self.refusal or error
 
     def _witness(self, sketch: Sketch) -> None:
-        mesh, settings = sketch.mesh, sketch.settings
-        key = (mesh.tp, mesh.sep, mesh.ep, sketch.rows, settings[LEVEL], settings[SEQUENCE])
+        key = sketch.local_shapes
         if key not in self._witnesses or sketch.row_s < self._witnesses[key].row_s:
             self._witnesses[key] = sketch

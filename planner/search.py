@@ -1,36 +1,26 @@
 """The search: screen the textbook layouts, let Optuna propose more, then refine the finalists."""
 
-import contextlib
 import itertools
 import math
 import random
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from autopar.costmodel.cluster import Cluster
-from autopar.costmodel.profiles import load_cluster
-from autopar.ir.completion import mesh_attrs
-from autopar.ir.data_axes import split_rows
-from autopar.ir.dist_attr import AxisAttrs
 from autopar.ir.errors import AutoparError, PlanError
 from autopar.ir.job import Job
-from autopar.ir.mesh import ProcessMesh, parse_degrees
-from autopar.ir.placement import MICRO as MICRO_AXIS
-from autopar.ir.stages import even_cuts
+from autopar.ir.mesh import ProcessMesh
 from autopar.ir.strategy import Strategy
 from autopar.planner.mcmc import anneal
+from autopar.planner.polish import polish
 from autopar.planner.random_plans import random_candidate
-from autopar.planner.rank_mapping import placements
 from autopar.planner.results import Result, collect, nothing_fits
-from autopar.planner.scoring import Candidate, Scored, Scorer
+from autopar.planner.scoring import Scored, Scorer, make_scorer
 from autopar.planner.screening import Screen
 from autopar.planner.sketch import Sketch
-from autopar.planner.space import LAYERS, LEVEL, MICRO, MODE, SEQUENCE, TOGGLES, Settings, Space
-from autopar.planner.units import parse_bytes
-from autopar.runtime.passes.reshard import RowsCoupled
+from autopar.planner.space import Settings
 
 DEFAULT_TRIALS = 48
 MAX_TRIALS = 100_000
@@ -38,6 +28,7 @@ _SCREENED = 120  # Layouts simulated, at most, in the order of their estimates.
 _RELAXATIONS = 6
 _FRONT_SKETCHES = 24
 _HOPELESS = 3  # A trial whose bound is this many times the best time is pruned.
+_POLISHED = 1.15  # Finalists within this of the best time.
 _FRONT_CAPS = (0.85, 0.7, 0.55, 0.4, 0.25, 0.01)  # Of the winner's memory.
 Progress = Callable[[str, float | None], None]  # The phase, and the best time so far.
 
@@ -80,38 +71,6 @@ def tune(
     return collect(scorer, search.facts | {"sampler": sampler, "seed": seed})
 
 
-def make_scorer(
-    job: Job,
-    cluster: Any,
-    mesh: Any,
-    strategy: Any,
-    annotations: Any = None,
-    memory: Any = None,
-    started: float | None = None,
-) -> Scorer:
-    if not isinstance(job, Job):
-        raise AutoparError("give a Job: autopar.Job.from_file('model.py'), or Job(model, batch).")
-    degrees, pins, cap = parse_degrees(mesh), Strategy.of(strategy), parse_bytes(memory)
-    profile = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
-    space = Space(job, profile, degrees, pins, annotations)
-    scorer = Scorer(space, cap or profile.memory_bytes, started)
-    in_halves = {
-        LEVEL: space.values(LEVEL, ProcessMesh(), {})[0],
-        MICRO: 2,
-        MODE: "none",
-        "sharding.degree": 1,
-    }
-    try:
-        scorer.program(
-            Candidate(ProcessMesh(), in_halves | {"pipeline.virtual_stages": 1}, None, ())
-        )
-    except RowsCoupled as reason:
-        if pins.gradient_merge.micro_batches > 1:
-            raise RowsCoupled(f"{reason} Leave {MICRO} at 1.") from None
-        space.coupling = str(reason)
-    return scorer
-
-
 class Search:
     def __init__(
         self,
@@ -125,7 +84,6 @@ class Search:
         self.seed, self.textbook, self.time_limit = seed, textbook, time_limit
         self.facts: dict[str, Any] = {"trials": 0, "stopped_early": False}
         self.phase = "screening"
-        self._relaxed: dict[Any, AxisAttrs] = {}
         if progress:
             scorer.on_score = lambda: progress(
                 self.phase, scorer.best.time_s if scorer.best else None
@@ -136,16 +94,11 @@ class Search:
         self.facts["stopped_early"] |= late
         return late
 
+    def _stop_drawing(self) -> bool:
+        return bool(self.scorer.scored) and self.out_of_time()
+
     def _stop(self) -> bool:
         return self.scorer.best is not None and self.out_of_time()
-
-    @contextlib.contextmanager
-    def _unless_refused(self) -> Any:
-        """Pins can rule out single meshes, as a split_spec that does not divide does."""
-        try:
-            yield
-        except PlanError as error:
-            self.screen.refusal = self.screen.refusal or error
 
     def _require_a_plan(self) -> None:
         if not self.scorer.scored:
@@ -154,9 +107,9 @@ class Search:
     def draw(self, trials: int) -> None:
         self.phase, chance = "random", random.Random(self.seed)
         self.space.meshes  # noqa: B018 (Its errors are for the user, not for one draw.)
-        while self.facts["trials"] < trials and not (self.scorer.scored and self.out_of_time()):
+        while self.facts["trials"] < trials and not self._stop_drawing():
             self.facts["trials"] += 1
-            with self._unless_refused():
+            with self.screen.unless_refused():
                 self.scorer.score(random_candidate(self.space, chance), "random")
         self._require_a_plan()
 
@@ -177,8 +130,10 @@ class Search:
             self._try_best_estimates(sketches, cap, 2)
         finalists = self._finalists(3)
         self._study(trials, path)
+        self.phase = "polishing"
         for finalist in dict.fromkeys([*finalists, self._leader()]):
-            self._polish(finalist)
+            if finalist.time_s <= _POLISHED * scorer.best.time_s:
+                polish(self.screen, finalist, self._stop)
         self._refine(self._leader())
 
     def _leader(self) -> Scored:
@@ -192,9 +147,10 @@ class Search:
 
     def _screen(self) -> None:
         scorer, misses = self.scorer, 0
-        late = lambda: bool(scorer.scored) and self.out_of_time()  # noqa: E731
-        for sketch, estimate in itertools.islice(self.screen.promising(late), _SCREENED):
-            with self._unless_refused():
+        for sketch, estimate in itertools.islice(
+            self.screen.promising(self._stop_drawing), _SCREENED
+        ):
+            with self.screen.unless_refused():
                 self._try(sketch, estimate.toggles, "screening")
             misses += estimate.excess_bytes > 0
             if misses > _SCREENED // 8:
@@ -208,40 +164,23 @@ class Search:
     def _try_best_estimates(self, sketches: list[Sketch], cap: int, count: int) -> None:
         estimates = []
         for sketch in dict.fromkeys(sketches) if not self._stop() else ():
-            with self._unless_refused():
+            with self.screen.unless_refused():
                 estimates.append((sketch.best_estimate(cap), sketch))
         for estimate, sketch in sorted(estimates, key=lambda pair: pair[0][:2])[:count]:
-            with self._unless_refused():
+            with self.screen.unless_refused():
                 self._try(sketch, estimate.toggles, "screening", cap)
 
     def _try(
         self, sketch: Sketch, toggles: Settings, source: str, cap: int | None = None
     ) -> Scored:
         tried = [sketch] if self.textbook or sketch.mesh.tp == 1 else []
-        if (relaxed := self._relaxation(sketch, needed=not tried)) and (
-            relaxed != sketch.tp or not tried
-        ):
+        relaxed = self.screen.relaxed(sketch, most=_RELAXATIONS if tried else math.inf)
+        if relaxed and (relaxed != sketch.tp or not tried):
             tried.append(self.screen.sketch(sketch.mesh, sketch.settings, relaxed))
         scored = [
             self.scorer.with_least_recompute(one.candidate(toggles), source, cap) for one in tried
         ]
         return min(scored, key=self.scorer.order)
-
-    def _relaxation(self, sketch: Sketch, needed: bool) -> AxisAttrs | None:
-        mesh, settings = sketch.mesh, sketch.settings
-        key = (mesh.tp, mesh.sep, mesh.ep, sketch.rows, settings[LEVEL], settings[SEQUENCE])
-        if (
-            mesh.tp > 1
-            and key not in self._relaxed
-            and (needed or len(self._relaxed) < _RELAXATIONS)
-        ):
-            from autopar.planner.relaxation import relax
-
-            graph = sketch.program.graph
-            others = dict(mesh_attrs(graph, replace(mesh, tp=1, ranks=()), None))
-            others |= {MICRO_AXIS: split_rows(graph)} if sketch.count > 1 else {}
-            self._relaxed[key] = relax(sketch.pricer, self.space.choices(settings), others)
-        return self._relaxed.get(key)
 
     def _study(self, trials: int, path: Path | None) -> None:
         from autopar.planner.study import run_study, study_name
@@ -255,13 +194,13 @@ class Search:
             space.cluster.fingerprint,
             [str(mesh) for mesh in space.meshes],
             sorted(space.pinned.items()),
-            sorted(map(str, space.pins(space.values(LEVEL, ProcessMesh(), {})[0]).items())),
+            sorted(map(str, space.pins(space.first_level).items())),
             (self.scorer.memory_cap, self.seed, self.textbook),
         )
 
         def objective(mesh: ProcessMesh, toggles: Settings) -> Scored | None:
             sketch, best = self.screen.sketch(mesh, toggles), self.scorer.best
-            with self._unless_refused():
+            with self.screen.unless_refused():
                 if not best or sketch.bound_s(sketch.row_s) < _HOPELESS * best.time_s:
                     return self._try(sketch, toggles, "optuna")
             return None
@@ -270,50 +209,6 @@ class Search:
             space, objective, self._finalists(8), trials, self.seed, path, name, self._stop
         )
         self.facts["trials"], self.facts["resumed_trials"] = counts
-
-    def _polish(self, scored: Scored) -> None:
-        """Change one thing at a time: dist attrs, cuts, the order of the axes, each toggle."""
-        scorer, space, self.phase = self.scorer, self.space, "polishing"
-        if scorer.best and scored.time_s > scorer.best.time_s * 1.15:
-            return
-
-        def attempt(candidate: Candidate) -> None:
-            nonlocal scored
-            if self._stop():
-                return
-            with self._unless_refused():
-                tried = scorer.score(candidate, "polishing")
-                # With more room, or with too little, the layers to recompute are counted anew.
-                roomier = tried.memory_bytes < 0.99 * scored.memory_bytes
-                if roomier or (tried.time_s < scored.time_s and not scorer.fits(tried)):
-                    settings = {k: v for k, v in candidate.settings.items() if k != LAYERS}
-                    refitted = scorer.with_least_recompute(
-                        replace(candidate, settings=settings), "polishing"
-                    )
-                    tried = min(tried, refitted, key=scorer.order)
-                scored = min(scored, tried, key=scorer.order)
-
-        mesh = scored.candidate.mesh
-        if not self._stop() and (
-            relaxed := self._relaxation(self.screen.sketch(mesh, scored.candidate.settings), True)
-        ):
-            attempt(replace(scored.candidate, tp=relaxed))
-        if scored.candidate.cuts and space.strategy.pipeline.split_spec is None:
-            attempt(
-                replace(
-                    scored.candidate,
-                    cuts=even_cuts(space.example_graph, len(scored.candidate.cuts) + 1),
-                )
-            )
-        for placed in placements(mesh, space.cluster):
-            attempt(replace(scored.candidate, mesh=placed))
-        for toggle in (toggle for toggle in TOGGLES[3:] if not toggle.startswith("pipeline")):
-            for value in space.values(toggle, mesh, scored.candidate.settings)[:6]:
-                attempt(
-                    scored.candidate.changed(
-                        space.settle(mesh, {**scored.candidate.settings, toggle: value})
-                    )
-                )
 
     def _refine(self, start: Scored) -> None:
         self.phase = "mcmc"

@@ -13,9 +13,9 @@ from autopar.costmodel.traffic import traffic_of
 from autopar.ir.dist_attr import AxisAttrs, WeightAttr
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import Place, Shard, window
-from autopar.ir.stages import Cuts, check_enough_blocks, cuts_from_spec
+from autopar.ir.stages import Cuts, pinned_cuts
 from autopar.planner.balance import balanced_cuts
-from autopar.planner.scoring import Candidate, Scorer, stage_count
+from autopar.planner.scoring import BARE, Candidate, Scorer
 from autopar.planner.space import (
     DEGREE,
     LEVEL,
@@ -76,6 +76,12 @@ class Sketch:
         self.costs = functools.cache(self._costs)
         self.cuts = functools.cache(self._cuts)
 
+    @property
+    def local_shapes(self) -> tuple[Any, ...]:
+        """Equal for sketches in which a rank runs the same ops on the same shapes."""
+        mesh, settings = self.mesh, self.settings
+        return mesh.tp, mesh.sep, mesh.ep, self.rows, settings[LEVEL], settings[SEQUENCE]
+
     @functools.cached_property
     def program(self) -> Program:
         """Lowered blocks hold no degrees, so one lowering serves all meshes with these axes."""
@@ -85,9 +91,9 @@ class Sketch:
         )
         key, memo = ("sketch", small, self.count > 1, self.tp), self.scorer.memo
         if (level, key) not in memo:
-            plain = {MICRO: min(self.count, 2), LEVEL: level, MODE: "none", DEGREE: 1, VIRTUAL: 1}
-            plain |= {STAGE: 0, MATMUL_OVERLAP: self.space.values(MATMUL_OVERLAP, mesh, {})[0]}
-            memo[level, key] = self.scorer.program(Candidate(small, plain, self.tp, ()))
+            overlap = self.space.values(MATMUL_OVERLAP, mesh, {})[0]
+            settings = {MICRO: min(self.count, 2), LEVEL: level, MATMUL_OVERLAP: overlap}
+            memo[level, key] = self.scorer.program(Candidate(small, BARE | settings, self.tp, ()))
         return memo[level, key]  # type: ignore[no-any-return]
 
     @functools.cached_property
@@ -153,16 +159,13 @@ class Sketch:
 
     def _cuts(self, stages: int) -> Cuts:
         graph, spec = self.program.graph, self.space.strategy.pipeline.split_spec
-        check_enough_blocks(graph, stages)
-        return (
-            cuts_from_spec(graph, spec, stages)
-            if spec and stages > 1
-            else balanced_cuts(self._seconds, stages)
-        )
+        return pinned_cuts(graph, spec, stages) or balanced_cuts(self._seconds, stages)
 
     def candidate(self, toggles: Settings) -> Candidate:
         settings = self.space.settle(self.mesh, {**toggles, **self.settings}) | self.settings
-        return Candidate(self.mesh, settings, self.tp, self.cuts(stage_count(self.mesh, settings)))
+        return Candidate(
+            self.mesh, settings, self.tp, self.cuts(self.mesh.stages(settings[VIRTUAL]))
+        )
 
     def _state(self, stage: int, degree: int | None) -> State:
         space, mesh, level = self.space, self.mesh, self.settings[LEVEL]
@@ -244,7 +247,7 @@ class Sketch:
         total_s, forward_s, kept, spike = totals("none")
         for schedule in space.values(SCHEDULE, self.mesh, {}):
             for virtual in space.values(VIRTUAL, self.mesh, {SCHEDULE: schedule}):
-                stages = stage_count(self.mesh, {VIRTUAL: virtual})
+                stages = self.mesh.stages(virtual)
                 bounds = [0, *self.cuts(stages), len(self._seconds)]
                 chunks = [sum(self._seconds[a:b]) for a, b in itertools.pairwise(bounds)]
                 busiest_s = max(sum(chunks[rank::pp]) for rank in range(pp))

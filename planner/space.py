@@ -80,7 +80,10 @@ class Space:
             job.model.train()  # As `autopar run` will; from_pretrained leaves a model in eval mode.
         self.graph = functools.cache(self._graph)
         self.pins = functools.cache(self._pins)
-        self.example_graph = self.graph(self.values(LEVEL, ProcessMesh(), {})[0])
+        self.first_level: str = self.values(LEVEL, ProcessMesh(), {})[0]
+        self.example_graph = self.graph(self.first_level)
+        # Whether the search decides how many layers to recompute.
+        self.chooses_layers = not {MODE, LAYERS} & self.pinned.keys()
         self.rows = batch_rows(self.example_graph)
 
     def _graph(self, level: str) -> Graph:
@@ -195,7 +198,7 @@ class Space:
         rows_split = any(option for options in split_rows(self.example_graph) for option in options)
         micro = self.pinned.get(MICRO, 1)
         for wish in (
-            lambda m: m.tp > 1 or not self.pins(self.values(LEVEL, m, {})[0]),
+            lambda m: m.tp > 1 or not self.pins(self.first_level),
             lambda m: m.pp > 1 or self.strategy.pipeline.split_spec is None,
             lambda m: m.dp * m.ep * micro <= (self.rows if rows_split else 1),
             lambda m: m.tp * m.sep <= _MAX_INNER_RANKS,

@@ -65,6 +65,21 @@ def _open(path: Path | None, name: str) -> optuna.Study:
         ) from None
 
 
+def _run_trial(study: optuna.Study, space: Space, objective: Objective) -> None:
+    trial = study.ask()
+    try:
+        mesh, toggles = _propose(space, trial)
+        trial.set_user_attr("toggles", toggles)
+        scored = objective(mesh, toggles)
+    except KeyboardInterrupt:
+        study.tell(trial, state=TrialState.FAIL)
+        raise
+    if scored is None:
+        study.tell(trial, state=TrialState.PRUNED)
+    else:
+        study.tell(trial, [scored.time_s, scored.memory_bytes])
+
+
 def run_study(
     space: Space,
     objective: Objective,
@@ -95,16 +110,12 @@ def run_study(
         while (done := len(finished())) < trials and not stop():
             if done < len(queued):
                 study.enqueue_trial(queued[done], skip_if_exists=True)
-            # Seeded by the trial's number, so that a resumed study goes on as an unbroken one.
+            # Seeded by its place, so that a resumed study goes on as an unbroken one, and
+            # processes that share it draw different trials.
+            running = len(study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)))
             study.sampler = optuna.samplers.TPESampler(
-                seed=hash((seed, done)) % 2**32, n_startup_trials=16, multivariate=True
+                seed=hash((seed, done + running)) % 2**32, n_startup_trials=16, multivariate=True
             )
-            trial = study.ask()
-            mesh, toggles = _propose(space, trial)
-            trial.set_user_attr("toggles", toggles)
-            if (scored := objective(mesh, toggles)) is None:
-                study.tell(trial, state=TrialState.PRUNED)
-            else:
-                study.tell(trial, [scored.time_s, scored.memory_bytes])
+            _run_trial(study, space, objective)
     replay_front()  # Other processes may have added to it.
     return len(finished()), resumed

@@ -7,7 +7,7 @@ from autopar.ir.context import DistContext
 from autopar.ir.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.precision import Precision
-from autopar.ir.stages import cuts_from_spec, even_cuts
+from autopar.ir.stages import even_cuts, pinned_cuts
 from autopar.ir.strategy import Strategy
 
 
@@ -22,8 +22,7 @@ def hand_plan(
         along_sequence = strategy.mp_optimization.sequence_parallel
         choices = tp_choices(graph, along_sequence, pins, split_weights=not pins)
         tp = complete(choices, mesh.tp, textbook=not pins)
-    spec = strategy.pipeline.split_spec if mesh.pp > 1 else None
-    stages = mesh.pp * strategy.pipeline.virtual_stages if mesh.pp > 1 else 1
-    cuts = cuts_from_spec(graph, spec, stages) if spec else even_cuts(graph, stages)
+    stages = mesh.stages(strategy.pipeline.virtual_stages)
+    cuts = pinned_cuts(graph, strategy.pipeline.split_spec, stages) or even_cuts(graph, stages)
     dtypes = {name: parameter.dtype for name, parameter in job.model.named_parameters()}
     return DistContext.of(graph, mesh, strategy, dtypes, tp, cuts)

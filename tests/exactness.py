@@ -51,7 +51,7 @@ def planner(build, batch, compute_loss=None):
 def plan_for(model, graph, mesh, strategy=None, seed=None):
     mesh = mesh if isinstance(mesh, ProcessMesh) else ProcessMesh(**parse_degrees(mesh))
     strategy = Strategy.of(strategy)
-    stages = mesh.pp * (strategy.pipeline.virtual_stages if mesh.pp > 1 else 1)
+    stages = mesh.stages(strategy.pipeline.virtual_stages)
     parallel = strategy.mp_optimization.sequence_parallel
     choices = tp_choices(graph, parallel, split_weights=seed is None)
     if seed is None:

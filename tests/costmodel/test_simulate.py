@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import autopar
 from autopar.costmodel.chunk_cost import Stretch
-from autopar.costmodel.simulate import run_schedule
+from autopar.costmodel.schedule_cost import run_schedule
 from autopar.planner.predict import hand_layout
 from autopar.planner.screening import Screen
 from autopar.planner.search import make_scorer
