@@ -1,10 +1,11 @@
 """How quick and how good the search is on large models, with no GPU.
 
-    python benchmarks/search.py [speed] [scaling] [quality] [--out results/search.json]
+    python benchmarks/search.py [speed] [scaling] [quality] [mcmc] [--out results/search.json]
 
 speed:   the whole command from a cold start, and its peak memory.
 scaling: ten times the layers, and ten times the devices.
 quality: against a grid of hand layouts, the bound, other seeds, random search and a dry run.
+mcmc:    what the chain gains over its start, under tight memory caps.
 """
 
 import argparse
@@ -34,6 +35,12 @@ CASES = {  # devices, batch, sequence
     "llama-405b": (8192, 2048, 8192),
     "mixtral-8x7b": (128, 512, 4096),
 }
+TIGHT = [  # model, cluster, batch, cap, mesh, pinned schedule; the sequence is 4096
+    ("llama-3-8b", "8xh100", 64, "30GiB", "pp=8", "1f1b"),
+    ("llama-3-8b", "8xh100", 64, "30GiB", "pp=8", None),
+    ("llama-70b", "32xh100", 64, "50GiB", "pp=8", "1f1b"),
+    ("mixtral-8x7b", "32xa100-40g", 64, None, None, None),
+]
 BF16 = {"amp.dtype": "bf16"}
 
 
@@ -99,9 +106,31 @@ def best_hand_layout(job, cluster):
     return best.time_s, describe(best.candidate.mesh, scorer.strategy(best.candidate)), total
 
 
+def job_of(name, batch, seq):
+    return autopar.Job.from_file(f"hf:{CONFIGS / name}.json", batch, seq)
+
+
+def mcmc_gain(search):
+    return round(search["mcmc"]["start_s"] / search["mcmc"]["end_s"] - 1, 4)
+
+
+def mcmc(names):
+    figures = {}
+    for name, cluster, batch, cap, mesh, schedule in (case for case in TIGHT if case[0] in names):
+        strategy = BF16 | ({"pipeline.schedule": schedule} if schedule else {})
+        job = job_of(name, batch, 4096)
+        result = autopar.tune(job, cluster, mesh=mesh, strategy=strategy, memory=cap)
+        figures[", ".join(filter(None, [f"{name} on {cluster}", cap, mesh, schedule]))] = {
+            "winner": describe(result.best.mesh, result.best.strategy),
+            "step_time_s": round(result.best.predicted["step_time_s"], 4),
+            "mcmc_gain": mcmc_gain(result.facts["search"]),
+        }
+    return figures
+
+
 def quality_of(name, seeds):
     devices, batch, seq = CASES[name]
-    job, cluster = autopar.Job.from_file(f"hf:{CONFIGS / name}.json", batch, seq), f"{devices}xh100"
+    job, cluster = job_of(name, batch, seq), f"{devices}xh100"
     results = [autopar.tune(job, cluster, strategy=BF16, seed=seed) for seed in range(seeds)]
     best, search = results[0].best, results[0].facts["search"]
     times = [result.best.predicted["step_time_s"] for result in results]
@@ -129,7 +158,7 @@ def quality_of(name, seeds):
         "seed_spread": round(max(times) / min(times) - 1, 4),
         "evaluations": search["evaluations"],
         "random_over_winner": over_random,
-        "mcmc_gain": round(search["mcmc"]["start_s"] / search["mcmc"]["end_s"] - 1, 4),
+        "mcmc_gain": mcmc_gain(search),
         "tensor_bytes_over_dry_run": round(tensors / dry, 4),
         "with_reserve_over_dry_run": round(sum(memory.values()) / dry, 4),
     }
@@ -139,7 +168,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=["speed", "scaling", "quality"])
+    parser.add_argument("parts", nargs="*", default=["speed", "scaling", "quality", "mcmc"])
     parser.add_argument("--models", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--out", type=Path, help="parts that were not run keep their figures")
@@ -148,6 +177,7 @@ def main():
     parts = {
         "speed": speed,
         "scaling": scaling,
+        "mcmc": mcmc,
         "quality": lambda names: {n: quality_of(n, args.seeds) for n in names},
     }
     for part in args.parts:

@@ -5,7 +5,9 @@ example: autopar-tune examples/gpt.py --devices 2
 """
 
 import argparse
+import atexit
 import contextlib
+import gc
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -65,6 +67,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     )
     if args.measure is not None and not 1 <= args.measure <= 32:
         raise AutoparError(f"--measure takes 1 to 32 plans, not {args.measure}.")
+    atexit.register(gc.freeze)  # Freeing a large search object by object takes seconds.
     job = Job.from_file(args.model, args.batch, args.seq)
     folder = Path(args.out or Path("results", job.name))
     if folder.exists() and not folder.is_dir():

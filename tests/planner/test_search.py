@@ -2,6 +2,7 @@ import itertools
 import json
 from dataclasses import replace
 
+import optuna
 import pytest
 import small_models
 import torch
@@ -9,6 +10,7 @@ from cpu_profile import cpu_cluster
 from exactness import check_plans
 from hypothesis import given
 from hypothesis import strategies as st
+from optuna.storages.journal import JournalFileBackend, JournalStorage
 from torch import nn
 
 import autopar
@@ -166,6 +168,37 @@ def test_a_study_resumes_only_with_the_same_inputs(tmp_path):
     path.write_text("not a study\nat all\n")
     with pytest.raises(autopar.AutoparError, match="Delete it"):
         autopar.tune(job, "2xh100", trials=4, study=path)
+
+
+def tune_into(path):
+    torch.distributed.barrier()
+    result = autopar.tune(wide_llama(8, 128, 2, 512), "4xh100", trials=40, study=path)
+    return result.facts["search"]["trials"]
+
+
+def test_processes_share_a_study(tmp_path):
+    path = tmp_path / "study.log"
+    counts = run_ranks(tune_into, 2, path)
+    storage = JournalStorage(JournalFileBackend(str(path)))
+    (name,) = optuna.get_all_study_names(storage)
+    trials = optuna.load_study(study_name=name, storage=storage).trials
+    assert min(counts) >= 40 and len(trials) < 50  # Each on its own would make 80.
+    assert len({str(trial.params) for trial in trials}) >= 30
+
+
+def test_an_interrupted_study_resumes_to_the_same_plan(tmp_path):
+    job, path, seen = wide_llama(8, 128, 2, 512), tmp_path / "study.log", []
+
+    def interrupt(phase, best_s):
+        seen.append(phase)
+        if seen.count("optuna") == 8:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        autopar.tune(job, "2xh100", trials=30, study=path, progress=interrupt)
+    resumed = autopar.tune(job, "2xh100", trials=30, study=path)
+    assert 0 < resumed.facts["search"]["resumed_trials"] < resumed.facts["search"]["trials"] == 30
+    assert resumed.best.fingerprint == autopar.tune(job, "2xh100", trials=30).best.fingerprint
 
 
 def test_heavy_traffic_stays_within_a_node():
