@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import autopar
-from autopar.runtime.launch import preload_in_ranks
+from autopar.runtime.launch import preload_in_ranks, run_ranks
 from autopar.runtime.memory_meter import TensorMemory, measure_peak_bytes
 
 RANKS = 2
@@ -78,23 +78,28 @@ def job_of(shape):
     )
 
 
-def run_plan(shape, context, meter=False):
-    """On each rank: the same weights, batches, optimizer, clip and clock as by_hand.train."""
-    arguments = shape.arguments("--mode=serial")
+def engine_for(arguments, context):
+    """The same weights, optimizer and clip as by_hand.train."""
     model = by_hand.build_model(arguments)
-    engine = autopar.Engine(
-        model, compute_loss, optimizer_for(model, arguments), context, max_grad_norm=1.0
-    )
-    times, losses = [], []
-    for step in range(arguments.steps):
-        batch = by_hand.make_batch(arguments, step)
-        dist.barrier()
-        started = time.perf_counter()
-        loss = engine.step(batch)
-        dist.barrier()  # The clock waits for the slowest rank.
-        times.append(time.perf_counter() - started)
-        losses.append(float(loss))
-    peak = measure_peak_bytes(engine, batch) if meter else None
+    optimizer = optimizer_for(model, arguments)
+    return autopar.Engine(model, compute_loss, optimizer, context, max_grad_norm=1.0)
+
+
+def timed_step(engine, batch):
+    """The seconds, by the same clock as by_hand.train, and the loss."""
+    dist.barrier()
+    started = time.perf_counter()
+    loss = engine.step(batch)
+    dist.barrier()  # The clock waits for the slowest rank.
+    return time.perf_counter() - started, float(loss)
+
+
+def run_plan(shape, context, meter=False):
+    arguments = shape.arguments("--mode=serial")
+    engine = engine_for(arguments, context)
+    batches = [by_hand.make_batch(arguments, step) for step in range(arguments.steps)]
+    times, losses = zip(*[timed_step(engine, batch) for batch in batches])
+    peak = measure_peak_bytes(engine, batches[-1]) if meter else None
     return {"step_s": statistics.median(times[WARM_UP:]), "losses": losses, "peak_bytes": peak}
 
 
@@ -131,6 +136,18 @@ def run_by_hand(shape, flags, meter=False, compiled=False):
 def on_one_thread(function, *args):
     torch.set_num_threads(1)
     return function(*args)
+
+
+def launch(function, *args, ranks=RANKS):
+    return run_ranks(on_one_thread, ranks, function, *args)
+
+
+def peak_bytes(shape, flags):
+    return max(rank["peak_bytes"] for rank in launch(run_by_hand, shape, flags, True))
+
+
+def cap_bytes(shape):
+    return shape.memory_share and int(shape.memory_share * peak_bytes(shape, ["--mode=ddp"]))
 
 
 def machine():

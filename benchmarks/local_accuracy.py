@@ -2,21 +2,22 @@
 
     python benchmarks/local_accuracy.py [JOB…] [--out results/local_accuracy.json]
 
-Also reports the searched plan's measured time over the best measured one.
+Each job is calibrated afresh. Also reports the searched plan's measured time over the best measured one.
 """
 
 import argparse
 import json
 import statistics
 
+import by_hand
 import jobs
 
 import autopar
-from autopar.costmodel.profiles import load_cluster
+from autopar.costmodel.calibrate import calibrate
 from autopar.ir.files import write_atomically
 from autopar.planner.predict import predict
 from autopar.planner.results import describe
-from autopar.runtime.launch import run_ranks
+from autopar.runtime.memory_meter import measure_peak_bytes
 
 MICRO, STAGE, RECOMPUTE = "gradient_merge.micro_batches", "sharding.stage", "recompute.mode"
 LAYOUTS = [
@@ -32,20 +33,36 @@ LAYOUTS = [
     ("pp=2", {MICRO: 2, "pipeline.schedule": "gpipe"}),
     ("pp=2", {MICRO: 2, "pipeline.schedule": "zero_bubble"}),
 ]
+SMALL_LAYOUTS = [  # So that ten or more still fit under a cap.
+    ("tp=2", {MICRO: 2}),
+    ("tp=2", {RECOMPUTE: "selective"}),
+    ("pp=2", {MICRO: 4}),
+    ("pp=2", {MICRO: 8, "pipeline.schedule": "zero_bubble"}),
+]
+ROUNDS = 5
 
 
 def measure_all(shape, plans):
-    """In one launch, so that launches' differences in speed do not count against any plan."""
-    return [jobs.run_plan(shape, plan, meter=True) for plan in plans]
-
-
-def check(shape, cluster):
-    job = jobs.job_of(shape)
-    plans = [
-        autopar.tune(job, cluster).best,
-        *(predict(job, cluster, *layout) for layout in LAYOUTS),
+    """The plans take turns within one launch, so that the machine's drift meets them all alike."""
+    arguments = shape.arguments("--mode=serial")
+    batch = by_hand.make_batch(arguments, 0)
+    engines = [jobs.engine_for(arguments, plan) for plan in plans]
+    peaks = [measure_peak_bytes(engine, batch) for engine in engines]  # Also the warm-up.
+    rounds = [[jobs.timed_step(engine, batch)[0] for engine in engines] for _ in range(ROUNDS)]
+    return [
+        {"step_s": statistics.median(times), "peak_bytes": peak}
+        for times, peak in zip(zip(*rounds), peaks)
     ]
-    ranks = run_ranks(jobs.on_one_thread, jobs.RANKS, measure_all, shape, plans)
+
+
+def check(shape):
+    """The first row is the searched plan. Under a cap, the others are the layouts that fit."""
+    job, cap, cluster = jobs.job_of(shape), jobs.cap_bytes(shape), calibrate(jobs.RANKS)
+    picked = autopar.tune(job, cluster, memory=cap).best
+    layouts = LAYOUTS + SMALL_LAYOUTS * bool(cap)
+    others = [predict(job, cluster, *layout, memory=cap) for layout in layouts]
+    plans = [picked, *(plan for plan in others if plan.predicted["fits"])]
+    ranks = jobs.launch(measure_all, shape, plans)
     rows = []
     for plan, *measured in zip(plans, *ranks):
         stages = plan.predicted["stages"]
@@ -68,14 +85,12 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "jobs", nargs="*", default=[n for n, s in jobs.SHAPES.items() if not s.memory_share]
-    )
+    parser.add_argument("jobs", nargs="*", default=list(jobs.SHAPES))
     parser.add_argument("--out")
     args = parser.parse_args()
-    cluster, checked = load_cluster(None, jobs.RANKS), {}
+    checked = {}
     for name in args.jobs:
-        checked[name] = check(jobs.shape_of(name), cluster)
+        checked[name] = check(jobs.shape_of(name))
         print(name, *map(json.dumps, checked[name]), sep="\n  ", flush=True)
     rows = [row for job in checked.values() for row in job]
     regrets = {

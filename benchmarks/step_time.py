@@ -2,7 +2,8 @@
 
     python benchmarks/step_time.py [JOB…] [--rounds 9] [--out results/step_time.json]
 
-Every mode runs first, to find the rival. Then plan and rival alternate, each in a fresh launch.
+Every mode runs first, eagerly, to find the rival.
+Then plan and rival alternate, each in a fresh launch.
 """
 
 import argparse
@@ -12,12 +13,14 @@ import statistics
 import sys
 
 import jobs
+from jobs import launch
 from scipy.stats import binom
 
 import autopar
+from autopar.costmodel.calibrate import calibrate
 from autopar.ir.files import write_atomically
 from autopar.planner.results import describe
-from autopar.runtime.launch import RankFailed, run_ranks
+from autopar.runtime.launch import RankFailed
 
 
 def hand_modes(shape):
@@ -36,32 +39,24 @@ def hand_modes(shape):
     yield from (["--mode=pp", f"--micro={micro}"] for micro in (2, 4, 8) if micro <= shape.batch)
 
 
-def launch(function, *args, ranks=jobs.RANKS):
-    return run_ranks(jobs.on_one_thread, ranks, function, *args)
+def find_rival(shape, cap):
+    def step_s(mode):
+        return launch(jobs.run_by_hand, shape, mode.split())[0]["step_s"]
 
-
-def peak_bytes(shape, flags):
-    return max(rank["peak_bytes"] for rank in launch(jobs.run_by_hand, shape, flags, True))
-
-
-def find_rival(shape, cap, compiled):
     times = {}
-    for flags in hand_modes(shape):
+    for mode in map(" ".join, hand_modes(shape)):
         try:
-            times[" ".join(flags)] = launch(jobs.run_by_hand, shape, flags, False, compiled)[0][
-                "step_s"
-            ]
+            times[mode] = step_s(mode)
         except RankFailed as failure:
-            print(f"{flags} failed: {failure}", file=sys.stderr)
+            print(f"{mode} failed: {failure}", file=sys.stderr)
     fitting = (
         mode
         for mode in sorted(times, key=times.get)
-        if not cap or peak_bytes(shape, mode.split()) <= cap
+        if not cap or jobs.peak_bytes(shape, mode.split()) <= cap
     )
     finalists = [mode for _, mode in zip(range(2), fitting)]
     for mode in finalists if times[finalists[-1]] < 1.15 * times[finalists[0]] else ():
-        again = launch(jobs.run_by_hand, shape, mode.split(), False, compiled)[0]["step_s"]
-        times[mode] = min(times[mode], again)
+        times[mode] = min(times[mode], step_s(mode))
     return min(finalists, key=times.get), times
 
 
@@ -72,11 +67,11 @@ def median_interval(values):
     return [round(ordered[skipped], 3), round(ordered[-1 - skipped], 3)]
 
 
-def compare(shape, rounds, compiled):
-    cap = shape.memory_share and int(shape.memory_share * peak_bytes(shape, ["--mode=ddp"]))
+def compare(shape, cluster, rounds, compiled):
+    cap = jobs.cap_bytes(shape)
     strategy = {"compile.enable": compiled}
-    plan = autopar.tune(jobs.job_of(shape), jobs.RANKS, memory=cap, strategy=strategy).best
-    rival, modes = find_rival(shape, cap, compiled)
+    plan = autopar.tune(jobs.job_of(shape), cluster, memory=cap, strategy=strategy).best
+    rival, modes = find_rival(shape, cap)
     runs = {
         "ours": (jobs.run_plan, shape, plan),
         "rival": (jobs.run_by_hand, shape, rival.split(), False, compiled),
@@ -96,6 +91,7 @@ def compare(shape, rounds, compiled):
         "interval": median_interval(ratios),
         "plan": describe(plan.mesh, plan.strategy),
         "rival": rival,
+        "ratios": [round(ratio, 3) for ratio in ratios],
         "plan_s": round(statistics.median(times["ours"]), 4),
         "predicted_s": round(plan.predicted["step_time_s"], 4),
         "rival_s": round(statistics.median(times["rival"]), 4),
@@ -123,8 +119,9 @@ def main():
         "compiled": args.compile,
         "jobs": {},
     }
+    cluster = calibrate(jobs.RANKS)
     for name in args.jobs:
-        results["jobs"][name] = compare(jobs.shape_of(name), args.rounds, args.compile)
+        results["jobs"][name] = compare(jobs.shape_of(name), cluster, args.rounds, args.compile)
         speedups = [job["speedup"] for job in results["jobs"].values()]
         results["geometric_mean"] = round(statistics.geometric_mean(speedups), 3)
         print(name, json.dumps(results["jobs"][name]), flush=True)
