@@ -2,7 +2,7 @@
 
     python benchmarks/local_accuracy.py [JOB…] [--out results/local_accuracy.json]
 
-Each job is calibrated afresh. Also reports the searched plan's measured time over the best measured one.
+Each job is calibrated afresh. Also reports the searched plan's time over the best measured one.
 """
 
 import argparse
