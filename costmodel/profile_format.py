@@ -1,6 +1,7 @@
 """The profile file: versioned JSON that calibration writes, and that people can write too."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -23,6 +24,15 @@ _KEYS = (
     *(f.name for f in fields(Cluster)),
 )
 _HOST_KEYS = ("hostname", "addr", "port", "ranks", "devices", "gpu")
+_RATE = (1e4, math.inf, "bytes a second, as in 50e9 for 400 Gb/s")
+_DELAY = (0, 0.5, "seconds, as in 5e-6 for 5 us")
+# A data sheet's figure, copied without its prefix, falls outside these ranges.
+_PLAUSIBLE = (
+    dict.fromkeys(("bytes_per_s", "memory_bytes_per_s"), _RATE)
+    | dict.fromkeys(("latency_s", "overhead_s", "local_hop_s"), _DELAY)
+    | dict.fromkeys(("launch_s", "kernel_overhead_s"), _DELAY)
+    | dict.fromkeys(DTYPE_BYTES, (1e5, math.inf, "FLOP/s, as in 989e12"))
+)
 
 
 def encode(cluster: Cluster) -> dict[str, Any]:
@@ -72,6 +82,7 @@ def _decode(document: Any) -> Cluster:
     if any(gpus) and not all(gpus):
         raise AutoparError('some hosts name no "gpu". Name each one\'s, or give a "base".')
     if bases := [preset(gpu, per_node, per_node) for gpu in dict.fromkeys(gpus) if gpu]:
+        _check_units(document)  # Only people write a base; a fit may reach any figure.
         worst, mixed = slowest_and_smallest([base.device for base in bases])
         device = _device_over(worst, document.get("device", {}))
         link = min((base.node_link for base in bases), key=lambda link: link.bytes_per_s)
@@ -114,6 +125,19 @@ def _object(document: Mapping[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(value := document.get(key, {}), Mapping):
         raise AutoparError(f"{key} must be an object, not {value!r:.40}.")
     return dict(value)
+
+
+def _check_units(document: Mapping[str, Any]) -> None:
+    sections = {key: _object(document, key) for key in ("device", "node_link", "network")}
+    sections["device.peak_flops"] = _object(sections["device"], "peak_flops")
+    for section, given in sections.items():
+        for key in filter(_PLAUSIBLE.__contains__, given):
+            lowest, limit, unit = _PLAUSIBLE[key]
+            number = from_plain(float, given[key], f"{section}.{key}", key)
+            if not lowest <= number < limit:
+                raise AutoparError(
+                    f"{section}.{key} is {number:g}, which no hardware has. Give it in {unit}."
+                )
 
 
 def _device_over(base: Device, given: Any) -> Device:
@@ -192,7 +216,9 @@ def _check(cluster: Cluster) -> None:
     if cluster.overlap > 1:
         raise AutoparError(f"overlap is a share from 0 to 1, not {cluster.overlap}.")
     if device.reserve_bytes >= device.memory_bytes:
-        raise AutoparError("device.memory_bytes is no more than the reserve. Give it in bytes.")
+        raise AutoparError(
+            "device.memory_bytes is no more than the reserve. Give it in bytes, as in 80e9."
+        )
     lines = (*device.matmul.values(), *device.attention.values())
     sharpness = [part.sharpness for part in lines] + [curve.sharpness for curve in link.curves]
     if not all(0.1 <= value <= 8 for value in (*sharpness, cluster.network.sharpness)):

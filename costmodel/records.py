@@ -73,13 +73,16 @@ def _record(kind: Any, value: Any, where: str) -> Any:
 
 
 def _number(kind: Any, value: Any, where: str, may_be_zero: bool) -> Any:
+    hint = ""
     try:
         number = value if type(value) is int else float(value)
     except (TypeError, ValueError):
         number = -sys.maxsize
+        if isinstance(value, str) and value.strip()[:1].isdecimal():
+            hint = " Write it in bytes or seconds, with no unit or separator, as in 24e9."
     lowest = 0 if may_be_zero else _SMALLEST
     if isinstance(value, bool) or not lowest <= number <= _LARGEST or kind(number) != number:
         wanted = "a whole number" if kind is int else "a number"
         limit = "of 0 or more" if may_be_zero else "above 0"
-        raise AutoparError(f"{where} must be {wanted} {limit}, not {value!r:.40}.")
+        raise AutoparError(f"{where} must be {wanted} {limit}, not {value!r:.40}.{hint}")
     return kind(number)

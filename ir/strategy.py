@@ -179,6 +179,9 @@ class Strategy:
     def from_file(cls, path: str | Path) -> Self:
         settings = read_settings(path)
         try:
+            for name, value in _flatten(settings):
+                if value is None and _field(name).default is not None:
+                    raise PlanError(f"{name} has no value. Give one, or leave the field out.")
             return cls(settings)
         except PlanError as error:
             raise PlanError(f"{path}: {error}") from None

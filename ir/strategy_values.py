@@ -95,10 +95,19 @@ def _layers(value: Any) -> int | list[int]:
 def _split_spec(value: Any) -> str | dict[str, str]:
     if isinstance(value, str) and re.fullmatch(r"[^\s{}:,]+", value.strip()):
         return value.strip()
+    return _split_points(value)
+
+
+def _split_points(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping) or not value:
         raise ValueError(value)
-    points = {name: _word(point).removeprefix("splitpoint.") for name, point in value.items()}
-    return {str(name): SplitPoint(point.upper()).value for name, point in points.items()}
+    points = {}
+    for name, point in value.items():
+        if isinstance(point, Mapping):  # TOML nests a dotted name that is not in quotes.
+            points |= {f"{name}.{rest}": at for rest, at in _split_points(point).items()}
+        else:
+            points[str(name)] = SplitPoint(_word(point).removeprefix("splitpoint.").upper()).value
+    return points
 
 
 FLAG = Kind(_flag, "true or false")

@@ -83,9 +83,14 @@ def import_files(
 
 def _read(path: str, op: str | None, found: _Found) -> None:
     text = clean_text(path)
+    if not text.strip():
+        raise AutoparError(
+            f"{path}:1: this is not an nccl-tests log or any other: it is empty. "
+            "Run the command again, and save its output."
+        )
     is_log, is_matrix = nccl_tests.looks_like_log(text), topo.looks_like_matrix(text)
     if is_matrix:  # A job script may print the matrix and then run the tests.
-        found.matrices.append(topo.parse_matrix(text, path))
+        found.matrices += topo.parse_matrices(text, path)
     for table in nccl_tests.parse_log(text, path, op) if is_log else ():
         where = f"{path}:{table.line}"
         if table.op not in OPS:

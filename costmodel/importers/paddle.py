@@ -10,10 +10,19 @@ from typing import Any, NamedTuple
 from autopar.costmodel.cluster import DEFAULT_PORT
 from autopar.costmodel.links import Topology
 from autopar.ir.errors import AutoparError
+from autopar.ir.typed_text import RepeatedKey, plain, strict_json, unique
 
 MISSING_LINK_BYTES_PER_S = 24e9  # Paddle's own default.
 _START = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _ACCELERATORS = ("GPU", "XPU", "DCU", "NPU")
+# Each figure's unit. One that is above the limit was written in a smaller unit.
+_UNITS = {
+    "memory": (4e3, "GiB"),
+    "bandwidth": (1e5, "GB/s"),
+    "latency": (1e12, "microseconds"),
+    "sp_gflops": (1e9, "GFLOP/s"),
+    "hp_gflops": (1e9, "GFLOP/s"),
+}
 
 
 class Gpu(NamedTuple):
@@ -89,8 +98,10 @@ class _Object(dict[str, Any]):
             number = math.nan if value is None or isinstance(value, bool) else float(value)
         except (TypeError, ValueError, OverflowError):
             number = math.nan
-        if not lowest <= number < 1e12:
+        limit, unit = _UNITS.get(key, (1e12, ""))
+        if not lowest <= number < limit:
             wanted = "above 0" if lowest else "of 0 or more"
+            wanted += f", in {unit} but with no unit written" if unit else ""
             found = f"is {value!r:.40}" if key in self else "is missing"
             raise self.error(key, f"{found}. Give a number {wanted}.")
         return number
@@ -103,22 +114,26 @@ class _Object(dict[str, Any]):
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(_START.search(text)) and ('"machines"' in text or text.lstrip()[0] == "{")
+    return bool(_START.search(text)) and ('"machines"' in plain(text) or text.lstrip()[0] == "{")
 
 
 def _load(text: str, path: str) -> _Object:
-    decoder: Any = json.JSONDecoder()
+    start = next(_START.finditer(text)).end() - 1
+    text = text[:start] + strict_json(text[start:] if '"machines"' in text else plain(text[start:]))
+    decoder: Any = json.JSONDecoder(object_pairs_hook=unique)
     parse_object = decoder.parse_object
 
     def located(place: tuple[str, int], *args: Any) -> tuple[_Object, int]:
-        pairs, end = parse_object(place, *args)
+        try:
+            pairs, end = parse_object(place, *args)
+        except RepeatedKey as error:
+            raise AutoparError(f"{path}:{text.count(chr(10), 0, place[1]) + 1}: {error}") from None
         found = _Object(pairs)
         found.path, found.text, found.span = path, text, (place[1], end)
         return found, end
 
     decoder.parse_object = located
     decoder.scan_once = vars(json.scanner)["py_make_scanner"](decoder)  # The C one has no hook.
-    start = next(_START.finditer(text)).end() - 1
     try:
         document: _Object = decoder.raw_decode(text, start)[0]
     except json.JSONDecodeError as error:

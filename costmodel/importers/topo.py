@@ -38,14 +38,25 @@ def looks_like_matrix(text: str) -> bool:
     return bool(_HEADER.search(text))
 
 
-def parse_matrix(text: str, path: str) -> Matrix:
+def parse_matrices(text: str, path: str) -> list[Matrix]:
+    """A job script may print one for each node. Tables with no affinity are `topo -p2p`'s."""
+    lines = text.split("\n")
+    headers = [at for at, line in enumerate(lines) if _HEADER.search(line)]
+    starts = headers[:1] + [at for at in headers[1:] if "Affinity" in lines[at]]
+    return [
+        parse_matrix("\n".join(lines[start:end]), path, start + 1)
+        for start, end in zip(starts, [*starts[1:], len(lines)])
+    ]
+
+
+def parse_matrix(text: str, path: str, first_line: int = 1) -> Matrix:
     lines = text.rstrip().split("\n")
     at, header = next((i, found) for i, line in enumerate(lines) if (found := _HEADER.search(line)))
     names = re.split(r"CPU Affinity|NUMA Affinity", lines[at][header.start() :])[0].split()
     gpus = [name for name in names if re.fullmatch(r"GPU\d+", name)]
     rows: list[tuple[str, ...]] = []
-    number = at + 1
-    for number, line in enumerate(lines[at + 1 :], at + 2):
+    number = first_line + at
+    for number, line in enumerate(lines[at + 1 :], first_line + at + 1):
         cells = line.split()
         if not cells:
             continue

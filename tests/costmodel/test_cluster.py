@@ -171,6 +171,11 @@ def test_mixed_gpus_are_the_slowest_and_the_smallest():
         ({"hosts": [{"ranks": [0, 0]}]}, "each once"),
         ({"hosts": [{"devices": 4}]}, "disagrees with the hosts"),
         ({"collectives": [{"op": "allreduce"}]}, "collectives[0] lacks 'ranks'"),
+        ({"device": {"memory_bytes": "80GB"}}, "with no unit or separator"),
+        ({"network": {"bytes_per_s": 400}}, "network.bytes_per_s is 400, which no hardware has"),
+        ({"node_link": {"latency_s": 5}}, "Give it in seconds"),
+        ({"device": {"memory_bytes_per_s": 3350}}, "Give it in bytes a second"),
+        ({"device": {"peak_flops": {"bf16": 989}}}, "Give it in FLOP/s"),
     ],
 )
 def test_bad_profiles_name_the_file_and_the_field(change, message, tmp_path):
@@ -178,6 +183,43 @@ def test_bad_profiles_name_the_file_and_the_field(change, message, tmp_path):
     path.write_text(json.dumps({"format": 1, "base": "h100", "devices": 8} | change))
     with pytest.raises(AutoparError, match=rf"c\.json: .*{re.escape(message)}"):
         load_cluster(path)
+
+
+TYPED = '{"format": 1, "base": "h100", "name": "a//b",\n"nodes": 2}'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"// ours\n{TYPED}",
+        f"```json\n{TYPED}\n```",
+        TYPED.replace("2}", "2, /* so far */\n}"),
+        TYPED.replace('"base": ', "“base”:\u00a0"),
+    ],
+)
+def test_profiles_as_people_type_them(text, tmp_path):
+    (tmp_path / "c.json").write_text(text, encoding="utf-8")
+    assert load_cluster(tmp_path / "c.json") == Cluster.from_dict(json.loads(TYPED))
+
+
+def test_a_name_keeps_its_curly_quotes(tmp_path):
+    (tmp_path / "c.json").write_text(TYPED.replace("a//b", "“big”"), encoding="utf-8")
+    assert load_cluster(tmp_path / "c.json").name == "“big”"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n", " is empty"),
+        (TYPED.replace("2}", '2, "nodes": 4}'), ": 'nodes' is given twice"),
+        ("// ours\n" + TYPED.replace("2}", "2k}"), ":3: not valid JSON .* no unit"),
+        ("format: 1\nbase: h100", ":1: .*A profile is one JSON object"),
+    ],
+)
+def test_mistyped_profiles_are_named(text, message, tmp_path):
+    (tmp_path / "c.json").write_text(text)
+    with pytest.raises(AutoparError, match=rf"c\.json{message}"):
+        load_cluster(tmp_path / "c.json")
 
 
 JUNK = st.sampled_from([None, True, -1, 0, 3, 0.5, 1e30, "x", [], [1], {}, {"x": 1}])

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -157,6 +158,16 @@ def test_logs_as_people_save_them(save, imported):
         (description(0), ":26: bandwidth is 0"),
         (description()[:200], r":\d+: not valid JSON"),
         ("", ":1: this is not an nccl-tests"),
+        ("\n", ":1: .*it is empty"),
+        ("some notes", ":1: this is not an nccl-tests or rccl-tests log"),
+        (MATRIX + MATRIX.rsplit("GPU3", 1)[0], ":9: the matrix is cut"),
+        (description("50 GB/s"), ":26: bandwidth is '50 GB/s'.* in GB/s but with no unit"),
+        (description(50e9), ":26: bandwidth is 50000000000.0.* in GB/s"),
+        (description().replace('"16"', "16384"), ":10: memory is 16384.* in GiB"),
+        (
+            description().replace('"NVL",', '"NVL", "bandwidth": 5,'),
+            ":22: 'bandwidth' is given twice",
+        ),
     ],
     ids=lambda value: value if value.startswith(":") else "",
 )
@@ -170,6 +181,25 @@ def test_a_matrix_makes_bridged_pairs_faster(imported):
     bridged, apart = (cluster.collective_s("allreduce", 1 << 28, pair) for pair in ((2, 3), (1, 2)))
     assert apart > 5 * bridged
     assert not cluster.warnings
+
+
+def test_every_matrix_of_a_file_counts(imported):
+    slower = MATRIX.replace("NV4", "SYS")
+    assert imported(f"node a\n{MATRIX}\nnode b\n{slower}") == imported(MATRIX, slower)
+    assert "matrices differ" in imported(MATRIX + slower).warnings[-1]
+    assert imported(MATRIX + "GPU0 GPU1\nGPU0 X OK\nGPU1 OK X") == imported(MATRIX)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace(": 50", ": 50,"),
+        lambda text: text.replace('"NVL",', '"NVL", // the bridge\n/* two links */'),
+        lambda text: "See http://wiki/*\n" + re.sub('"(.*?)"', r"“\1”", text),
+    ],
+)
+def test_descriptions_as_people_type_them(save, imported):
+    assert imported(save(description())) == imported(description())
 
 
 def test_a_description_of_an_unknown_gpu(imported):

@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -112,9 +113,31 @@ def test_files_as_people_save_them(text, encoding, tmp_path):
         ("sharding:\n  stage: 1\n  stage: 2", "given twice"),
         ('{"sharding.stage": 1, "sharding": {"stage": 2}}', "given twice"),
         ("- 1\n- 2", "must hold a mapping"),
+        ("recompute:\n  mode:\n", "recompute.mode has no value"),
+        ("sharding:\n  stage:1", "Write stage: 1"),
+        ("sharding.stage:1", "Write sharding.stage: 1"),
+        ("amp:\n\tdtype: bf16\n  level: O2", "line 2 is indented with a tab"),
+        ("amp.dtype=bf16", "text in quotes"),
     ],
 )
 def test_bad_files_are_named(text, message, tmp_path):
     (tmp_path / "plan.yaml").write_text(text)
     with pytest.raises(AutoparError, match=f"plan.yaml.*{message}"):
         Strategy.from_file(tmp_path / "plan.yaml")
+
+
+def test_toml_layer_names_need_no_quotes(tmp_path):
+    (tmp_path / "s.toml").write_text('[pipeline.split_spec]\nnet.layers.3 = "END"\nhead = "end"')
+    spec = Strategy.from_file(tmp_path / "s.toml").pipeline.split_spec
+    assert spec == {"net.layers.3": "END", "head": "END"}
+
+
+def test_a_file_may_hold_every_default(tmp_path):
+    (tmp_path / "s.json").write_text(json.dumps(Strategy().to_dict()))
+    assert Strategy.from_file(tmp_path / "s.json") == Strategy()
+
+
+def test_the_manuals_file_is_read(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    (tmp_path / "s.yaml").write_text(manual.split("```yaml")[1].split("```")[0])
+    assert len(Strategy.from_file(tmp_path / "s.yaml").pinned()) == 3
