@@ -5,7 +5,8 @@ from typing import Any
 
 from autopar.ir.context import DistContext
 from autopar.planner import folding
-from autopar.planner.phrases import Rows, value_text
+from autopar.planner.phrases import value_text
+from autopar.planner.rows import Rows
 from autopar.planner.units import format_bytes, format_seconds
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from autopar.ir.context import DistContext
 from autopar.ir.placement import describe
-from autopar.planner.phrases import Rows
+from autopar.planner.rows import Rows
 
 V = TypeVar("V", bound=Hashable)
 

@@ -3,11 +3,12 @@
 import json
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.strategy import FIELDS, Strategy
 from autopar.planner.results import describe
+from autopar.planner.rows import Rows
 from autopar.planner.units import format_bytes, format_seconds
 
 Entry = Mapping[str, Any]  # A mesh, a strategy and their prediction, as summary.json holds them.
@@ -18,14 +19,7 @@ _BASES = {
     "mixed": "measurements, with a preset's figures for what was not measured",
 }
 _SHOWN_OPS = 5
-
-
-class Rows(NamedTuple):
-    """A table of plain text. The columns in `figures` are set flush right."""
-
-    header: list[str]
-    body: list[list[str]]
-    figures: range = range(0)
+_LOOSEST_BOUND = 100  # Beyond this ratio, overheads that the bound leaves out are the whole step.
 
 
 def plan_text(entry: Entry) -> str:
@@ -96,7 +90,10 @@ def search_text(summary: Mapping[str, Any]) -> str:
     text += ", until the time limit." if search.get("stopped_early") else "."
     if bound := search["lower_bound_s"]:
         ratio = summary["best"]["predicted"]["step_time_s"] / bound
-        text += f" The winner takes {ratio:,.2f}× the lower bound of {format_seconds(bound)}."
+        if ratio < _LOOSEST_BOUND:
+            text += f" The winner takes {ratio:.2f}× the lower bound of {format_seconds(bound)}."
+        else:
+            text += " The lower bound is too loose to judge the winner by."
     return text
 
 
@@ -131,11 +128,23 @@ def baseline_rows(summary: Mapping[str, Any]) -> Rows:
     return Rows(["", "step", "memory", "vs winner", ""], body, range(1, 4))
 
 
+def _departures(entry: Entry, other: Entry) -> str:
+    """What tells apart two plans that the same few words describe."""
+    changed = {
+        name.partition(".")[2]: value
+        for name, value in entry["strategy"].items()
+        if value != other["strategy"].get(name)
+    }
+    return ", ".join(assignments(changed)) or "other dist attrs or placement"
+
+
 def front_rows(summary: Mapping[str, Any]) -> Rows:
-    body = [
-        [str(k), *_cost(point["predicted"]), plan_text(point)]
-        for k, point in enumerate(summary["pareto"])
-    ]
+    body, front = [], summary["pareto"]
+    texts = [plan_text(point) for point in front]
+    for k, (point, text) in enumerate(zip(front, texts)):
+        if (first := texts.index(text)) < k:
+            text = f"as {first}, with {_departures(point, front[first])}"
+        body.append([str(k), *_cost(point["predicted"]), text])
     return Rows(["plan", "step", "memory", "Pareto front"], body, range(3))
 
 

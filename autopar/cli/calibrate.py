@@ -9,7 +9,7 @@ import argparse
 import sys
 from typing import Any
 
-from autopar.cli.cluster import show
+from autopar.cli.cluster_tables import show
 from autopar.ir.errors import AutoparError
 
 

@@ -10,10 +10,9 @@ import argparse
 from collections import Counter
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from autopar.cli.launching import add_job_arguments, read_job_and_plan
+from autopar.cli.terminal import print_rows, say
+from autopar.planner.rows import Rows
 from autopar.planner.units import format_bytes
 
 
@@ -36,21 +35,20 @@ def _collectives(stage: dict[str, Any]) -> str:
 
 
 def _show(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False)
-    table = Table("stage", "rank", "peak", "at rest", "collectives in a step", box=None)
+    body = []
     for stage in report["stages"]:
         sizes = (format_bytes(stage[key]) for key in ("peak_memory_bytes", "between_steps_bytes"))
         ran = stage["run_as"] == stage["stage"]
         cells = [*sizes, _collectives(stage)] if ran else ["", "", f"as stage {stage['run_as']}"]
-        table.add_row(str(stage["stage"]), str(stage["rank"]), *cells)
-    console.print(table)
+        body.append([str(stage["stage"]), str(stage["rank"]), *cells])
+    print_rows(Rows(["stage", "rank", "peak", "at rest", "collectives in a step"], body, range(4)))
     predicted = report["predicted_peak_memory_bytes"]
     beside = f"; the plan predicted {format_bytes(predicted)}" if predicted else ""
     peak = format_bytes(report["peak_memory_bytes"])
-    console.print(f"Peak memory with {report['device_type']} kernels: {peak}{beside}.")
+    say(f"Peak memory with {report['device_type']} kernels: {peak}{beside}.")
     verdicts = [f"Mismatch: {mismatch}." for mismatch in report["mismatches"]]
     for line in [*report["notes"], *(verdicts or ["The ranks' collectives match up."])]:
-        console.print(line)
+        say(line)
 
 
 def execute(args: argparse.Namespace) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from autopar.cli.terminal import say
 from autopar.ir.errors import AutoparError
 from autopar.ir.files import write_atomically
 
@@ -45,11 +46,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.planner.saved import SavedResults, load_plan
 
     _check_flags(args)
-    path = Path(args.path)
-    if not path.exists():
-        raise AutoparError(f"{path} does not exist. Give the folder that autopar-tune wrote.")
-    if path.name == "summary.json":
-        path = path.parent
+    path = _located(Path(args.path))
     results = SavedResults(path) if path.is_dir() else None
     if args.why is not None:
         return _why(_needed(results, "--why"), args)
@@ -70,6 +67,24 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
         tables.show_plan(plan)
         tables.show_attrs(plan, args.ops)
     return _described(plan, path) | {"dist_context": plan.to_dict()}
+
+
+def _located(path: Path) -> Path:
+    """The results folder or the plan's file that `path` stands for."""
+    if not path.exists():
+        raise AutoparError(f"{path} does not exist. Give the folder that autopar-tune wrote.")
+    if path.suffix == ".py":
+        raise AutoparError(
+            f"{path} is a model file, and inspect reads results. Give the folder that "
+            f"autopar-tune wrote: by default {Path('results', path.stem)}."
+        )
+    if path.is_dir() and not (path / "summary.json").exists():
+        inner = sorted(str(found.parent) for found in path.glob("*/summary.json"))
+        if inner:
+            raise AutoparError(
+                f"{path} holds no summary.json. Give a folder in it: {', '.join(inner[:10])}."
+            )
+    return path.parent if path.name == "summary.json" else path
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -108,7 +123,6 @@ def _described(plan: "DistContext", path: Path) -> dict[str, Any]:
 def _write(
     plan: "DistContext", results: "SavedResults | None", args: argparse.Namespace
 ) -> dict[str, Any]:
-    from autopar.cli.tables import say
     from autopar.planner.results import describe
     from autopar.planner.trace import chrome_trace
 

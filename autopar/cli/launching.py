@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from autopar.cli.terminal import warn
 from autopar.ir.errors import AutoparError
 
 T = TypeVar("T")
@@ -56,6 +57,9 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
             f"{gpus or 'no'} GPU(s). Launch it with torchrun on each node, try it with "
             "autopar dry-run, or tune for this machine."
         )
+    if not gpus and context.predicted.get("device_type") == "cuda":
+        planned = context.predicted.get("cluster", "GPUs")
+        warn([f"this plan is for {planned}, but there is no GPU here: it runs on CPU ranks."])
     return run_ranks(work, ranks, job, context, *rest, preload=_libraries(job.model))[0]
 
 

@@ -1,19 +1,22 @@
 """Time a collective on each of a mesh's groups. Exit status 1 if one is over its limit.
 
+Sizes count in powers of 1024, however they are spelt: 1M, 1MB and 1MiB are all 2^20 bytes.
+
 example: autopar perf allreduce --mesh dp=2,tp=2 --max-time 1M=0.02
 """
 
 import argparse
 import dataclasses
 import re
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.table import Table
-
+from autopar.cli.terminal import print_rows, warn
 from autopar.costmodel.links import OPS
 from autopar.ir.errors import AutoparError
+from autopar.planner.rows import Rows
+
+if TYPE_CHECKING:
+    from autopar.costmodel.perf import PerfResult
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _bytes(text: str) -> int:
+    """As nccl-tests reads sizes. Unlike in --memory, 1MB is 2^20 bytes."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", text.strip().lower())
     if not match:
         raise AutoparError(f"{text!r} is not a size. Write it as in 4096, 64K, 1M or 1GiB.")
@@ -66,22 +70,26 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
     results = measure(args.op, args.rounds, _limits(args), args.mesh, args.devices)
     if dist.is_initialized() and dist.get_rank() > 0:
         return None
-    table = Table("group", "bytes", "time ms", "algbw GB/s", "busbw GB/s", "limit ms", box=None)
-    for result in results:
-        table.add_row(
+    if not args.json:
+        _show(results)
+    slow = [str(result) for result in results if not result.ok]
+    warn(slow)
+    derived = ("algorithm_bytes_per_s", "bus_bytes_per_s", "ok")
+    rows = [dataclasses.asdict(r) | {key: getattr(r, key) for key in derived} for r in results]
+    return {"format": 1, "ok": not slow, "results": rows, "warnings": slow}
+
+
+def _show(results: "list[PerfResult]") -> None:
+    body = [
+        [
             f"{result.axis} {', '.join(map(str, result.ranks))}",
             f"{result.bytes:,}",
             f"{result.seconds * 1e3:.3f}",
             f"{result.algorithm_bytes_per_s / 1e9:.2f}",
             f"{result.bus_bytes_per_s / 1e9:.2f}",
             "" if result.max_seconds is None else f"{result.max_seconds * 1e3:g}",
-            style=None if result.ok else "red",
-        )
-    if not args.json:
-        Console().print(table)
-    slow = [str(result) for result in results if not result.ok]
-    for warning in slow:
-        print(f"warning: {warning}", file=sys.stderr)
-    derived = ("algorithm_bytes_per_s", "bus_bytes_per_s", "ok")
-    rows = [dataclasses.asdict(r) | {key: getattr(r, key) for key in derived} for r in results]
-    return {"format": 1, "ok": not slow, "results": rows, "warnings": slow}
+        ]
+        for result in results
+    ]
+    header = ["group", "bytes", "time ms", "algbw GB/s", "busbw GB/s", "limit ms"]
+    print_rows(Rows(header, body, range(1, 6)), (not result.ok for result in results))

@@ -16,7 +16,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="ranks on this machine (default: every GPU, else one a core, at most 8)",
     )
     add("--cluster", metavar="SPEC", help="a profile file, or a preset such as 64xh100")
-    add("--memory", metavar="SIZE", help="cap per device, such as 40GiB")
+    add("--memory", metavar="SIZE", help="cap per device, such as 40GiB; 40GB is 40e9 bytes")
     add(
         "--mesh",
         metavar="AXES",

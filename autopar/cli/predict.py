@@ -6,9 +6,11 @@ example: autopar predict examples/gpt.py --cluster 8xh100 --mesh dp=4,tp=2 --set
 """
 
 import argparse
+import sys
 from typing import Any
 
 from autopar.cli import planning
+from autopar.cli.terminal import warn
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +36,13 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     devices = args.devices
     if devices is None and args.cluster is None:
         devices = ProcessMesh(**degrees).world_size  # type: ignore[arg-type]
-    plan = predict(job, load_cluster(args.cluster, devices), degrees, strategy, cap)
+    cluster = load_cluster(args.cluster, devices)
+    plan = predict(job, cluster, degrees, strategy, cap)
     if args.out:
         plan.save(args.out)
     if not args.json:
         show_plan(plan)
+    warn(cluster.warnings)
+    if args.out:
+        print(f"wrote {args.out}", file=sys.stderr)
     return entry(plan)

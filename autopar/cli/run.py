@@ -7,9 +7,11 @@ example: autopar run examples/gpt.py --context results/gpt --steps 100 --checkpo
 """
 
 import argparse
+import inspect
 from typing import TYPE_CHECKING, Any
 
 from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
+from autopar.cli.terminal import warn
 from autopar.ir.errors import AutoparError
 
 if TYPE_CHECKING:
@@ -54,19 +56,16 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
 def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
-    from autopar.ir.user_code import blaming_user
     from autopar.runtime.agreement import from_rank_zero
     from autopar.runtime.checkpoint_folder import check_writable, has_checkpoint
     from autopar.runtime.engine import Engine
     from autopar.runtime.fit import steady_step_time_s
 
     torch.manual_seed(args.seed)
-    scheduler = None
-    if build_scheduler := job.definition("build_scheduler"):
-        with blaming_user(f"build_scheduler() of {job.source}"):
-            scheduler = build_scheduler(job.optimizer)
-    data = _data(job, args)
+    scheduler, data = _scheduler(job), _data(job, args)
     engine = Engine(job.model, job.compute_loss, job.optimizer, context, args.max_grad_norm)
+    if data["collate_fn"] is _only and engine.rank == 0:
+        warn([f"{args.model} has no build_dataset(), so every step trains on the example batch."])
     if args.export:
         from_rank_zero(lambda: check_writable(args.export))
     if args.resume and not from_rank_zero(
@@ -97,13 +96,42 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
     }
 
 
+def _scheduler(job: "Job") -> Any:
+    from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+    from autopar.ir.user_code import blaming_user
+
+    if not (build_scheduler := job.definition("build_scheduler")):
+        return None
+    try:
+        inspect.signature(build_scheduler).bind(job.optimizer)
+    except TypeError:
+        raise AutoparError(
+            f"{job.source}: build_scheduler is called with the optimizer alone. "
+            "Define it as build_scheduler(optimizer)."
+        ) from None
+    with blaming_user(f"build_scheduler() of {job.source}"):
+        scheduler = build_scheduler(job.optimizer)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise AutoparError(
+            f"{job.source}: ReduceLROnPlateau follows an evaluation loss, and autopar run has "
+            "none. Use another scheduler, or engine.fit(…, eval_dataset=…) in your own script."
+        )
+    return scheduler
+
+
 def _data(job: "Job", args: argparse.Namespace) -> dict[str, Any]:
     """The arguments that tell `fit` what to read."""
-    from torch.utils.data import IterableDataset
+    from torch.utils.data import DataLoader, IterableDataset
 
     from autopar.runtime.batch import count_rows
 
     dataset = job.build_dataset()
+    if isinstance(dataset, DataLoader):
+        raise AutoparError(
+            f"{job.source}: build_dataset() returned a DataLoader. Return its dataset: autopar run "
+            "makes the batches, with the file's collate_fn(rows) if there is one."
+        )
     if dataset is None:
         steps = args.steps or args.epochs or _STEPS_WITHOUT_DATASET
         return {"dataset": [job.batch], "batch_size": 1, "collate_fn": _only, "steps": steps}
@@ -125,7 +153,9 @@ def _only(batches: list[Any]) -> Any:
 
 def _show(document: dict[str, Any]) -> None:
     losses, first, last = document["loss"], document["resumed_at"] + 1, document["steps"]
-    if losses:
+    if len(losses) == 1:
+        print(f"Trained step {last}: loss {losses[0]:.4f}.")
+    elif losses:
         print(
             f"Trained steps {first} to {last}: loss {losses[0]:.4f} to {losses[-1]:.4f}, "
             f"{document['step_time_s']:.3g} s a step."

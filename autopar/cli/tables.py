@@ -1,58 +1,16 @@
-"""Results as the terminal shows them."""
+"""A search's results and plans, as the terminal shows them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
-
+from autopar.cli.terminal import say, show_commands, show_rows
 from autopar.ir.context import DistContext
 from autopar.planner import folding, phrases
 from autopar.planner.diff import cost_rows
-from autopar.planner.phrases import Rows
 from autopar.planner.results import describe
+from autopar.planner.rows import Rows
 from autopar.planner.units import format_bytes, format_seconds
-
-_PIPED_WIDTH = 160  # A log has no width, and rich's guess of 80 would fold module names.
-
-
-def _console() -> Console:
-    """Nothing is read as markup, so users' names stay as they wrote them."""
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _PIPED_WIDTH
-    return console
-
-
-def say(text: str = "", style: str | None = None) -> None:
-    """One line, never broken, so that it can be copied."""
-    _console().print(text, style=style, soft_wrap=True)
-
-
-def show_rows(rows: Rows, title: str | None = None) -> None:
-    if not rows.body:
-        return
-    say()
-    if title:
-        say(title, "bold")
-    columns = [
-        Column(name, justify="right", no_wrap=True)
-        if at in rows.figures
-        else Column(name, overflow="fold")
-        for at, name in enumerate(rows.header)
-    ]
-    table = Table(*columns, box=None, header_style="dim")
-    for row in rows.body:
-        table.add_row(*row)
-    _console().print(table)
-
-
-def show_commands(title: str, lines: Iterable[str]) -> None:
-    say()
-    say(title, "bold")
-    for line in lines:
-        say(f"  {line}")
 
 
 def show_summary(summary: Mapping[str, Any], folder: str | Path) -> None:

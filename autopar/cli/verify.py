@@ -11,10 +11,9 @@ import dataclasses
 import math
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
+from autopar.cli.terminal import print_rows
+from autopar.planner.rows import Rows
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,12 +47,12 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
 
 
 def _show(checks: list[Any], notes: list[str], ok: bool) -> None:
-    table = Table("", "relative error", "limit", "worst in", box=None)
+    body, failed = [], []
     for what in dict.fromkeys(check.what for check in checks):
         worst = max((c for c in checks if c.what == what), key=lambda c: c.error / c.limit)
         where = f"step {worst.step}" + (f", {worst.name}" if worst.name and worst.error else "")
-        style = None if worst.ok else "red"
-        table.add_row(what, f"{worst.error:.1e}", f"{worst.limit:.1e}", where, style=style)
-    Console().print(table)
+        body.append([what, f"{worst.error:.1e}", f"{worst.limit:.1e}", where])
+        failed.append(not worst.ok)
+    print_rows(Rows(["", "relative error", "limit", "worst in"], body, range(1, 3)), failed)
     print(*notes)
     print("The plan matches one device." if ok else "The plan does NOT match one device.")

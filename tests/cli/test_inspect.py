@@ -50,6 +50,29 @@ def test_the_front_stands_beside_the_baselines():
     assert shown[-2:] == json.loads((RESULTS_V1 / "summary.json").read_text())["launch"]
 
 
+def test_points_of_the_front_that_read_alike_are_told_apart(folder):
+    def repeat(summary):
+        first = summary["pareto"][0]
+        unfused = first["strategy"] | {"dp_optimization.fuse_all_reduce_ops": False}
+        summary["pareto"] = [first, first | {"strategy": unfused}, first]
+
+    edit(folder / "summary.json", repeat)
+    shown = autopar("inspect", folder).out
+    assert "as 0, with fuse_all_reduce_ops=false" in shown
+    assert "as 0, with other dist attrs" in shown
+
+
+def test_a_loose_lower_bound_gives_no_ratio(folder):
+    assert "× the lower bound of" in inspect().out
+    edit(folder / "summary.json", lambda summary: summary["search"].update(lower_bound_s=1e-9))
+    assert "The lower bound is too loose" in autopar("inspect", folder).out
+
+
+def test_a_near_miss_names_the_results_folder(folder):
+    assert_refused(autopar("inspect", folder.parent), f"Give a folder in it: {folder}.")
+    assert_refused(autopar("inspect", __file__), "is a model file", "results/test_inspect")
+
+
 def test_measured_stands_beside_predicted(folder):
     def measure(summary):
         found = [{"failed": "rank 1 died\nTraceback"}, {"step_time_s": 0.5}, {"step_time_s": 4.04}]

@@ -46,3 +46,11 @@ def test_the_saved_layout_can_be_inspected_but_has_no_timeline(predict, tmp_path
 
 def test_the_mesh_must_use_every_device(predict):
     assert_refused(predict("--mesh", "dp=2"), "impossible on 4 devices")
+
+
+def test_it_shows_the_clusters_warnings_and_what_it_wrote(predict, tmp_path):
+    profile, plan = tmp_path / "mixed.json", tmp_path / "plan.pkl"
+    hosts = '[{"gpu": "h100", "devices": 1}, {"gpu": "l40s", "devices": 1}]'
+    profile.write_text(f'{{"format": 1, "hosts": {hosts}}}')
+    err = predict("--cluster", profile, "--mesh", "dp=2", "--out", plan).err
+    assert "priced as the slowest" in err and f"wrote {plan}" in err

@@ -73,6 +73,30 @@ def test_bad_input_is_refused_before_ranks_start(capfd, line, message):
     assert message in command(capfd, line, status=2)["error"]
 
 
+@pytest.mark.parametrize(
+    ("definition", "message"),
+    [
+        ("def build_scheduler(optimizer, steps): ...", "Define it as build_scheduler(optimizer)"),
+        ("build_scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau", "autopar run has none"),
+        ("def build_dataset(): return torch.utils.data.DataLoader([1])", "Return its dataset"),
+    ],
+)
+def test_mistakes_in_the_model_file_are_told_in_its_terms(capfd, definition, message):
+    imports = "import torch\nfrom tiny_gpt import build_model, compute_loss, example_batch\n"
+    Path("model.py").write_text(imports + definition)
+    save_plan("")
+    assert message in command(capfd, "run model.py --context plan.pkl", status=2)["error"]
+
+
+def test_it_says_when_it_has_no_gpu_or_no_dataset(capfd):
+    Path("model.py").write_text("from tiny_gpt import build_model, compute_loss, example_batch")
+    command(capfd, "predict model.py --cluster 1xh100 --out plan.pkl")
+    assert main(["run", "model.py", "--context", "plan.pkl", "--steps", "1"]) == 0
+    out, err = capfd.readouterr()
+    assert "this plan is for 1xh100, but there is no GPU here" in err
+    assert "has no build_dataset()" in err and "Trained step 1: loss" in out
+
+
 def test_launching_imports_no_search_library():
     code = (
         "import sys, autopar, autopar.cli.run, autopar.cli.verify, autopar.runtime.checkpoint\n"
