@@ -101,7 +101,7 @@ def _split_spec(value: Any) -> str | dict[str, str]:
 def _split_points(value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping) or not value:
         raise ValueError(value)
-    points = {}
+    points: dict[str, str] = {}
     for name, point in value.items():
         if isinstance(point, Mapping):  # TOML nests a dotted name that is not in quotes.
             points |= {f"{name}.{rest}": at for rest, at in _split_points(point).items()}
