@@ -175,7 +175,7 @@ def _load_config(spec: str) -> Any:
     try:
         import transformers
     except ImportError:
-        raise AutoparError(f"{spec} needs transformers: pip install 'autopar[hf]'.") from None
+        raise AutoparError(f"{spec} needs transformers: pip install transformers.") from None
     name = spec.removeprefix(PREFIX)
     path = Path(name).expanduser()
     local = path.exists() or name.endswith(".json") or name.startswith((".", "/", "~"))

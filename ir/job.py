@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,12 @@ __all__ = ["Job", "call_model", "default_loss", "default_optimizer", "user_line"
 LossFunction = Callable[[Any, Any], torch.Tensor]
 _REQUIRED = {"build_model": "the nn.Module", "example_batch": "one global batch"}
 _OPTIONAL = ("compute_loss", "build_optimizer", "build_dataset")
+_ARGUMENTS = {
+    "compute_loss": ("model", "batch"),
+    "build_optimizer": ("model",),
+    "build_scheduler": ("optimizer",),
+    "collate_fn": ("rows",),
+}
 
 
 def call_model(model: nn.Module, batch: Any) -> Any:
@@ -139,7 +146,8 @@ class Job:
     def definition(self, name: str) -> Callable[..., Any] | None:
         """An optional function of the model file, such as `collate_fn`."""
         found = self._definitions.get(name)
-        _expect(found, Callable | None, f"{self.source}: {name} must be a function")
+        if found is not None:
+            _check_function(self.source, name, found)
         return found
 
     def fingerprint_sources(self) -> str | None:
@@ -172,8 +180,23 @@ def _read_definitions(path: Path) -> dict[str, Any]:
             raise AutoparError(f"{path} has no {name}(), which must return {result}.{near} Add it.")
     for name in (*_REQUIRED, *_OPTIONAL):
         if name in definitions:
-            _expect(definitions[name], Callable, f"{path}: {name} must be a function")
+            _check_function(path, name, definitions[name])
     return definitions
+
+
+def _check_function(source: str | Path | None, name: str, function: Any) -> None:
+    _expect(function, Callable, f"{source}: {name} must be a function")
+    arguments = _ARGUMENTS.get(name, ())
+    try:
+        # A decorator may supply arguments, so its own signature counts.
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except ValueError:  # A built-in may not say what it takes.
+        return
+    except TypeError as error:
+        raise AutoparError(
+            f"{source}: autopar cannot call {name} ({error}). "
+            f"Define it as {name}({', '.join(arguments)})."
+        ) from None
 
 
 def _call(

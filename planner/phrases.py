@@ -64,7 +64,8 @@ def planning_line(
     cluster, cap = summary["cluster"], summary["cluster"]["memory_cap_bytes"]
     on_preset = ["--cluster", cluster["name"]] if cluster["basis"] == "preset" else []
     words = [*(cluster.get("arguments") or on_preset or ["--devices", str(cluster["devices"])])]
-    words += ["--memory", f"{cap >> 30}GiB" if cap % (1 << 30) == 0 else str(cap)]
+    if cap != cluster.get("memory_bytes"):
+        words += ["--memory", f"{cap >> 30}GiB" if cap % (1 << 30) == 0 else str(cap)]
     words += ["--mesh", ",".join(assignments(mesh))] if mesh else []
     words += [word for assignment in assignments(settings) for word in ("--set", assignment)]
     return f"autopar {command} {summary['model']['arguments']} {shlex.join(words)}"

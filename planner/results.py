@@ -210,6 +210,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
             "devices": cluster.devices,
             "nodes": cluster.nodes,
             "basis": cluster.basis,
+            "memory_bytes": cluster.memory_bytes,
             "memory_cap_bytes": scorer.memory_cap,
         },
         "baselines": baselines,
@@ -287,7 +288,9 @@ def nothing_fits(scorer: Scorer) -> CheckFailed:
         ways.insert(0, "--precision bf16")
     if space.degrees or {STAGE, MODE, MICRO, VIRTUAL} & space.pinned.keys():
         ways.insert(0, "fewer pins")
-    if smallest.memory_bytes <= space.cluster.memory_bytes:
+    if scorer.memory_cap < 1024:
+        ways = [f"--memory {scorer.memory_cap}GiB: a number without a unit counts bytes"]
+    elif smallest.memory_bytes <= space.cluster.memory_bytes:
         ways.append("a higher --memory")
     plan = describe(smallest.candidate.mesh, scorer.strategy(smallest.candidate))
     return CheckFailed(

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from autopar import __version__
 from autopar.ir.errors import AutoparError
 
 COMMANDS = {
@@ -46,6 +47,7 @@ def _parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
         description="Plan and run parallel training of an unmodified PyTorch model.",
         epilog="example: autopar tune examples/gpt.py --devices 2",
     )
+    top.add_argument("--version", action="version", version=f"autopar {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     module = None
     for name, summary in COMMANDS.items():

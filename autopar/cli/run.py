@@ -7,7 +7,6 @@ example: autopar run examples/gpt.py --context results/gpt --steps 100 --checkpo
 """
 
 import argparse
-import inspect
 from typing import TYPE_CHECKING, Any
 
 from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
@@ -103,13 +102,6 @@ def _scheduler(job: "Job") -> Any:
 
     if not (build_scheduler := job.definition("build_scheduler")):
         return None
-    try:
-        inspect.signature(build_scheduler).bind(job.optimizer)
-    except TypeError:
-        raise AutoparError(
-            f"{job.source}: build_scheduler is called with the optimizer alone. "
-            "Define it as build_scheduler(optimizer)."
-        ) from None
     with blaming_user(f"build_scheduler() of {job.source}"):
         scheduler = build_scheduler(job.optimizer)
     if isinstance(scheduler, ReduceLROnPlateau):

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from planning_commands import RESULTS_V1, assert_refused, autopar, contents, write_model
 
+from autopar import __version__
 from autopar.cli.main import COMMANDS, tune_main
 from autopar.ir.context import DistContext
 from autopar.ir.strategy import FIELDS
@@ -156,3 +157,13 @@ def test_measuring_another_cluster_is_refused_before_the_search(earlier, tmp_pat
 
 def test_a_missing_model_file_is_named(earlier, tmp_path):
     assert_refused(autopar("tune", tmp_path / "gone.py", *QUICK, "--out", earlier), "gone.py")
+
+
+def test_a_cap_without_a_unit_is_pointed_out(tmp_path):
+    model = write_model(tmp_path / "net.py")
+    outcome = autopar("tune", model, "--cluster", "2xh100", "--memory", 40, "--out", tmp_path)
+    assert_refused(outcome, "--memory 40GiB", status=1)
+
+
+def test_version():
+    assert autopar("--version")[:2] == (0, f"autopar {__version__}\n")

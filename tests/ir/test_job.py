@@ -182,3 +182,17 @@ def test_prepare_changes_a_wrapped_model_and_restores_it():
     with hf.prepare(wrapper):
         assert (config.use_cache, config._experts_implementation) == (False, "grouped_mm")
     assert (config.use_cache, config._experts_implementation) == (True, "eager")
+
+
+@pytest.mark.parametrize(
+    ("typed", "right"),
+    [
+        ("build_optimizer()", "build_optimizer(model)"),
+        ("compute_loss(batch)", "compute_loss(model, batch)"),
+        ("build_dataset(split)", "build_dataset()"),
+    ],
+)
+def test_a_function_with_other_arguments_is_shown_its_own(tmp_path, typed, right):
+    with pytest.raises(AutoparError) as refusal:
+        Job.from_file(write(tmp_path, f"{MODEL}def {typed}: ...\n"))
+    assert f"Define it as {right}." in str(refusal.value)
