@@ -7,18 +7,15 @@ They calibrate; then the mapped plan and the same plan without its mapping run i
 """
 
 import argparse
-import contextlib
 import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import jobs
 import torch.distributed as dist
+from namespaces import namespaces, on_four_ranks
 
 import autopar
 from autopar.costmodel.profiles import load_cluster
@@ -29,46 +26,6 @@ from autopar.runtime.process import start_process_group
 SHAPE = jobs.Shape(hidden=128, layers=4, heads=4, vocab=512, batch=8, seq=128)
 MESH = {"tp": 2, "pp": 2}
 ROUNDS = 3
-
-
-@contextlib.contextmanager
-def namespaces():
-    names = [f"autopar{os.getpid()}{side}" for side in "ab"]
-    commands = [f"ip netns add {name}" for name in names]
-    commands.append(f"ip link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-    for index, name in enumerate(names):
-        commands += [
-            f"ip -n {name} addr add 192.0.2.{index + 1}/24 dev wire",
-            f"ip -n {name} link set wire up",
-            f"ip -n {name} link set lo up",
-            f"tc -n {name} qdisc add dev wire root tbf rate 200mbit burst 32kb latency 100ms",
-        ]
-    try:
-        for command in commands:
-            subprocess.run(command.split(), check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
-
-
-def on_four_ranks(names, port, *arguments):
-    shared = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": str(port), "WORLD_SIZE": "4"}
-    shared |= {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", names[rank % 2], sys.executable, *arguments],
-            env=os.environ | shared | {"RANK": str(rank)},
-            stdout=subprocess.DEVNULL,
-        )
-        for rank in range(4)
-    ]
-    try:
-        if any(rank.wait(600) for rank in ranks):
-            raise SystemExit(f"{arguments} failed")
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def time_plans(folder):

@@ -13,12 +13,10 @@ import torch
 import torch.distributed as dist
 
 from autopar.costmodel.timing import Call, is_out_of_memory, summarise, synchronize
+from autopar.runtime.communication import all_gather_single, reduce_scatter_single
 from autopar.runtime.process import group_timeout
 
 Groups = Sequence[Sequence[int]]
-# Newer torch renames these two, and warns about the old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
@@ -78,8 +76,8 @@ def _prepare(op: str, nbytes: int, member: Member) -> Call:
     if op in ("allgather", "reduce_scatter"):
         part = torch.zeros(len(whole) // len(ranks), device=member.device)
         if op == "allgather":
-            return lambda: _all_gather(whole, part, group=group)
-        return lambda: _reduce_scatter(part, whole, group=group)
+            return lambda: all_gather_single(whole, part, group=group)
+        return lambda: reduce_scatter_single(part, whole, group=group)
     received = torch.zeros_like(whole)
     if op == "alltoall":
         return lambda: dist.all_to_all_single(received, whole, group=group)

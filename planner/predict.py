@@ -8,7 +8,7 @@ from autopar.ir.context import DistContext
 from autopar.ir.job import Job
 from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.strategy import Strategy
-from autopar.planner.results import plan_of
+from autopar.planner.collect import plan_of
 from autopar.planner.scoring import Candidate, Scorer, make_scorer
 from autopar.planner.screening import Screen
 from autopar.planner.space import SCHEDULE, TOGGLES, VIRTUAL

@@ -13,10 +13,11 @@ from autopar.ir.errors import AutoparError, PlanError
 from autopar.ir.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.strategy import Strategy
+from autopar.planner.collect import collect, nothing_fits
 from autopar.planner.mcmc import anneal
 from autopar.planner.polish import polish
 from autopar.planner.random_plans import random_candidate
-from autopar.planner.results import Result, collect, nothing_fits
+from autopar.planner.results import Result
 from autopar.planner.scoring import Scored, Scorer, make_scorer
 from autopar.planner.screening import Screen
 from autopar.planner.sketch import Sketch

@@ -90,9 +90,9 @@ class Link:
         if not whole.numel():
             return _done
         if self._by_rank is None:
-            return _all_gather(whole.view(-1), part.view(-1), self._group, async_op=True).wait  # type: ignore[no-any-return]
+            return all_gather_single(whole.view(-1), part.view(-1), self._group, async_op=True).wait  # type: ignore[no-any-return]
         rows = torch.empty_like(whole).view(self.size, -1)
-        _all_gather(rows.view(-1), part.view(-1), self._group)
+        all_gather_single(rows.view(-1), part.view(-1), self._group)
         whole.view(self.size, -1)[self._by_rank] = rows
         return _done
 
@@ -103,7 +103,9 @@ class Link:
         rows = whole.view(self.size, -1)
         rows = rows if self._by_rank is None else rows[self._by_rank]
         if wire_op("reduce_scatter", "cuda" if whole.is_cuda else "cpu") == "reduce_scatter":
-            work = _reduce_scatter(part.view(-1), rows.view(-1), group=self._group, async_op=True)
+            work = reduce_scatter_single(
+                part.view(-1), rows.view(-1), group=self._group, async_op=True
+            )
             return work.wait  # type: ignore[no-any-return]
         received = torch.empty_like(rows)
         work = dist.all_to_all_single(received, rows, group=self._group, async_op=True)
@@ -138,11 +140,12 @@ class Link:
         return work.wait if work else _done
 
 
-def _all_gather(*args: Any, **kwargs: Any) -> Any:
+# Newer torch renames these two, and warns about the old names.
+def all_gather_single(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
 
 
-def _reduce_scatter(*args: Any, **kwargs: Any) -> Any:
+def reduce_scatter_single(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
 
 

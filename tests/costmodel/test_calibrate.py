@@ -1,12 +1,12 @@
+import contextlib
 import json
-import os
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
+from namespaces import namespaces, on_four_ranks
 
 from autopar.cli.main import main
 from autopar.costmodel import bench_kernels
@@ -183,48 +183,19 @@ def test_perf_over_nccl(op):
 
 @pytest.fixture
 def two_namespaces():
-    """Two network namespaces, joined only to each other, at 200 Mbit/s."""
-    names = [f"ap{os.getpid()}{side}" for side in "ab"]
-    if not shutil.which("tc") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
-        pytest.skip("needs iproute2 and the right to make network namespaces")
-    commands = [
-        f"ip netns add {names[1]}",
-        f"ip link add wire netns {names[0]} type veth peer name wire netns {names[1]}",
-    ]
-    for index, name in enumerate(names):
-        commands += [
-            f"ip -n {name} addr add 192.0.2.{index + 1}/24 dev wire",
-            f"ip -n {name} link set wire up",
-            f"ip -n {name} link set lo up",
-            f"tc -n {name} qdisc add dev wire root tbf rate 200mbit burst 32kb latency 100ms",
-        ]
-    try:
-        for command in commands:
-            subprocess.run(command.split(), check=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            names = stack.enter_context(namespaces())
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("needs iproute2 and the right to make network namespaces")
         yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
 
 
 @on_cpu
 @pytest.mark.slow
 def test_calibration_sees_two_levels_in_the_worst_rank_order(two_namespaces, tmp_path):
     out = tmp_path / "cluster.json"
-    command = [sys.executable, "-m", "autopar", "calibrate", "--effort", "0.5", "--out", str(out)]
-    shared = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500", "GLOO_SOCKET_IFNAME": "wire"}
-    ranks = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", two_namespaces[rank % 2], *command],
-            env=os.environ | shared | {"RANK": str(rank), "WORLD_SIZE": "4"},
-        )
-        for rank in range(4)
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0] * 4
-    finally:
-        for rank in ranks:
-            rank.kill()
+    on_four_ranks(two_namespaces, 29500, "-m", "autopar", "calibrate", "--effort=0.5", "--out", out)
     cluster = load_cluster(out)
     seats = [(host.addr, host.ranks) for host in cluster.hosts]
     assert seats == [("192.0.2.1", (0, 2)), ("192.0.2.2", (1, 3))]
