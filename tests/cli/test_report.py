@@ -1,12 +1,10 @@
 import html
 import json
-import os
 import re
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import pytest
+from browser import BROWSER, browse
 from planning_commands import RESULTS_V1, autopar, write_model
 
 from autopar.costmodel.profiles import load_cluster
@@ -14,7 +12,6 @@ from autopar.planner.report import render_report
 from autopar.planner.report_curves import calibration_curves
 from autopar.planner.saved import SavedResults, load_plan
 
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 PROFILE = RESULTS_V1.parent / "cluster_v1.json"
 WATCH = """<script>
 const errors = [];
@@ -110,22 +107,7 @@ def test_curves_pass_through_the_measured_points():
 def test_choosing_a_point_shows_its_plan_and_launch_line(report, tmp_path):
     page = tmp_path / "report.html"
     page.write_text(report.replace("<head>", "<head>" + WATCH, 1) + DRIVE, encoding="utf-8")
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--window-size=1400,1000",
-        "--virtual-time-budget=20000",
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-    ]
-    dom = subprocess.run(
-        [BROWSER, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, check=True
-    ).stdout
+    dom = browse(page, "--dump-dom")
     finished = re.search(r"<body>(\{.*\})</body>", dom)
     assert finished, "the page's scripts stopped early"
     seen = json.loads(html.unescape(finished[1]))
