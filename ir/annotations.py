@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -77,7 +77,7 @@ def shard_tensor(tensor: T, placement: Shard | Replicate) -> T:
         raise PlanError("the arguments are shard_tensor(tensor, autopar.Shard(dim)).")
     pin = _pin(placement, tensor.ndim, "shard_tensor")
     if is_capturing():
-        return placed(tensor, pin if isinstance(pin, int) else None)  # type: ignore[return-value]
+        return cast(T, placed(tensor, pin if isinstance(pin, int) else None))
     if isinstance(tensor, nn.Parameter):
         setattr(tensor, _MARK, placement)
     return tensor

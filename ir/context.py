@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -159,7 +159,7 @@ class DistContext:
                     "name": name,
                     "shape": list(weight.shape),
                     "dtype": str(weight.dtype).removeprefix("torch."),
-                    "shards": [[axis, *shard] for axis, shard in weight.layout],  # type: ignore[misc]
+                    "shards": [[axis, *cast(Shard, shard)] for axis, shard in weight.layout],
                     "tp_partial": weight.tp_partial,
                     "blocks": list(weight.blocks),
                 }

@@ -50,7 +50,7 @@ def split_rows(graph: Graph, routed: bool = False) -> AxisAttrs:
         else:
             seeds = {value: Shard(0, 1, value.shape[0]) for value in row_inputs(graph)}
             graph.memo[key] = _Spread(graph, seeds, _a_batch_factor).run()
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def split_sequence(graph: Graph, degree: int | None = None) -> AxisAttrs:
@@ -59,7 +59,7 @@ def split_sequence(graph: Graph, degree: int | None = None) -> AxisAttrs:
     if key not in graph.memo:
         seeds = {value: Shard(1, 1, value.shape[1]) for value in sequence_inputs(graph)}
         graph.memo[key] = _Spread(graph, seeds, _a_sequence_factor, degree).run()
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def _a_batch_factor(node: Node) -> Option | None:

@@ -23,7 +23,7 @@ class _Activation:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         module = self.module
-        return module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)  # type: ignore[no-any-return]
+        return module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
 
 
 def _works_on_columns(activate: _Activation, columns: list[int]) -> bool:

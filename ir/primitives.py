@@ -23,7 +23,7 @@ def is_traced(x: Tensor) -> bool:
 
 def traced_value(tensor: Tensor) -> Value:
     """For a rewrite that depends on how its operand was made."""
-    return cast(Any, _get_current_dispatch_mode()).value_of(tensor)  # type: ignore[no-any-return]
+    return cast(Any, _get_current_dispatch_mode()).value_of(tensor)
 
 
 def primitive(function: F) -> F:

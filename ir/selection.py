@@ -93,7 +93,7 @@ def every_row(chosen: Tensor, dim: int, mask: Tensor) -> Tensor | None:
     count = _count_of(flat)
     if not statically_known_true(chosen.shape[dim] == count):
         return None
-    return resized(chosen, dim, flat.shape[0], flat, count).unflatten(dim, mask.shape)  # type: ignore[no-any-return]
+    return resized(chosen, dim, flat.shape[0], flat, count).unflatten(dim, mask.shape)
 
 
 @primitive

@@ -87,7 +87,7 @@ class Tracer(TorchDispatchMode):
         return fake
 
     def value_of(self, tensor: Tensor) -> Value:
-        return self._fake(tensor).tracked.read(self.emit)  # type: ignore[no-any-return]
+        return self._fake(tensor).tracked.read(self.emit)
 
     def emit(self, op: Any, args: Any, kwargs: Any, like: Any) -> tuple[Value, ...]:
         """Add a node whose outputs have the shapes and dtypes of `like`."""

@@ -58,7 +58,7 @@ def from_rank_zero(work: Callable[[], T]) -> T:
         return work()
     result: list[Any] = [together(lambda: work() if dist.get_rank() == 0 else None)]
     dist.broadcast_object_list(result, 0)
-    return result[0]  # type: ignore[no-any-return]
+    return result[0]
 
 
 def gather_on_rank_zero(value: T) -> list[T]:

@@ -75,7 +75,7 @@ def needed_whole(executor: Executor) -> list[int]:
     """The leaves of which a rank reads more than its own rows, such as labels for their count."""
     program, graph = executor.program, executor.graph
     if "needed whole" in graph.memo:  # A graph has one executor.
-        return graph.memo["needed whole"]  # type: ignore[no-any-return]
+        return graph.memo["needed whole"]
     axes = [axis for axis in ROW_GROUP.axes if program.mesh[axis] > 1]
     roots: set[tuple[Value, Layout]] = {(value, ()) for value in graph.results if value.hoisted}
     for block, lowered in zip(graph.blocks, program.blocks):

@@ -101,7 +101,7 @@ class Executor:
 
     def _source(self, leaves: list[Any], value: Value) -> Tensor:
         if value.kind == "input":
-            return leaves[int(value.name)].detach()  # type: ignore[no-any-return]
+            return leaves[int(value.name)].detach()
         return self.weights.model.get_buffer(value.name) if value.tensor is None else value.tensor
 
     def _run_schedule(self) -> None:
@@ -265,7 +265,7 @@ class Executor:
         program, is_loss = self.program, self.roles[value] == "loss"
         if value.hoisted:
             whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
-            return whole * (self.links.rank == 0) if is_loss else whole.clone()  # type: ignore[no-any-return]
+            return whole * (self.links.rank == 0) if is_loss else whole.clone()
         layout, parts = dict(program.layouts[value][0]), self._parts[value]
         whole = torch.zeros(concrete(value.shape, self._env), dtype=value.dtype, device=self.device)
         in_time = layout.get(MICRO) if self.roles[value] != "update" else None

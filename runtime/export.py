@@ -40,8 +40,8 @@ def write_export(model: nn.Module, state: dict[str, Any], path: Path) -> None:
             scratch = Path(name)
             if is_file:
                 _write_file(state, scratch / path.name)
-            elif hasattr(model, "save_pretrained"):
-                model.save_pretrained(scratch, state_dict=state)  # type: ignore[operator]
+            elif save_pretrained := getattr(model, "save_pretrained", None):
+                save_pretrained(scratch, state_dict=state)
                 for old in home.glob("model*.safetensors*"):  # They would shadow the new shards.
                     if not (scratch / old.name).exists() and any(scratch.glob("model*")):
                         old.unlink()

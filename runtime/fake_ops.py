@@ -141,7 +141,7 @@ class _GpuRmsNorm(torch.autograd.Function):
         return x.new_empty(x.shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         x, weight, _ = ctx.saved_tensors
         return x.new_empty(x.shape), torch.empty_like(weight) if ctx.needs_input_grad[1] else None
 

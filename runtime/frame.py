@@ -20,7 +20,7 @@ class Frame:
         self.feeds: list[Any] = []
         self.outputs: Sequence[Tensor] = ()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def seed(self, op: int, stream: int) -> None:
         """Seeding each random op makes recompute replay it."""
         self._generator.manual_seed(hash((self._seed, op, stream)) & (1 << 63) - 1)
@@ -49,9 +49,9 @@ class Frame:
 
     def embedding(self, table: Handle, ids: Tensor, padding: int, part: Any) -> Tensor:
         anchor = self._anchor if table.trained else None
-        return WeightEmbedding.apply(anchor, ids, table, padding, part, self.later)  # type: ignore[no-any-return]
+        return WeightEmbedding.apply(anchor, ids, table, padding, part, self.later)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def move(
         self, x: Tensor, steps: tuple[list[BoundStep], list[BoundStep]], move: Move, at: int
     ) -> Tensor:

@@ -41,7 +41,7 @@ def _producing(graph: Graph, value: Value, layout: Layout) -> OpAttr:
                     chosen[axis] = option
                     break
         graph.memo[key] = op_attr(node, chosen, {})
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def demands(graph: Graph, value: Value, layout: Layout) -> list[Wanted]:
@@ -61,7 +61,7 @@ def demands(graph: Graph, value: Value, layout: Layout) -> list[Wanted]:
                     *((need, False) for need in zip(op.node.inputs, op.inputs)),
                 ]
         graph.memo[key] = list(order)
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def is_mask(value: Value) -> bool:
@@ -71,7 +71,7 @@ def is_mask(value: Value) -> bool:
 def mask_inputs(graph: Graph, mask: Value) -> list[Value]:
     if ("mask inputs", mask) not in graph.memo:
         graph.memo["mask inputs", mask] = [v for v in ancestors(mask) if v.kind == "input"]
-    return graph.memo["mask inputs", mask]  # type: ignore[no-any-return]
+    return graph.memo["mask inputs", mask]
 
 
 def planned_mask_form(graph: Graph, mask: Value) -> str | None:
@@ -94,7 +94,7 @@ def planned_mask_form(graph: Graph, mask: Value) -> str | None:
                     args, kwargs = map_leaves((node.args, node.kwargs), real)
                     known.update(zip(node.outputs, tensors_in(node.op(*args, **kwargs))))
                 graph.memo[key] = mask_form(real(mask))
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 class Hoisted:
@@ -161,7 +161,7 @@ class Hoisted:
         if value not in self._step:
             tensor = self.source(value)
             self._step[value] = not is_fake(tensor) and bool((tensor == 1).all())
-        return self._step[value]  # type: ignore[no-any-return]
+        return self._step[value]
 
     def _compute(self, root: Value, root_layout: Layout, place: Place) -> Tensor:
         known: dict[Wanted, Tensor] = {}

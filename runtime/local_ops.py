@@ -24,7 +24,7 @@ class _AllToAll(torch.autograd.Function):
         return link.all_to_all(rows, sent, received)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         link, sent, received = ctx.way_back
         return link.all_to_all(grad, sent, received), None, None, None
 
@@ -38,16 +38,16 @@ class FactorPart:
     group: Group
     links: Communicator
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked. No gradient flows through it."""
         stacked = tensor.new_empty((self.ranks, *tensor.shape))
         self.links[self.group].all_gather(stacked, tensor.contiguous())()
         return stacked
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return _AllToAll.apply(rows, self.links[self.group], sent, received)  # type: ignore[no-any-return]
+        return _AllToAll.apply(rows, self.links[self.group], sent, received)
 
 
 def own_lowering(op: OpAttr) -> Callable[..., Any] | None:

@@ -114,5 +114,5 @@ class Reshard(torch.autograd.Function):
         return compute(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return run_steps(grad, *ctx.back), None, None

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from autopar.ir.graph import Value
@@ -37,7 +38,7 @@ class Step(NamedTuple):
 
 def _kind(source: Placement, target: Placement) -> str:
     if isinstance(source, Shard):
-        return {REPLICATE: "allgather", PARTIAL: "pad"}.get(target, "alltoall")  # type: ignore[arg-type]
+        return "allgather" if target is REPLICATE else "pad" if target is PARTIAL else "alltoall"
     if source is PARTIAL:
         return "allreduce" if target is REPLICATE else "reduce_scatter"
     return "mask" if target is PARTIAL else "slice"
@@ -91,7 +92,8 @@ def reshard_steps(source: Layout, target: Layout) -> tuple[Step, ...]:
     return tuple(steps)
 
 
-class Geometry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Geometry:
     """A step's tensor on one rank, as a box in which the factors that move are whole."""
 
     box: tuple[int, ...]
@@ -99,7 +101,7 @@ class Geometry(NamedTuple):
     entering: int | None  # And after it.
     result_shape: tuple[int, ...]
     ranks: int
-    index: int  # type: ignore[assignment]
+    index: int
 
     def parts(self, dim: int) -> list[int]:
         return [chunk(self.box[dim], self.ranks, rank)[1] for rank in range(self.ranks)]

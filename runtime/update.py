@@ -123,7 +123,7 @@ class Updater:
                 weights.parameters[name].grad = state.shard_view(shard, name, weights.pieces[name])
         try:
             if fused and divisor is not None:
-                optimizer.grad_scale = divisor.float()  # type: ignore[attr-defined]
+                vars(optimizer)["grad_scale"] = divisor.float()
             optimizer.step()
         finally:
             vars(optimizer).pop("grad_scale", None)

@@ -209,7 +209,7 @@ def _factors(
     shards: dict[str, list[Shard | None]] = {}
     unsplittable = {name for name, size in sizes.items() if size in (0, 1) or name[0] == "_"}
     for operand, dim, names, size in dims:
-        if any(name not in sizes for name in names) or product(map(sizes.get, names)) != size:  # type: ignore[arg-type]
+        if any(name not in sizes for name in names) or product(sizes[n] for n in names) != size:
             unsplittable.update(names)
             continue
         for index, name in enumerate(names):

@@ -30,7 +30,7 @@ def convolution(
     groups = x.shape[1] // group_width if group_width else 1
     if not is_traced(x) and x.numel() and weight.numel():
         settings = (stride, padding, dilation, transposed, output_padding, groups)
-        return aten.convolution(x, weight, bias, *settings)  # type: ignore[no-any-return]
+        return aten.convolution(x, weight, bias, *settings)
     shape = [x.shape[0], weight.shape[1] * groups if transposed else weight.shape[0]]
     for at, (size, kernel) in enumerate(zip(x.shape[2:], weight.shape[2:])):
         overhang = dilation[at] * (kernel - 1) + 1 - 2 * padding[at]

@@ -49,7 +49,8 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _integers_like(x: Tensor, *bounds: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
-    return torch.randint(*bounds, x.shape, dtype=dtype or x.dtype)  # type: ignore[call-overload,no-any-return]
+    arguments = (*bounds, x.shape)
+    return torch.randint(*arguments, dtype=dtype or x.dtype)
 
 
 def _new(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -85,7 +86,7 @@ def copy(x: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         return torch.full(x.shape, source, dtype=x.dtype)
     while source.ndim > x.ndim:
         source = source.squeeze(0)
-    return source.to(x.dtype).expand(x.shape).clone()  # type: ignore[no-any-return]
+    return source.to(x.dtype).expand(x.shape).clone()
 
 
 rewrite(aten.fill.Scalar, aten.fill.Tensor)(copy)

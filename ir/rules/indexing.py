@@ -76,7 +76,7 @@ def _terms(x: Value, indices: Indices) -> tuple[list[str], list[list[str]], list
 
 @primitive
 def index(x: Tensor, indices: Indices) -> Tensor:
-    return aten.index(x, _spelt_out(x, indices))  # type: ignore[no-any-return]
+    return aten.index(x, _spelt_out(x, indices))
 
 
 @rule(index)
@@ -87,7 +87,7 @@ def index_rule(x: Value, indices: Indices) -> Rule:
 
 @primitive
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
-    return aten.index_put(x, _spelt_out(x, indices), values, accumulate)  # type: ignore[no-any-return]
+    return aten.index_put(x, _spelt_out(x, indices), values, accumulate)
 
 
 @rule(index_put)

@@ -45,7 +45,7 @@ def addmm(bias: Tensor, x: Tensor, weight: Tensor, beta: Any = 1, alpha: Any = 1
 @rewrite(aten.baddbmm.default)
 def baddbmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     result = a @ b if alpha == 1 else a @ b * alpha
-    return result if beta == 0 else result + (bias if beta == 1 else bias * beta)  # type: ignore[no-any-return]
+    return result if beta == 0 else result + (bias if beta == 1 else bias * beta)
 
 
 @rewrite(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
