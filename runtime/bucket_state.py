@@ -50,7 +50,6 @@ class BucketState:
             self.master = torch.zeros(bucket.shard_numel, dtype=bucket.master_dtype, device=device)
         else:
             self.master = self.weights.zero_()[self.own]
-        self.stale = True  # The master shard has changed since the weights were gathered.
         self.gradients: Tensor | None = None
         self.summed: Tensor | None = None  # This rank's shard of the reduced gradients.
         self.reduced = False  # `summed` holds something since the last update.
@@ -67,16 +66,14 @@ class BucketState:
         return view if self.bucket.shards > 1 else view.view(piece.window.local_shape)
 
     def gather(self) -> None:
+        """Every run gathers anew: the optimizer or the user may have changed the master shard."""
         bucket = self.bucket
-        if not self.stale:
-            return
         if bucket.stage == 3:
             self.weights.untyped_storage().resize_(bucket.numel * self.weights.element_size())
         if bucket.has_master:
             self.weights[self.own].copy_(self.master)
         if bucket.shards > 1:
             self._arriving = self.link.all_gather(self.weights, self.weights[self.own])
-        self.stale = False
 
     def wait(self) -> None:
         if self._arriving:
@@ -85,7 +82,6 @@ class BucketState:
 
     def free(self) -> None:
         self.weights.untyped_storage().resize_(0)
-        self.stale = True
 
     def open_gradients(self) -> Tensor:
         if self.gradients is None:

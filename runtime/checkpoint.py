@@ -180,7 +180,6 @@ def _restore_tensors(engine: "Engine", reader: Reader, weights_only: bool) -> No
     together(lambda: reader.fill(wanted))
     for key, content in state["module_state"].items():
         engine.model.get_submodule(key.rpartition(".")[0]).set_extra_state(content)
-    weights.mark_changed()
     weights.drop_gradients()
 
 

@@ -106,7 +106,6 @@ class Executor:
 
     def _run_schedule(self) -> None:
         program, weights = self.program, self.weights
-        weights.mark_changed()  # The user may have, since the last call.
         for name, slot in weights.slots.items():
             slot.trained = self.graph.parameters[name].requires_grad
         weights.with_gradient.update(n for n, v in self.graph.parameters.items() if v.requires_grad)

@@ -125,11 +125,6 @@ class Weights:
                 state[key] = held
         adopt(parameter, own)
 
-    def mark_changed(self) -> None:
-        """Call after writing to the parameters' pieces."""
-        for state in self.states.values():
-            state.stale = True
-
     def drop_gradients(self) -> None:
         for state in self.states.values():
             state.clear()
