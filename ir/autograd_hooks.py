@@ -14,33 +14,22 @@ from torch.utils.checkpoint import CheckpointFunction
 from autopar.ir.elementwise_probe import is_elementwise
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import leaves
-from autopar.ir.rules.base import RULES
+from autopar.ir.rules.custom import UserOp
 from autopar.ir.tracer import Tracer
 
 
 @dataclass(frozen=True)
-class CustomFunction:
+class CustomFunction(UserOp):
     """A user's autograd.Function as one op, under the autocast that it was called in."""
 
-    described_by: Any
     device_type: str
     autocast: torch.dtype | None
     random: bool
     tags: tuple[torch.Tag, ...]
 
-    @property
-    def has_own_backward(self) -> bool:
-        """Without a rule, nothing says that its backward is linear in the gradient."""
-        return self.described_by not in RULES
-
-    @property
-    def __name__(self) -> str:
-        return str(self.described_by.__name__)
-
     def __call__(self, *args: Any) -> Any:
-        args = tuple(a.contiguous() if isinstance(a, Tensor) else a for a in args)
         with torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None):
-            return self.described_by.apply(*args)
+            return self.described_by.apply(*self.dense(args))
 
 
 def _refuse(what: str, way_out: str) -> Any:

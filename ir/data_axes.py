@@ -7,6 +7,7 @@ from autopar.ir.dist_attr import AxisAttrs, BlockOptions
 from autopar.ir.graph import Block, Graph, Node, Value, ancestors
 from autopar.ir.placement import PARTIAL, REPLICATE, Placement, Shard
 from autopar.ir.rules.base import Option
+from autopar.ir.signature import common_rows
 from autopar.ir.sizes import BATCH, Size, Sym, quotient
 
 Fallback = Callable[[Node], Option | None]
@@ -19,8 +20,7 @@ def mentions_batch(size: Size) -> bool:
 def row_inputs(graph: Graph) -> list[Value]:
     """The inputs whose first dim counts the batch's rows."""
     shapes = [graph.signature.example_shapes[int(value.name)] for value in graph.inputs]
-    firsts = [shape[0] for shape in shapes if shape]
-    rows = max(firsts, key=firsts.count, default=1)
+    rows = common_rows(shapes)
     return [v for v, shape in zip(graph.inputs, shapes) if shape and shape[0] == rows > 1]
 
 

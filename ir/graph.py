@@ -146,6 +146,12 @@ class Graph:
         return list(dict.fromkeys([*self.outputs, *self.updates.values()]))
 
     @functools.cached_property
+    def hoisted_roots(self) -> list[Value]:
+        """The hoisted values that a block or the Engine reads."""
+        read = [value for block in self.blocks for value in block.inputs]
+        return [value for value in dict.fromkeys([*read, *self.results]) if value.hoisted]
+
+    @functools.cached_property
     def producers(self) -> dict[Value, tuple[int, int]]:
         """A value that leaves a block: the block, and its place among that block's outputs."""
         return {

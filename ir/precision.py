@@ -25,6 +25,11 @@ class Precision:
     def mixed(self) -> bool:
         return self.dtype not in (None, torch.float32)
 
+    @property
+    def scales_loss(self) -> bool:
+        """fp16 gradients underflow unless the loss is scaled up first."""
+        return self.dtype == torch.float16
+
     def master_dtype(self, own: torch.dtype) -> torch.dtype:
         """Of the weights that the optimizer updates."""
         return torch.float32 if self.dtype and own.is_floating_point else own

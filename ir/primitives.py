@@ -1,7 +1,8 @@
-"""Python functions that capture records as single nodes."""
+"""Python functions, and ops run in a way of our own, that capture records as single nodes."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from torch import Tensor
@@ -35,3 +36,14 @@ def primitive(function: F) -> F:
         return record(call, args) if record else function(*args)
 
     return cast(F, call)
+
+
+@dataclass(frozen=True)
+class WrappedOp:
+    """Runs another op, whose name and rule it takes."""
+
+    described_by: Any
+
+    @property
+    def __name__(self) -> str:
+        return str(self.described_by.__name__)

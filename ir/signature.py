@@ -1,7 +1,7 @@
 """Which batches a captured graph serves: their structure, sizes and guards."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,13 +77,23 @@ def flatten_batch(batch: Any) -> tuple[list[Any], pytree.TreeSpec]:
     return found, spec
 
 
+def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
+    leaves, spec = flatten_batch(batch)
+    return pytree.tree_unflatten([change(x) if isinstance(x, Tensor) else x for x in leaves], spec)
+
+
+def common_rows(shapes: Iterable[Sequence[int]]) -> int:
+    """A batch's number of rows: the first dim that most of its tensors have."""
+    firsts = [shape[0] for shape in shapes if shape]
+    return max(firsts, key=firsts.count, default=1)
+
+
 def symbol_names(leaves: list[Any], varying: Dims) -> dict[tuple[int, int], str]:
     """The dims to trace as symbols: rows ("b"), likely sequences, and those seen to vary."""
     tensors = [
         (at, leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
     ]
-    firsts = [leaf.shape[0] for _, leaf in tensors]
-    rows = max(firsts, key=firsts.count, default=0)
+    rows = common_rows(leaf.shape for _, leaf in tensors)
     names: dict[tuple[int, int], str] = {}
     by_size: dict[int, str] = {}
     for at, leaf in tensors:

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from autopar.ir.graph import Value
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import Layout, Shard, chunk
-from autopar.ir.signature import flatten_batch
+from autopar.ir.signature import common_rows, flatten_batch
 from autopar.runtime.communication import Communicator, Group
 from autopar.runtime.executor import Executor
 from autopar.runtime.hoisted import demands, is_mask, mask_inputs
@@ -115,8 +115,7 @@ def _checksum(tensors: list[Tensor]) -> int:
 def count_rows(batch: Any) -> int:
     if isinstance(batch, Batch):
         return batch.rows
-    firsts = [len(x) for x in flatten_batch(batch)[0] if isinstance(x, Tensor) and x.ndim]
-    return max(firsts, key=firsts.count, default=1)
+    return common_rows(x.shape for x in flatten_batch(batch)[0] if isinstance(x, Tensor))
 
 
 def count_tokens(batch: Batch) -> int | None:

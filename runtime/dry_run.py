@@ -11,15 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
 
 from autopar.ir.capture import capture, parameter_specs
 from autopar.ir.context import DistContext
-from autopar.ir.graph import Graph, Value, ancestors
+from autopar.ir.graph import ancestors
 from autopar.ir.job import Job
 from autopar.ir.lazy import named_tensors
 from autopar.ir.precision import Precision
-from autopar.ir.signature import flatten_batch
+from autopar.ir.signature import map_tensors
 from autopar.runtime.collective_log import Logged
 from autopar.runtime.communication import Collective
 from autopar.runtime.engine import Engine
@@ -64,7 +63,7 @@ class _DryRun:
         self.program = lower(graph, self.context, frozen)
         self.count = enough_micro_batches(self.program)
         self.table = with_micro_batches(self.program, self.count)
-        roots = _hoisted_roots(graph)
+        roots = graph.hoisted_roots
         self.mask_forms = {v: planned_mask_form(graph, v) for v in roots if is_mask(v)}
         for value in {v for root in roots for v in ancestors(root)} | {*graph.updates}:
             value.tensor = None if value.tensor is None else self._fake(value.tensor)
@@ -83,8 +82,7 @@ class _DryRun:
         for group in optimizer.param_groups if on_gpu else ():
             if group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = True  # As torch chooses for CUDA tensors.
-        leaves, spec = flatten_batch(self.job.batch)
-        batch = pytree.tree_unflatten(pytree.tree_map_only(Tensor, self._fake, leaves), spec)
+        batch = map_tensors(self.job.batch, self._fake)
         stage = self.mesh.coordinates(rank)["pp"]
         with (
             _fake_group(rank, self.mesh.world_size),
@@ -206,11 +204,6 @@ def disagreements(a: int, log_a: list[Logged], b: int, log_b: list[Logged]) -> I
             if one != other:
                 yield f"{name}: number {at + 1} is {one} on rank {a}, but {other} on rank {b}"
                 break
-
-
-def _hoisted_roots(graph: Graph) -> set[Value]:
-    read = [value for block in graph.blocks for value in block.inputs]
-    return {value for value in (*read, *graph.results) if value.hoisted}
 
 
 @contextlib.contextmanager

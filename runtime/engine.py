@@ -112,7 +112,7 @@ class Engine:
         self.weights = Weights(self.model, context, Communicator(context.mesh), self.device)
         with torch.no_grad():
             self.weights.take_over(self.optimizer, self.seed, fake)
-        self.updater = Updater(self.weights, self.optimizer, self.max_grad_norm)
+        self.updater = Updater(self.weights, self.optimizer)
         functions = {
             "train": self.compute_loss,
             "evaluate": self.compute_loss,
@@ -225,9 +225,8 @@ class Engine:
 
     def _update(self, loss_share: Tensor | None) -> Tensor:
         self.steps += 1
-        self.updater.max_grad_norm = self.max_grad_norm
         with torch.no_grad():
-            return self.updater.update(loss_share)
+            return self.updater.update(loss_share, self.max_grad_norm)
 
     @_collective
     def evaluate(self, batch: Any) -> Tensor:

@@ -107,8 +107,7 @@ class Hoisted:
         self.lasting: dict[Wanted, Any] = {}  # While shapes stay the same.
         self._step: dict[Any, Any] = {}
         self._forms: dict[Any, str | None] = {}
-        roots = {v for block in graph.blocks for v in block.inputs if v.hoisted}
-        roots.update(value for value in graph.results if value.hoisted)
+        roots = graph.hoisted_roots
         state = {r: [v for v in ancestors(r) if v.kind in ("buffer", "constant")] for r in roots}
         self._state = list({value for values in state.values() for value in values})
         # A write through `.data` leaves no trace, so what a buffer feeds is computed each step.

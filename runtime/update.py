@@ -9,6 +9,7 @@ from torch import Tensor, optim
 
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError, PlanError
+from autopar.ir.precision import Precision
 from autopar.runtime.buckets import sharding_degree
 from autopar.runtime.communication import WORLD
 from autopar.runtime.weights import Weights
@@ -67,18 +68,16 @@ def check_optimizer(
 
 
 class Updater:
-    def __init__(
-        self, weights: Weights, optimizer: optim.Optimizer, max_grad_norm: float | None
-    ) -> None:
-        self.weights, self.optimizer, self.max_grad_norm = weights, optimizer, max_grad_norm
+    def __init__(self, weights: Weights, optimizer: optim.Optimizer) -> None:
+        self.weights, self.optimizer = weights, optimizer
         amp = weights.context.strategy.amp
-        self.scales_loss = amp.dtype == "fp16"
+        self.scales_loss = Precision.of(amp).scales_loss
         self.loss_scale = float(amp.init_loss_scaling) if self.scales_loss else 1.0
         self.good_steps = 0  # Since the loss scale last changed.
         self.skipped = False
         self.grad_norm: Tensor | None = None
 
-    def update(self, loss_share: Tensor | None = None) -> Tensor:
+    def update(self, loss_share: Tensor | None, max_grad_norm: float | None) -> Tensor:
         """Returns the sum of all ranks' `loss_share`, which rides along with the norm."""
         weights = self.weights
         states = [state for state in weights.states.values() if state.reduced]
@@ -91,12 +90,10 @@ class Updater:
         self.grad_norm = totals[1].sqrt() / self.loss_scale
         self.skipped = self.scales_loss and not self._finite(self.grad_norm)
         if not self.skipped:
-            self._step(self.grad_norm)
+            self._step(self.grad_norm, max_grad_norm)
         if self.scales_loss:
             self._rescale()
-        for state in states:
-            state.clear()
-        weights.with_gradient.clear()
+        weights.drop_gradients()
         return totals[0]
 
     @staticmethod
@@ -104,11 +101,11 @@ class Updater:
         """The one place where a step waits for the device: all ranks must skip together."""
         return torch._subclasses.fake_tensor.is_fake(norm) or math.isfinite(norm.item())
 
-    def _step(self, norm: Tensor) -> None:
+    def _step(self, norm: Tensor, max_norm: float | None) -> None:
         weights, optimizer = self.weights, self.optimizer
         divisor = torch.full_like(norm, self.loss_scale) if self.scales_loss else None
-        if self.max_grad_norm is not None:
-            divisor = ((norm + 1e-6) / self.max_grad_norm).clamp(min=1) * self.loss_scale
+        if max_norm is not None:
+            divisor = ((norm + 1e-6) / max_norm).clamp(min=1) * self.loss_scale
         # A fused Adam divides as it reads, which saves a pass over the gradients.
         fused = type(optimizer) in (optim.Adam, optim.AdamW) and all(
             g["fused"] for g in optimizer.param_groups

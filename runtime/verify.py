@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from autopar.ir.context import DistContext
 from autopar.ir.job import Job
 from autopar.ir.lazy import named_tensors
 from autopar.ir.precision import Precision
-from autopar.ir.signature import flatten_batch
+from autopar.ir.signature import flatten_batch, map_tensors
 from autopar.runtime.engine import Engine
 from autopar.runtime.no_dropout import remove_randomness, without_dropout
 
@@ -91,6 +90,7 @@ class _OneDevice:
         self.dtypes = {name: tensor.dtype for name, tensor in self.tensors.items()}
         used = [self._dtype(name) for name in engine.specs if self.dtypes[name].is_floating_point]
         self.dtype = self.precision.dtype or min(used, key=lambda dtype: dtype.itemsize)
+        self.wider = torch.float32 if self.dtype.itemsize < 4 else torch.float64
         # A state dict lacks these, and a lazy start draws other numbers for those that are random.
         saved, others = self.model.state_dict(), named_tensors(engine.model)
         self.unsaved = {n: others[n].clone() for n in self.tensors if n not in saved}
@@ -98,7 +98,7 @@ class _OneDevice:
     def _dtype(self, name: str, wide: bool = False) -> torch.dtype:
         own = self.dtypes[name]
         if wide and own.is_floating_point:
-            return torch.float32 if self.dtype.itemsize < 4 else torch.float64
+            return self.wider
         is_weight = isinstance(self.tensors[name], nn.Parameter)
         return self.precision.weight_dtype(own) if is_weight else own
 
@@ -119,13 +119,11 @@ class _OneDevice:
             tensor.data = source.to(self.device, self._dtype(name, wide), copy=True)
             if upcast:
                 tensor.data = tensor.data.to(self.precision.master_dtype(tensor.dtype))
-        wider = torch.float32 if self.dtype.itemsize < 4 else torch.float64
 
         def moved(leaf: Tensor) -> Tensor:
-            return leaf.to(self.device, wider if wide and leaf.is_floating_point() else None)
+            return leaf.to(self.device, self.wider if wide and leaf.is_floating_point() else None)
 
-        leaves, spec = flatten_batch(self.batch)
-        batch = pytree.tree_unflatten(pytree.tree_map_only(Tensor, moved, leaves), spec)
+        batch = map_tensors(self.batch, moved)
         with (Precision() if wide else self.precision).autocast(self.device.type):
             loss = flatten_batch(self.compute_loss(self.model, batch))[0][0]
         (loss * scale).backward()

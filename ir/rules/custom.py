@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,34 +9,31 @@ from torch import Tensor
 
 from autopar.ir.errors import AutoparError
 from autopar.ir.graph import map_leaves
+from autopar.ir.primitives import WrappedOp
 from autopar.ir.rules.base import RULES, Rule, overloads, parse_spec
 
 Description = str | Rule | Callable[..., str | Rule | None]
 
 
-@dataclass(frozen=True)
-class LibraryOp:
-    """A graph keeps no memory layouts, and a kernel from outside torch may rely on one."""
-
-    described_by: Any
-
+class UserOp(WrappedOp):
     @property
     def has_own_backward(self) -> bool:
+        """Without a rule, nothing says that its backward is linear in the gradient."""
         return self.described_by not in RULES
 
-    @property
-    def __name__(self) -> str:
-        return str(self.described_by.__name__)
+    @staticmethod
+    def dense(arguments: Any) -> Any:
+        """A graph keeps no memory layouts, and a kernel from outside torch may rely on one."""
+        return map_leaves(arguments, lambda x: x.contiguous() if isinstance(x, Tensor) else x)
 
+
+class LibraryOp(UserOp):
     @property
     def tags(self) -> Any:
         return self.described_by.tags
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_leaves(
-            (args, kwargs), lambda leaf: leaf.contiguous() if isinstance(leaf, Tensor) else leaf
-        )
-        return self.described_by(*args, **kwargs)
+        return self.described_by(*self.dense(args), **self.dense(kwargs))
 
 
 def register_rule(op: Any, rule: Description | None = None, *, sums: str = "") -> Any:

@@ -1,13 +1,13 @@
 """Many kernels reject a tensor without elements, which is what a rank with no share holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar.ir.graph import map_leaves
+from autopar.ir.primitives import WrappedOp
 from autopar.ir.rules.base import Keep, overloads, rewrite
 
 
@@ -17,15 +17,8 @@ def zeros_from(shape: Sequence[int], first: Tensor, *others: Tensor | None) -> T
     return first.new_zeros(shape) + torch.stack(parts).sum()
 
 
-@dataclass(frozen=True)
-class EmptySafe:
+class EmptySafe(WrappedOp):
     """An op whose split dims have the same place in all its operands and results."""
-
-    described_by: Any
-
-    @property
-    def __name__(self) -> str:
-        return str(self.described_by.__name__)
 
     def __call__(self, x: Tensor, *args: Any) -> Any:
         empty = [dim for dim, size in enumerate(x.shape) if isinstance(size, int) and size == 0]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autopar.ir.precision import Precision
 from autopar.ir.strategy import Amp
 from autopar.runtime.passes import register_pass
 from autopar.runtime.program import Program
@@ -9,5 +10,4 @@ from autopar.runtime.program import Program
 
 @register_pass("amp", reads="amp", after=None)
 def scale_loss(program: Program, options: Amp) -> Program:
-    """fp16 gradients underflow unless the loss is scaled up first."""
-    return replace(program, scales_loss=options.dtype == "fp16" and program.graph.trains)
+    return replace(program, scales_loss=Precision.of(options).scales_loss and program.graph.trains)
