@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import TreeSpec
 
-from autopar.ir.sizes import Shape
+from autopar.ir.sizes import Env, Shape, Sym, evaluate
 
 if TYPE_CHECKING:
     from autopar.ir.rules.base import NodeRule
@@ -169,6 +169,16 @@ class Graph:
             for nodes in [block.nodes if block.kind == index else []]
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+    def result_from(self, tensors: Mapping[Value, torch.Tensor], env: Env) -> Any:
+        """What the captured function returns, given the content of its outputs."""
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                return tensors[leaf]
+            return evaluate(leaf, env) if isinstance(leaf, Sym) else leaf
+
+        return self.output_spec.unflatten(map(real, self.output_leaves))
 
     def nodes(self) -> Iterator[Node]:
         for block in self.blocks:

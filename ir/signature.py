@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
 from autopar.ir.python_state import PythonState
-from autopar.ir.sizes import Shape, Size, Sym, evaluate, holds, product
+from autopar.ir.sizes import SYMBOLIC, Shape, Size, Sym, evaluate, holds, product
 
 Dims = frozenset[tuple[int, int]]  # Pairs of a leaf's position in the batch and one of its dims.
 CONTENT = -1  # In place of a dim: the value of a leaf that is not a tensor.
@@ -129,7 +129,7 @@ class SizePrinter:
         return str(PythonPrinter().doprint(expression.xreplace(self._names)))
 
     def __call__(self, number: Any) -> Any:
-        if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        if not isinstance(number, SYMBOLIC):
             return number
         node = number.node
         if node._expr not in self._sizes:

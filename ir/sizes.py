@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 Env = Mapping[str, int]
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)  # Sizes while they are being traced.
 _NAMES = {"math": math, "torch": torch}
 
 

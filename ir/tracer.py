@@ -8,40 +8,26 @@ repeated layer costs little more than its Python.
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from autopar.ir.aliasing import OnCopy, Tracked, out_of_place
 from autopar.ir.errors import CaptureError
-from autopar.ir.graph import Node, Placeholder, Value, ancestors, leaves, map_leaves
+from autopar.ir.graph import Node, Placeholder, Value, leaves, map_leaves
+from autopar.ir.known_values import READS_VALUES, read_values
 from autopar.ir.rules.base import REWRITES, RULES, Keep, aten, is_pointwise
 from autopar.ir.rules.custom import LibraryOp
 from autopar.ir.selection import UNKNOWN_SIZE, Selections
+from autopar.ir.sizes import SYMBOLIC
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_READS_VALUES = {
-    aten._local_scalar_dense.default,
-    aten.item.default,
-    aten.is_nonzero.default,
-    aten.equal.default,
-    aten.allclose.default,
-}
 _CHECKS = {"_assert_async", "_assert_scalar", "_assert_tensor_metadata", "record_stream"}
 _READS_STRIDES = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_VALUE_DEPENDENCE = (
-    "Python reads a tensor's value, as in a branch on data, .item() or .tolist(). Ranks would "
-    "each take their own path. Use torch.where, or decide outside the model."
-)
-_RANDOM_BRANCH = (
-    "Python reads a random number, as layer drop does. A graph holds one path through the "
-    "model. Set that probability to 0, or use torch.where."
-)
 
 
 class Use(NamedTuple):
@@ -132,10 +118,9 @@ class Tracer(TorchDispatchMode):
             return op(*args, **kwargs)
         if name in _CHECKS:
             return None
-        if op in _READS_VALUES:
-            real = map_leaves(args, self._computed)
-            with _disable_current_modes():
-                return op(*real, **kwargs)
+        if op in READS_VALUES:
+            given = map_leaves(args, lambda x: self.value_of(x) if isinstance(x, Tensor) else x)
+            return read_values(op, given, kwargs)
         if name in _READS_STRIDES:
             raise CaptureError(f"{name} depends on a tensor's memory, which a plan rearranges.")
         if not makes_tensors and not writes:
@@ -266,7 +251,7 @@ class Tracer(TorchDispatchMode):
         if isinstance(tree, list | tuple):
             return tuple([self._key(item) for item in tree])
         if isinstance(tree, Tensor):
-            return Tensor, tree.tracked.meta  # type: ignore[attr-defined]
+            return Tensor, cast(Any, tree).tracked.meta
         if isinstance(tree, SYMBOLIC):
             return tree.node._expr
         return (type(tree), tree) if getattr(tree, "__hash__", None) else object()
@@ -281,30 +266,3 @@ class Tracer(TorchDispatchMode):
         fake.tracked = tracked
         fake.requires_grad = tracked.value.requires_grad
         return fake
-
-    def _computed(self, leaf: Any) -> Any:
-        """The real content of a tensor that depends on nothing but shapes and literals."""
-        if not isinstance(leaf, Tensor):
-            return leaf
-        known: dict[Value, Tensor] = {}
-
-        def real(item: Any) -> Any:
-            if isinstance(item, SYMBOLIC):  # This adds a guard: other sizes are captured anew.
-                return item.node.pytype(item)
-            if item is Placeholder.DEVICE:
-                return torch.device("cpu")
-            return known[item] if isinstance(item, Value) else item
-
-        with _disable_current_modes():
-            for value in ancestors(self.value_of(leaf)):
-                if value.name == "literal" and value.tensor is not None:
-                    known[value] = value.tensor
-                elif value.node and value.node.random:
-                    raise CaptureError(_RANDOM_BRANCH)
-                elif value.node is None or not value.hoisted:
-                    raise CaptureError(_VALUE_DEPENDENCE)
-                else:
-                    args, kwargs = map_leaves((value.node.args, value.node.kwargs), real)
-                    results = leaves(value.node.op(*args, **kwargs))
-                    known.update(zip(value.node.outputs, results))
-        return known[self.value_of(leaf)]

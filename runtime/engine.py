@@ -1,53 +1,36 @@
 """The Engine: trains a model under a plan, from the user's own loop."""
 
-import contextlib
 import dataclasses
-import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 
 from autopar.ir.capture import Function, parameter_specs
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError, PlanError
-from autopar.ir.graph import Value
 from autopar.ir.job import call_model, default_loss, default_optimizer
-from autopar.ir.primitives import is_capturing
-from autopar.ir.sizes import Sym, evaluate
 from autopar.runtime.agreement import agree, from_rank_zero, together
 from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows, needed_whole
 from autopar.runtime.communication import WORLD, Communicator, host_link
 from autopar.runtime.dataloader import Bookmarks, Collate, DataLoader
 from autopar.runtime.export import write_export
-from autopar.runtime.faults import show_first_cause_only, watching_peers
+from autopar.runtime.faults import collective_call, show_first_cause_only
 from autopar.runtime.fit import evaluate_all, fit
+from autopar.runtime.ownership import check_unclaimed, claim
 from autopar.runtime.process import start_process_group
 from autopar.runtime.program_cache import ProgramCache
 from autopar.runtime.update import Updater, check_optimizer
 from autopar.runtime.weights import Weights
 
 CONTEXT_VARIABLE = "AUTOPAR_DIST_CONTEXT"
-F = TypeVar("F", bound=Callable[..., Any])
 _CHECKED_BATCHES = 3  # Comparing content would stall a GPU, and a wrong loader shows at once.
-
-
-def _collective(method: F) -> F:
-    """For the calls that all ranks must make."""
-
-    @functools.wraps(method)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        with watching_peers(method.__name__.strip("_")):
-            return method(*args, **kwargs)
-
-    return cast(F, watched)
 
 
 class Engine:
@@ -56,7 +39,7 @@ class Engine:
     `compute_loss(model, batch)` returns the loss, or the loss and a dict of metrics.
     """
 
-    @_collective
+    @collective_call
     def __init__(
         self,
         model: nn.Module,
@@ -67,8 +50,7 @@ class Engine:
     ) -> None:
         if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer | None):
             raise AutoparError("the arguments are Engine(model, compute_loss, optimizer, context).")
-        if _refuse_direct_call in model._forward_pre_hooks.values():
-            raise AutoparError("this model already belongs to an Engine. Build a new one.")
+        check_unclaimed(model)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise AutoparError(f"max_grad_norm must be above 0, or None, not {max_grad_norm!r}.")
         self.model, self.compute_loss = model, compute_loss or default_loss
@@ -119,9 +101,7 @@ class Engine:
             "predict": call_model,
         }
         self.programs = {m: ProgramCache(self.weights, f, specs, m) for m, f in functions.items()}
-        for module in self.model.modules():
-            if module is self.model or module._parameters:
-                module.register_forward_pre_hook(_refuse_direct_call)
+        claim(self.model)
         self.context = context
         if self._after_start is not None:
             self._after_start()
@@ -144,8 +124,7 @@ class Engine:
         if self._host.size > 1:
             self.agree(f"{mode} on {describe_batch(batch, compared)}")
         self._ensure_started(batch)
-        with contextlib.nullcontext() if mode == "train" else _eval_mode(self.model):
-            executor, leaves, env = self.programs[mode].find(batch)
+        executor, leaves, env = self.programs[mode].find(batch)
         if share is not None:
             if share != self._row_share():
                 raise AutoparError(
@@ -159,15 +138,7 @@ class Engine:
         graph = executor.graph
         if mode == "train":
             self._check_prediction(graph.fingerprint)
-        whole = [
-            results[leaf]
-            if isinstance(leaf, Value)
-            else evaluate(leaf, env)
-            if isinstance(leaf, Sym)
-            else leaf
-            for leaf in graph.output_leaves
-        ]
-        result = pytree.tree_unflatten(whole, graph.output_spec)
+        result = graph.result_from(results, env)
         if not graph.has_loss:
             return result, None
         has_metrics = (
@@ -204,18 +175,18 @@ class Engine:
         self.metrics = {k: loss if v is share else v for k, v in self.metrics.items()}
         return loss
 
-    @_collective
+    @collective_call
     def step(self, batch: Any) -> Tensor:
         """Forward, backward, clip and update on one global batch. Returns the loss."""
         share = self._train(batch)
         return self._whole_loss(share, self._update(share))
 
-    @_collective
+    @collective_call
     def forward_backward(self, batch: Any) -> Tensor:
         """Add this batch's gradients to those since the last update. Returns the loss."""
         return self._whole_loss(self._train(batch))
 
-    @_collective
+    @collective_call
     def update(self) -> None:
         self._ensure_started()
         self.agree("update")
@@ -228,7 +199,7 @@ class Engine:
         with torch.no_grad():
             return self.updater.update(loss_share, self.max_grad_norm)
 
-    @_collective
+    @collective_call
     def evaluate(self, batch: Any) -> Tensor:
         """The loss in eval mode. Of a whole `dataloader`, its batches' mean, weighted by rows."""
         if isinstance(batch, DataLoader | torch.utils.data.DataLoader):
@@ -237,7 +208,7 @@ class Engine:
         assert share is not None
         return self._whole_loss(share)
 
-    @_collective
+    @collective_call
     def predict(self, batch: Any) -> Any:
         """The model's whole output in eval mode, on every rank."""
         return self._run("predict", batch)[0]
@@ -252,7 +223,7 @@ class Engine:
 
     fit = fit
 
-    @_collective
+    @collective_call
     def save(self, path: str | Path, *, scheduler: Any = None, extra: Any = None) -> None:
         """Replace the checkpoint in the folder `path`, atomically. All ranks must call.
 
@@ -266,7 +237,7 @@ class Engine:
             raise AutoparError("a checkpoint holds no gradients. Call update before save.")
         checkpoint.save(self, Path(path), scheduler, extra)
 
-    @_collective
+    @collective_call
     def load(self, path: str | Path, *, scheduler: Any = None, weights_only: bool = False) -> Any:
         """Resume from a checkpoint of any plan. Returns its `extra`. All ranks must call."""
         from autopar.runtime import checkpoint
@@ -281,7 +252,7 @@ class Engine:
         else:
             work()
 
-    @_collective
+    @collective_call
     def export(self, path: str | Path) -> None:
         """Write whole weights: a .pt or .safetensors file, or a `from_pretrained` folder."""
         state = self.full_state_dict()
@@ -309,42 +280,16 @@ class Engine:
         self._ensure_started()
         return {n: p for n, p in self.weights.parameters.items() if n in self.weights.slots}
 
-    @_collective
+    @collective_call
     def full_gradients(self) -> dict[str, Tensor]:
         """On rank 0, the whole gradient of each parameter that has one. All ranks must call."""
         self._ensure_started()
         self.agree("full_gradients")
-        weights, gradients = self.weights, {}
-        for name in (name for name in weights.parameters if name in weights.with_gradient):
-            dtype = weights.buckets[weights.bucket_of[name]].master_dtype
-            whole = weights.whole(name, weights.gradient(name), dtype)
-            if whole is not None:
-                gradients[name] = whole / self.updater.loss_scale
-        return gradients
+        return self.weights.whole_gradients(self.updater.loss_scale)
 
-    @_collective
+    @collective_call
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0, a state dict that loads into the plain model. All ranks must call."""
         self._ensure_started()
         self.agree("full_state_dict")
         return self.weights.whole_state_dict()
-
-
-def _refuse_direct_call(module: nn.Module, args: Any) -> None:
-    if not is_capturing():
-        raise AutoparError(
-            "the Engine has taken over this model, and its parameters are now one rank's pieces. "
-            "Use engine.step, evaluate or predict, or load engine.full_state_dict() into a new one."
-        )
-    return None
-
-
-@contextlib.contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
-    flags = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in flags.items():
-            module.training = training

@@ -1,18 +1,21 @@
 """Faults under torchrun and the like, where no parent of ours sorts out what happened first."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
 from autopar.ir.errors import AutoparError, CheckFailed
 
+F = TypeVar("F", bound=Callable[..., Any])
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _HUNG_UP = re.compile(r"connection (closed|reset)|broken pipe|remote process exited", re.IGNORECASE)
 _ROLL_CALL_S = 1.0
@@ -44,6 +47,17 @@ def watching_peers(call: str) -> Iterator[None]:
                 "Every rank must make the same Engine calls. AUTOPAR_TIMEOUT_S sets the wait."
             ) from error
         raise
+
+
+def collective_call(method: F) -> F:
+    """For the Engine's calls that all ranks must make."""
+
+    @functools.wraps(method)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with watching_peers(method.__name__.strip("_")):
+            return method(*args, **kwargs)
+
+    return cast(F, watched)
 
 
 def speaks_for_job(error: BaseException) -> bool:

@@ -1,7 +1,11 @@
 """Finds the captured program that serves a batch, and captures a new one when none does."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
+
+from torch import nn
 
 from autopar.ir.capture import Function, Specs, capture
 from autopar.ir.errors import AutoparError
@@ -33,6 +37,10 @@ class ProgramCache:
 
     def find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         """The executor, the batch's leaves, and the sizes that its symbols stand for."""
+        with contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model):
+            return self._find(batch)
+
+    def _find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         leaves, spec = flatten_batch(batch)
         trained = [parameter.requires_grad for parameter in self.weights.parameters.values()]
         for at, (executor, was_trained) in enumerate(self._executors):
@@ -64,7 +72,7 @@ class ProgramCache:
             warnings.warn(
                 f"the model was captured {_WARN_AFTER} times, which is slow. Keep numbers that "
                 "change in tensors, and keep the structure of batches the same.",
-                stacklevel=5,
+                stacklevel=6,
             )
         precision = Precision.of(weights.context.strategy.amp)
         return capture(
@@ -84,5 +92,16 @@ class ProgramCache:
             return lower(graph, context, frozen)
         except RowsCoupled as reason:
             if self.mode == "train":
-                warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=5)
+                warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=6)
             return lower(graph, context, frozen, whole_batch)
+
+
+@contextlib.contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    flags = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in flags.items():
+            module.training = training

@@ -1,6 +1,5 @@
 """Takes over a model's parameters: afterwards each holds only this rank's piece."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,11 +10,11 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from autopar.ir.context import DistContext
-from autopar.ir.errors import AutoparError
 from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
 from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
 from autopar.runtime.communication import WORLD, Communicator
+from autopar.runtime.ownership import refuse_shared_memory
 from autopar.runtime.process import release_host_memory
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -59,7 +58,7 @@ class Weights:
         """Rank 0's values count. One weight at a time is whole. `fake` leaves values unset."""
         tensors = named_tensors(self.model)
         if not fake:
-            _refuse_shared_memory(self.parameters)
+            refuse_shared_memory(self.parameters)
         lazy = [{name for name, tensor in tensors.items() if is_lazy(tensor)}]
         if not fake and self.context.mesh.world_size > 1:
             dist.broadcast_object_list(lazy, 0)
@@ -137,6 +136,16 @@ class Weights:
             return None
         return state.shard_view(state.summed, name, self.pieces[name])
 
+    def whole_gradients(self, loss_scale: float) -> dict[str, Tensor]:
+        """On rank 0's host; empty elsewhere. All ranks must call."""
+        gradients = {}
+        for name in (name for name in self.parameters if name in self.with_gradient):
+            dtype = self.buckets[self.bucket_of[name]].master_dtype
+            whole = self.whole(name, self.gradient(name), dtype)
+            if whole is not None:
+                gradients[name] = whole / loss_scale
+        return gradients
+
     def whole_state_dict(self) -> dict[str, Any]:
         """On rank 0's host; empty elsewhere. All ranks must call."""
         whole = {id(p): self.whole(name, p, p.dtype) for name, p in self.parameters.items()}
@@ -186,18 +195,3 @@ def _share_attributes(tensors: dict[str, Tensor]) -> None:
     dist.broadcast_object_list(theirs, 0)
     for name in fixed.keys() & theirs[0].keys() if dist.get_rank() else ():
         adopt(fixed[name], theirs[0][name].to(fixed[name].device))
-
-
-def _refuse_shared_memory(parameters: Mapping[str, Tensor]) -> None:
-    """Two parameters over one memory would each get a piece of their own, and drift apart."""
-    spans = sorted(
-        (str(p.device), p.data_ptr(), p.data_ptr() + p.numel() * p.element_size(), name)
-        for name, p in parameters.items()
-        if not is_lazy(p) and not p.is_meta and p.numel()
-    )
-    for (device, _, end, first), (other, start, _, second) in itertools.pairwise(spans):
-        if device == other and start < end:
-            raise AutoparError(
-                f"{first} and {second} are two parameters over the same memory. Tie them as one "
-                "parameter (head.weight = embedding.weight), or clone one."
-            )

@@ -1,0 +1,45 @@
+"""Refuses what would go silently wrong once a model's parameters are pieces of buckets."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from autopar.ir.errors import AutoparError
+from autopar.ir.lazy import is_lazy
+from autopar.ir.primitives import is_capturing
+
+
+def check_unclaimed(model: nn.Module) -> None:
+    if _refuse_direct_call in model._forward_pre_hooks.values():
+        raise AutoparError("this model already belongs to an Engine. Build a new one.")
+
+
+def claim(model: nn.Module) -> None:
+    for module in model.modules():
+        if module is model or module._parameters:
+            module.register_forward_pre_hook(_refuse_direct_call)
+
+
+def _refuse_direct_call(module: nn.Module, args: Any) -> None:
+    if not is_capturing():
+        raise AutoparError(
+            "the Engine has taken over this model, and its parameters are now one rank's pieces. "
+            "Use engine.step, evaluate or predict, or load engine.full_state_dict() into a new one."
+        )
+
+
+def refuse_shared_memory(parameters: Mapping[str, Tensor]) -> None:
+    """Two parameters over one memory would each get a piece of their own, and drift apart."""
+    spans = sorted(
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.numel() * p.element_size(), name)
+        for name, p in parameters.items()
+        if not is_lazy(p) and not p.is_meta and p.numel()
+    )
+    for (device, _, end, first), (other, start, _, second) in itertools.pairwise(spans):
+        if device == other and start < end:
+            raise AutoparError(
+                f"{first} and {second} are two parameters over the same memory. Tie them as one "
+                "parameter (head.weight = embedding.weight), or clone one."
+            )
