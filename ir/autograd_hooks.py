@@ -13,7 +13,10 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from autopar.ir.elementwise_probe import is_elementwise
 from autopar.ir.errors import CaptureError
-from autopar.ir.graph import leaves
+from autopar.ir.graph import Value, leaves
+from autopar.ir.lazy_tensor import BASE_DATA
+from autopar.ir.primitives import is_traced
+from autopar.ir.rules.base import aten
 from autopar.ir.rules.custom import UserOp
 from autopar.ir.tracer import Tracer
 
@@ -49,6 +52,12 @@ def check_no_hooks(model: nn.Module) -> None:
             _refuse(f"the gradient hook on {name}", way_out)()
 
 
+def _content(value: Value) -> Value:
+    while value.node and value.node.op in (aten.detach.default, aten.alias.default):
+        value = value.node.inputs[0]
+    return value
+
+
 @contextlib.contextmanager
 def watching_autograd(tracer: Tracer) -> Iterator[None]:
     tags: dict[str, tuple[torch.Tag, ...]] = {}
@@ -74,21 +83,27 @@ def watching_autograd(tracer: Tracer) -> Iterator[None]:
         device = tracer.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         random = any(drew for *_, drew in touched)
-        key = repr(
-            (
-                id(function),
-                [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves(args)],
-            )
-        )
+        forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves(args)]
+        key = repr((id(function), forms))
         if key not in tags:
             tags[key] = (torch.Tag.pointwise,) * is_elementwise(function, args)
         op = CustomFunction(function, device, autocast, random, tags[key])
         return tracer.record_primitive(op, args)
 
+    def set_data(tensor: Tensor, source: Tensor) -> None:
+        if not is_traced(tensor) and not is_traced(source):
+            BASE_DATA.__set__(tensor, source)
+        elif _content(tracer.value_of(source)) is not _content(tracer.value_of(tensor)):
+            raise CaptureError(
+                "it assigns to a tensor's .data, which no graph records. Write "
+                "buffer.copy_(new), or x + (new - x).detach() to keep the gradient of x."
+            )
+
     as_function = "Write it as a torch.autograd.Function, which keeps its backward."
     first_order = "Gradients inside the loss (a gradient penalty) are not supported."
     with (
         mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
+        mock.patch.object(Tensor, "data", property(BASE_DATA.__get__, set_data)),
         mock.patch.object(Tensor, "register_hook", _refuse("a tensor hook", as_function)),
         mock.patch.object(torch.autograd, "grad", _refuse("torch.autograd.grad", first_order)),
         mock.patch.object(torch.autograd, "backward", _refuse("backward()", first_order)),

@@ -52,8 +52,8 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
     Yields the parameters, and a list that ends up with what else the pass stores on modules.
     """
     kept: list[Kept] = []
-    parameters = {}
-    for name, real in call.model.named_parameters():
+    parameters, reals = {}, dict(call.model.named_parameters())
+    for name, real in reals.items():
         shape, dtype = call.specs[name]
         dtype = call.precision.weight_dtype(dtype)
         fake = tracer.add_source(shape, dtype, "parameter", name, real.requires_grad)
@@ -76,6 +76,12 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
         for table, key, earlier in call.kept:
             table[key] = earlier
         yield parameters, kept
+        for name, real in reals.items():
+            if tracer.stand_ins[id(real)][1].requires_grad != real.requires_grad:
+                raise CaptureError(
+                    f"it leaves requires_grad of {name} changed. Set it between steps, or put it "
+                    "back before the loss is returned."
+                )
         for (path, module), buffers, fields in zip(modules, saved[1::3], saved[2::3]):
             for key, old in [*buffers.items(), *fields.items()]:
                 _note_assignment(tracer, f"{path}.{key}", old, getattr(module, key, None))

@@ -243,7 +243,8 @@ class Tracer(TorchDispatchMode):
         if not isinstance(leaf, Tensor):
             return leaf
         value = self.value_of(leaf)
-        if value.requires_grad and not torch.is_grad_enabled():
+        frozen_for_now = value.kind == "parameter" and not leaf.requires_grad
+        if value.requires_grad and (frozen_for_now or not torch.is_grad_enabled()):
             return self.emit(aten.detach.default, (value,), {}, (value,))[0]
         return value
 

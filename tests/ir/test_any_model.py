@@ -91,6 +91,18 @@ def rows_take_different_layers_and_an_unused_one_does_not_decay():
 
 
 @case
+def a_layer_frozen_for_one_term_learns_only_from_the_other():
+    def loss(model, x):
+        hidden = model[0](x)
+        model[1].requires_grad_(False)
+        fooling = model[1](hidden).square().mean()
+        model[1].requires_grad_(True)
+        return fooling + model[1](hidden.detach()).sin().mean()
+
+    assert_exact_on(EVERY_AXIS, stack, loss)
+
+
+@case
 def batch_norm_sees_the_whole_batch_once():
     def loss(model, x):
         y = model(x)

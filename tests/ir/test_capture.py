@@ -74,6 +74,16 @@ def branches_on_a_count(model, x):
     return chosen.mean() if len(chosen) else model(x).sum() * 0
 
 
+def assigns_data(pick):
+    def loss(model, x):
+        tensor = pick(model, x)
+        tensor.data = tensor.data.sign()
+        return model(x).sum() + tensor.sum()
+
+    return loss
+
+
+CONSTANT = torch.ones(3)
 RANDOM = random.Random(0)
 GENERATOR = np.random.default_rng(0)
 REFUSED = {
@@ -93,6 +103,13 @@ REFUSED = {
     "a NumPy generator": (lambda m, x: m(x).sum() * GENERATOR.random(), "changes GENERATOR"),
     "a fresh generator": (lambda m, x: m(x).sum() * np.random.default_rng().random(), "random"),
     "layer drop": (drops_a_layer, r"random number[\s\S]*torch.rand"),
+    "an activation's data": (assigns_data(lambda m, x: m(x)), r"\.data[\s\S]*tensor.data ="),
+    "a weight's data": (assigns_data(lambda m, x: m.weight), r"a tensor's \.data"),
+    "a constant's data": (assigns_data(lambda m, x: CONSTANT), r"a tensor's \.data"),
+    "a weight left frozen": (
+        lambda m, x: m(x).sum() + m.bias.requires_grad_(False).sum(),
+        "requires_grad of bias",
+    ),
     "a gradient penalty": (penalises_gradients, "gradient penalty"),
     "nonzero": (lambda m, x: m(x)[x[:, 0].nonzero()].sum(), r"a size depends[\s\S]*nonzero"),
     "one_hot without a width": (
@@ -132,6 +149,14 @@ def test_hooks_on_gradients_are_refused_by_name():
 def test_layer_drop_at_zero_is_no_branch():
     graph = captured(lambda m, x: (x if torch.rand([]) < 0.0 else m(x)).sum())
     assert [node.op_name for node in graph.nodes()] == ["linear", "sum"]
+
+
+def test_data_may_be_assigned_what_it_already_holds():
+    def loss(model, x):
+        model.weight.data = model.weight.data.to(x.dtype)
+        return model(x).sum()
+
+    assert [node.op_name for node in captured(loss).nodes()] == ["linear", "sum"]
 
 
 def test_a_tensor_may_be_left_on_a_module_if_the_next_step_replaces_it():
