@@ -37,15 +37,29 @@ def _is_users_class(kind: type) -> bool:
 
 
 def _holds_settings(value: Any) -> bool:
-    library_settings = isinstance(value, types.SimpleNamespace | argparse.Namespace) or is_config(
-        value
-    )
-    return hasattr(value, "__dict__") and (library_settings or _is_users_class(type(value)))
+    known = isinstance(value, types.SimpleNamespace | argparse.Namespace) or is_config(value)
+    return hasattr(value, "__dict__") and (known or _is_users_class(type(value)))
 
 
-def _attached(module: nn.Module) -> tuple[Any, ...]:
-    tables = (module._modules, module._forward_pre_hooks, module._forward_hooks)
-    return tuple([entry for table in tables for entry in table.values()])
+def _attached(module: nn.Module) -> list[Any]:
+    """A buffer is read anew each step, so only its form counts."""
+    found: list[Any] = [*module._modules.values()]
+    found += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    found += [*module._backward_pre_hooks, *module._backward_hooks]
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+            found += [parameter, bool(hooks)]
+    found += [(name, _form(held)) for name, held in module._buffers.items() if held is not None]
+    return found
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype
+
+
+def _outer_autocast() -> list[Any]:
+    return [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
 
 
 class PythonState:
@@ -58,8 +72,9 @@ class PythonState:
             self._watch_fields(path or "model", vars(module), _MODULE_FIELDS)
             self._watch_class(type(module))
             self._readers.append(
-                (f"the modules or hooks of {path}", functools.partial(_attached, module))
+                (f"the modules, tensors or hooks of {path}", functools.partial(_attached, module))
             )
+        self._readers.append(("autocast", _outer_autocast))
         self._watch("compute_loss", lambda: function)
         for at in range(len(objects)):
             self._watch("an object in the batch", functools.partial(operator.getitem, objects, at))
@@ -78,8 +93,7 @@ class PythonState:
         return [name for (name, _), a, b in zip(self._readers, self.values, now) if not _same(a, b)]
 
     def unchanged(self) -> bool:
-        now = self.read()
-        return len(now) == len(self.values) and all(map(_same, self.values, now))
+        return _same(self.values, self.read())
 
     def _watch_fields(self, owner: str, fields: Any, skipped: Any = ()) -> None:
         self._readers.append((f"the attributes of {owner}", functools.partial(len, fields)))
@@ -96,7 +110,9 @@ class PythonState:
     def _watch(self, name: str, read: Callable[[], Any]) -> None:
         value = read()
         self._readers.append((name, read))
-        if not isinstance(value, (*_PLAIN, torch.Tensor)) and id(value) not in self._seen:
+        if type(value) is torch.Tensor and not value.is_nested:
+            self._readers.append((name, functools.partial(_form, value)))
+        elif not isinstance(value, (*_PLAIN, torch.Tensor)) and id(value) not in self._seen:
             self._seen.add(id(value))
             self._watch_inside(name, value, read)
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from autopar.ir.errors import AutoparError
 from autopar.ir.lazy import is_lazy
@@ -28,6 +28,26 @@ def _refuse_direct_call(module: nn.Module, args: Any) -> None:
             "the Engine has taken over this model, and its parameters are now one rank's pieces. "
             "Use engine.step, evaluate or predict, or load engine.full_state_dict() into a new one."
         )
+
+
+def check_same_parameters(model: nn.Module, taken: Mapping[str, Tensor]) -> None:
+    now = dict(model.named_parameters())
+    for name in [*taken, *now]:
+        if now.get(name) is not taken.get(name):
+            raise AutoparError(
+                f"{name} was added, removed or replaced after the Engine took over the model. "
+                "Change the model's structure first, or write values in place with copy_."
+            )
+
+
+def check_same_memory(taken: Mapping[str, Tensor], memory: Mapping[str, UntypedStorage]) -> None:
+    """The blocks read the buckets, so they would see no update of a parameter that has moved."""
+    for name, parameter in taken.items():
+        if parameter.untyped_storage() is not memory[name]:
+            raise AutoparError(
+                f"{name} has left the Engine's memory, as after p.data = … or model.to(…). "
+                "Write in place instead: p.data.copy_(…)."
+            )
 
 
 def refuse_shared_memory(parameters: Mapping[str, Tensor]) -> None:

@@ -14,6 +14,7 @@ from autopar.ir.precision import Precision
 from autopar.ir.signature import Dims, flatten_batch
 from autopar.runtime.executor import Executor
 from autopar.runtime.lowering import lower
+from autopar.runtime.ownership import check_same_memory, check_same_parameters
 from autopar.runtime.passes.reshard import RowsCoupled
 from autopar.runtime.program import Program
 from autopar.runtime.weights import Weights
@@ -37,6 +38,7 @@ class ProgramCache:
 
     def find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         """The executor, the batch's leaves, and the sizes that its symbols stand for."""
+        check_same_memory(self.weights.parameters, self.weights.memory)
         with contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model):
             return self._find(batch)
 
@@ -62,6 +64,7 @@ class ProgramCache:
 
     def _capture(self, batch: Any) -> Graph:
         weights = self.weights
+        check_same_parameters(weights.model, weights.parameters)
         if thawed := [name for name in weights.frozen if weights.parameters[name].requires_grad]:
             raise AutoparError(
                 f"{thawed[0]} was frozen when the Engine was made, and has no room for a gradient. "

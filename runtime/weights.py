@@ -41,6 +41,7 @@ class Weights:
         self.pieces = {name: self.piece(name, links.rank) for name in self.parameters}
         self.states: dict[int, BucketState] = {}  # Of the buckets that this rank holds.
         self.slots: dict[str, Slot] = {}
+        self.memory: dict[str, torch.UntypedStorage] = {}  # Where each piece lies.
         self.with_gradient: set[str] = set()  # Since the last update, on any rank.
 
     def piece(self, name: str, rank: int) -> Piece:
@@ -123,6 +124,7 @@ class Weights:
                     held = self.own_piece(name, held).to(own, copy=True)
                 state[key] = held
         adopt(parameter, own)
+        self.memory[name] = own.untyped_storage()
 
     def drop_gradients(self) -> None:
         for state in self.states.values():
