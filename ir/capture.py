@@ -14,11 +14,12 @@ from autopar.ir import hf
 from autopar.ir.autograd_hooks import check_no_hooks
 from autopar.ir.blocks import group_into_blocks
 from autopar.ir.errors import AutoparError, CaptureError
-from autopar.ir.graph import Graph, Value
+from autopar.ir.graph import Graph, Node, Value
 from autopar.ir.hf_experts import experts_as_one_op
 from autopar.ir.normalise import normalise
 from autopar.ir.precision import Precision
 from autopar.ir.python_state import FROZEN_RANDOM, PythonState, global_random_state
+from autopar.ir.rules.base import aten
 from autopar.ir.selection import UNKNOWN_SIZE, keep_every_row
 from autopar.ir.signature import (
     CONTENT,
@@ -159,6 +160,9 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list
     for parameter in parameters.values():
         parameter.requires_grad &= parameter in used
     updates = {target: replaced.get(value, value) for target, value in updates.items()}
+    if call.mode != "predict" and outputs[0] in updates.values():
+        nodes.append(_copy_of_loss(outputs[0]))
+        updates = {t: nodes[-1].outputs[0] if v is outputs[0] else v for t, v in updates.items()}
     signature = Signature(
         spec,
         {at: (value.shape, value.dtype) for at, value in inputs.items()},
@@ -185,6 +189,12 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list
 def _result(tracer: Tracer, tensor: Tensor) -> Value:
     """A result must come from an op, even if the model returns a weight as it is."""
     return tracer.value_of(tensor * 1 if tracer.value_of(tensor).kind == "parameter" else tensor)
+
+
+def _copy_of_loss(loss: Value) -> Node:
+    """The loss stays a share on each rank, so a buffer that keeps it needs a value of its own."""
+    copy = replace(loss, kind="result", name=f"{loss.name}'", requires_grad=False, tensor=None)
+    return Node(aten.mul.Tensor, (loss, 1), {}, (copy,))
 
 
 def _check_results(call: Call, results: list[Any], updates: dict[Value, Value], size: int) -> None:

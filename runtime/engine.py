@@ -16,6 +16,7 @@ from autopar.ir.capture import Function, parameter_specs
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError, PlanError
 from autopar.ir.job import call_model, default_loss, default_optimizer
+from autopar.ir.signature import map_tensors
 from autopar.runtime.agreement import agree, from_rank_zero, together
 from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows, needed_whole
 from autopar.runtime.communication import WORLD, Communicator, host_link
@@ -172,7 +173,7 @@ class Engine:
             total = share.double().reshape(1).clone()
             self.weights.links[WORLD].all_reduce(total)()
         loss = total.reshape(()).to(torch.promote_types(share.dtype, torch.float32))
-        self.metrics = {k: loss if v is share else v for k, v in self.metrics.items()}
+        self.metrics = map_tensors(self.metrics, lambda metric: loss if metric is share else metric)
         return loss
 
     @collective_call

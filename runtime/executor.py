@@ -93,6 +93,10 @@ class Executor:
                 for target, content in updates:
                     target.copy_(content)
                 return results
+        except BaseException:
+            if self.graph.trains:  # Some micro-batches have added their gradients, and some not.
+                self.weights.drop_gradients()
+            raise
         finally:
             self.hoisted.end_step()
             self._in_flight, self._parts = {}, {}

@@ -59,6 +59,49 @@ def with_metrics(model, batch):
     return loss, {"accuracy": right.sum() / labels, "labels": labels, "by_row": right.mean(1)}
 
 
+def keeps_and_nests_its_loss(model, x):
+    loss = model(x).square().mean()
+    model.latest.copy_(loss.detach())
+    return loss, {"parts": {"main": loss}, "all": [loss]}
+
+
+def sees_the_whole_loss_everywhere():
+    x = torch.arange(16.0).view(4, 4).sin()
+    for mesh, strategy in [("dp=2", TWO_PARTS), ("pp=2", None)]:
+        model = built(lambda: torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)))
+        model.register_buffer("latest", torch.zeros(()))
+        expected = model(x).square().mean().detach()
+        context = hand_plan(model, x, mesh, strategy, keeps_and_nests_its_loss)
+        engine = Engine(model, keeps_and_nests_its_loss, context=context)
+        for call in (engine.forward_backward, engine.evaluate):
+            loss = call(x)
+            seen = [loss, model.latest, engine.metrics["parts"]["main"], engine.metrics["all"][0]]
+            torch.testing.assert_close(seen, [expected] * 4)
+            model.requires_grad_(False)  # Then `detach` leaves no op between loss and buffer.
+
+
+def test_a_nested_metric_or_a_buffer_gets_the_whole_loss():
+    run_ranks(sees_the_whole_loss_everywhere, 2)
+
+
+def skips_a_bad_batch(contexts):
+    bad = BATCH | {"labels": BATCH["labels"].clone()}
+    bad["labels"][[len(bad["labels"]) // 2 - 1, -1], 0] = 10**6  # In each rank's last micro-batch.
+    expected = serial_losses(tiny_gpt.build_model, tiny_gpt.compute_loss, [BATCH] * 3)
+    for context in contexts:
+        engine, losses = sgd_engine(context), []
+        for _ in expected:
+            with pytest.raises(RuntimeError, match="out of range"):
+                engine.step(bad)
+            losses.append(float(engine.step(BATCH)))
+        assert losses == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_batch_that_fails_part_way_leaves_no_gradient():
+    contexts = [plan("dp=2", TWO_PARTS | {"sharding.stage": stage}) for stage in range(4)]
+    run_ranks(skips_a_bad_batch, 2, contexts)
+
+
 def evaluates_and_predicts(contexts):
     serial = built(tiny_gpt.with_dropout).eval()
     with torch.no_grad():
