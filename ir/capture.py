@@ -14,7 +14,7 @@ from autopar.ir import hf
 from autopar.ir.autograd_hooks import check_no_hooks
 from autopar.ir.blocks import group_into_blocks
 from autopar.ir.errors import AutoparError, CaptureError
-from autopar.ir.graph import Graph, Node, Value
+from autopar.ir.graph import Graph, Node, Value, ancestors
 from autopar.ir.hf_experts import experts_as_one_op
 from autopar.ir.normalise import normalise
 from autopar.ir.precision import Precision
@@ -100,6 +100,7 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
     """A first call may fill caches on the model. One that changes Python state again counts."""
     leaves = [x for at, x in enumerate(flatten_batch(call.batch)[0]) if at not in call.unread]
     objects = [x for x in leaves if hasattr(x, "__dict__") and not isinstance(x, Tensor)]
+    first: tuple[str, dict[Any, list[str]]] | None = None
     for _ in range(2):
         before = PythonState(call.model, call.function, *objects)
         random_before = global_random_state()
@@ -110,12 +111,29 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
             raise CaptureError(FROZEN_RANDOM)
         changed = before.changed()
         if not changed:
+            if first and first[1] != _writes(graph):
+                raise CaptureError(
+                    f"its first pass sets {first[0]}, and writes its buffers otherwise than later "
+                    "passes do. Run it once in plain PyTorch first, or keep that flag in a buffer "
+                    "and use torch.where."
+                )
             graph.signature.python_state = before
             return graph
+        first = changed[0], _writes(graph)
     raise CaptureError(
         f"each forward pass changes {changed[0]}, which a graph would freeze. "
         "Keep it in a buffer (register_buffer), or pass it in the batch."
     )
+
+
+def _writes(graph: Graph) -> dict[Any, list[str]]:
+    """For each tensor that a step changes, the ops that lead to its new content."""
+    return {
+        target.name if target.tensor is None else id(target.tensor): [
+            value.node.op_name for value in ancestors(content) if value.node
+        ]
+        for target, content in graph.updates.items()
+    }
 
 
 def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list[Kept]]:
@@ -147,7 +165,7 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list
     if returned := [leaf for leaf in output_leaves if type(leaf) is Unread]:
         raise LeafWasRead(returned[0])
     outputs = [leaf for leaf in output_leaves if isinstance(leaf, Value)]
-    updates = {value: now.value for value, now in tracer.state if now.value is not value}
+    updates = tracer.updates()
     for value in [*inputs.values(), *(v for node in tracer.nodes for v in node.outputs)]:
         value.shape = tuple(map(printer, value.shape))
     _check_results(call, output_leaves, updates, len(tracer.nodes))

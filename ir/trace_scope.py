@@ -16,10 +16,11 @@ from numpy.random import default_rng
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from autopar.ir.aliasing import Tracked
 from autopar.ir.autograd_hooks import watching_autograd
 from autopar.ir.blocks import layer_paths
 from autopar.ir.errors import CaptureError
-from autopar.ir.graph import Value
+from autopar.ir.graph import Value, ancestors
 from autopar.ir.precision import Precision
 from autopar.ir.primitives import is_traced
 from autopar.ir.python_state import FROZEN_RANDOM
@@ -82,15 +83,20 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
                     f"it leaves requires_grad of {name} changed. Set it between steps, or put it "
                     "back before the loss is returned."
                 )
-        for (path, module), buffers, fields in zip(modules, saved[1::3], saved[2::3]):
-            for key, old in [*buffers.items(), *fields.items()]:
-                _note_assignment(tracer, f"{path}.{key}", old, getattr(module, key, None))
+        assigned = [
+            _assignment(tracer, f"{path}.{key}", old, getattr(module, key, None))
+            for (path, module), buffers, fields in zip(modules, saved[1::3], saved[2::3])
+            for key, old in [*buffers.items(), *fields.items()]
+        ]
+        for state, value in filter(None, assigned):  # All are read first: one may feed another.
+            state.write(value, tracer.emit)
     finally:
+        updated = set(tracer.updates())
         for table, before in zip(tables, saved):
             for key, now in list(table.items()):
                 if traced := list(filter(is_traced, pytree.tree_leaves(now))):
                     is_state = isinstance(now, Tensor) and id(before.get(key)) in tracer.stand_ins
-                    if not is_state and any(map(_differs_each_step, traced)):
+                    if not is_state and any(_differs_each_step(t, updated) for t in traced):
                         kept.append((table, key, now))
                     if key in before:
                         table[key] = before[key]
@@ -98,24 +104,23 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
                         del table[key]
 
 
-def _differs_each_step(tensor: Any) -> bool:
+def _differs_each_step(tensor: Any, updated: set[Value]) -> bool:
     value = tensor.tracked.value
-    return bool(value.has_data or (value.kind == "result" and not value.hoisted))
+    if value.has_data or (value.kind == "result" and not value.hoisted):
+        return True
+    return not updated.isdisjoint(ancestors(value))
 
 
-def _note_assignment(tracer: Tracer, name: str, old: Any, new: Any) -> None:
+def _assignment(tracer: Tracer, name: str, old: Any, new: Any) -> tuple[Tracked, Value] | None:
     """`self.total = self.total + x` updates state just as `self.total += x` does."""
-    if (
-        not isinstance(new, Tensor)
-        or not hasattr(new, "tracked")
-        or id(old) not in tracer.stand_ins
-    ):
-        return
+    if not isinstance(new, Tensor) or not is_traced(new) or id(old) not in tracer.stand_ins:
+        return None
     stand_in: Any = tracer.stand_ins[id(old)][1]
-    if new is not stand_in:
-        if new.shape != stand_in.shape:
-            raise CaptureError(f"it gives {name} a new shape. Make it large enough from the start.")
-        stand_in.tracked.write(tracer.value_of(new), tracer.emit)
+    if new is stand_in:
+        return None
+    if new.shape != stand_in.shape:
+        raise CaptureError(f"it gives {name} a new shape. Make it large enough from the start.")
+    return stand_in.tracked, tracer.value_of(new)
 
 
 @contextlib.contextmanager

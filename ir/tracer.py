@@ -75,6 +75,10 @@ class Tracer(TorchDispatchMode):
     def value_of(self, tensor: Tensor) -> Value:
         return self._fake(tensor).tracked.read(self.emit)
 
+    def updates(self) -> dict[Value, Value]:
+        """The state that the pass has changed, and what it holds now."""
+        return {value: now.value for value, now in self.state if now.value is not value}
+
     def emit(self, op: Any, args: Any, kwargs: Any, like: Any) -> tuple[Value, ...]:
         """Add a node whose outputs have the shapes and dtypes of `like`."""
         outputs = tuple(Value(tuple(model.shape), model.dtype) for model in like)

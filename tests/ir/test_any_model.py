@@ -103,6 +103,20 @@ def a_layer_frozen_for_one_term_learns_only_from_the_other():
 
 
 @case
+def one_buffer_takes_over_what_another_held():
+    def build():
+        model = stack()
+        model.latest, model.before = nn.Buffer(torch.ones(3)), nn.Buffer(torch.zeros(3))
+        return model
+
+    def loss(model, x):
+        model.latest, model.before = x.mean(0) + model.before, model.latest
+        return model(x * model.latest + model.before).square().mean()
+
+    assert_exact_on(EVERY_AXIS, build, loss)
+
+
+@case
 def batch_norm_sees_the_whole_batch_once():
     def loss(model, x):
         y = model(x)

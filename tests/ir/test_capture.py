@@ -151,6 +151,32 @@ def test_layer_drop_at_zero_is_no_branch():
     assert [node.op_name for node in graph.nodes()] == ["linear", "sum"]
 
 
+def starts_from_the_first_batch(model, x):
+    model.centre.copy_((model.centre + x.mean(0)) / 2 if model.ready else x.mean(0))
+    model.ready = True
+    return model(x - model.centre).sum()
+
+
+def keeps_where_a_buffer_started(model, x):
+    if getattr(model, "start", None) is None:
+        model.start = model.centre.clone()
+    return model(x - model.centre.add_(1) + model.start).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (starts_from_the_first_batch, "first pass sets model.ready"),
+        (keeps_where_a_buffer_started, "the step before left"),
+    ],
+)
+def test_a_first_pass_that_differs_from_the_next_is_refused(loss, message):
+    model = nn.Linear(3, 3)
+    model.centre, model.ready = nn.Buffer(torch.zeros(3)), False
+    with pytest.raises(CaptureError, match=message):
+        captured(loss, model=model)
+
+
 def test_data_may_be_assigned_what_it_already_holds():
     def loss(model, x):
         model.weight.data = model.weight.data.to(x.dtype)
