@@ -49,7 +49,7 @@ def _like(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _integers_like(x: Tensor, *bounds: Any, dtype: Any = None, **kwargs: Any) -> Tensor:
-    arguments = (*bounds, x.shape)
+    arguments: tuple[Any, ...] = (*bounds, x.shape)
     return torch.randint(*arguments, dtype=dtype or x.dtype)
 
 
