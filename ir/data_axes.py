@@ -7,6 +7,7 @@ from autopar.ir.dist_attr import AxisAttrs, BlockOptions
 from autopar.ir.graph import Block, Graph, Node, Value, ancestors
 from autopar.ir.placement import PARTIAL, REPLICATE, Placement, Shard
 from autopar.ir.rules.base import Option
+from autopar.ir.signature import common_rows
 from autopar.ir.sizes import BATCH, Size, Sym, quotient
 
 Fallback = Callable[[Node], Option | None]
@@ -19,8 +20,7 @@ def mentions_batch(size: Size) -> bool:
 def row_inputs(graph: Graph) -> list[Value]:
     """The inputs whose first dim counts the batch's rows."""
     shapes = [graph.signature.example_shapes[int(value.name)] for value in graph.inputs]
-    firsts = [shape[0] for shape in shapes if shape]
-    rows = max(firsts, key=firsts.count, default=1)
+    rows = common_rows(shapes)
     return [v for v, shape in zip(graph.inputs, shapes) if shape and shape[0] == rows > 1]
 
 
@@ -50,7 +50,7 @@ def split_rows(graph: Graph, routed: bool = False) -> AxisAttrs:
         else:
             seeds = {value: Shard(0, 1, value.shape[0]) for value in row_inputs(graph)}
             graph.memo[key] = _Spread(graph, seeds, _a_batch_factor).run()
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def split_sequence(graph: Graph, degree: int | None = None) -> AxisAttrs:
@@ -59,7 +59,7 @@ def split_sequence(graph: Graph, degree: int | None = None) -> AxisAttrs:
     if key not in graph.memo:
         seeds = {value: Shard(1, 1, value.shape[1]) for value in sequence_inputs(graph)}
         graph.memo[key] = _Spread(graph, seeds, _a_sequence_factor, degree).run()
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def _a_batch_factor(node: Node) -> Option | None:

@@ -93,6 +93,10 @@ class Executor:
                 for target, content in updates:
                     target.copy_(content)
                 return results
+        except BaseException:
+            if self.graph.trains:  # Some micro-batches have added their gradients, and some not.
+                self.weights.drop_gradients()
+            raise
         finally:
             self.hoisted.end_step()
             self._in_flight, self._parts = {}, {}
@@ -101,12 +105,11 @@ class Executor:
 
     def _source(self, leaves: list[Any], value: Value) -> Tensor:
         if value.kind == "input":
-            return leaves[int(value.name)].detach()  # type: ignore[no-any-return]
+            return leaves[int(value.name)].detach()
         return self.weights.model.get_buffer(value.name) if value.tensor is None else value.tensor
 
     def _run_schedule(self) -> None:
         program, weights = self.program, self.weights
-        weights.mark_changed()  # The user may have, since the last call.
         for name, slot in weights.slots.items():
             slot.trained = self.graph.parameters[name].requires_grad
         weights.with_gradient.update(n for n, v in self.graph.parameters.items() if v.requires_grad)
@@ -265,7 +268,7 @@ class Executor:
         program, is_loss = self.program, self.roles[value] == "loss"
         if value.hoisted:
             whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
-            return whole * (self.links.rank == 0) if is_loss else whole.clone()  # type: ignore[no-any-return]
+            return whole * (self.links.rank == 0) if is_loss else whole.clone()
         layout, parts = dict(program.layouts[value][0]), self._parts[value]
         whole = torch.zeros(concrete(value.shape, self._env), dtype=value.dtype, device=self.device)
         in_time = layout.get(MICRO) if self.roles[value] != "update" else None

@@ -41,7 +41,7 @@ def _producing(graph: Graph, value: Value, layout: Layout) -> OpAttr:
                     chosen[axis] = option
                     break
         graph.memo[key] = op_attr(node, chosen, {})
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def demands(graph: Graph, value: Value, layout: Layout) -> list[Wanted]:
@@ -61,7 +61,7 @@ def demands(graph: Graph, value: Value, layout: Layout) -> list[Wanted]:
                     *((need, False) for need in zip(op.node.inputs, op.inputs)),
                 ]
         graph.memo[key] = list(order)
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def is_mask(value: Value) -> bool:
@@ -71,7 +71,7 @@ def is_mask(value: Value) -> bool:
 def mask_inputs(graph: Graph, mask: Value) -> list[Value]:
     if ("mask inputs", mask) not in graph.memo:
         graph.memo["mask inputs", mask] = [v for v in ancestors(mask) if v.kind == "input"]
-    return graph.memo["mask inputs", mask]  # type: ignore[no-any-return]
+    return graph.memo["mask inputs", mask]
 
 
 def planned_mask_form(graph: Graph, mask: Value) -> str | None:
@@ -94,7 +94,7 @@ def planned_mask_form(graph: Graph, mask: Value) -> str | None:
                     args, kwargs = map_leaves((node.args, node.kwargs), real)
                     known.update(zip(node.outputs, tensors_in(node.op(*args, **kwargs))))
                 graph.memo[key] = mask_form(real(mask))
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 class Hoisted:
@@ -107,8 +107,7 @@ class Hoisted:
         self.lasting: dict[Wanted, Any] = {}  # While shapes stay the same.
         self._step: dict[Any, Any] = {}
         self._forms: dict[Any, str | None] = {}
-        roots = {v for block in graph.blocks for v in block.inputs if v.hoisted}
-        roots.update(value for value in graph.results if value.hoisted)
+        roots = graph.hoisted_roots
         state = {r: [v for v in ancestors(r) if v.kind in ("buffer", "constant")] for r in roots}
         self._state = list({value for values in state.values() for value in values})
         # A write through `.data` leaves no trace, so what a buffer feeds is computed each step.
@@ -161,7 +160,7 @@ class Hoisted:
         if value not in self._step:
             tensor = self.source(value)
             self._step[value] = not is_fake(tensor) and bool((tensor == 1).all())
-        return self._step[value]  # type: ignore[no-any-return]
+        return self._step[value]
 
     def _compute(self, root: Value, root_layout: Layout, place: Place) -> Tensor:
         known: dict[Wanted, Tensor] = {}

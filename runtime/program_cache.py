@@ -1,7 +1,11 @@
 """Finds the captured program that serves a batch, and captures a new one when none does."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
+
+from torch import nn
 
 from autopar.ir.capture import Function, Specs, capture
 from autopar.ir.errors import AutoparError
@@ -10,6 +14,7 @@ from autopar.ir.precision import Precision
 from autopar.ir.signature import Dims, flatten_batch
 from autopar.runtime.executor import Executor
 from autopar.runtime.lowering import lower
+from autopar.runtime.ownership import check_same_memory, check_same_parameters
 from autopar.runtime.passes.reshard import RowsCoupled
 from autopar.runtime.program import Program
 from autopar.runtime.weights import Weights
@@ -33,6 +38,11 @@ class ProgramCache:
 
     def find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         """The executor, the batch's leaves, and the sizes that its symbols stand for."""
+        check_same_memory(self.weights.parameters, self.weights.memory)
+        with contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model):
+            return self._find(batch)
+
+    def _find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         leaves, spec = flatten_batch(batch)
         trained = [parameter.requires_grad for parameter in self.weights.parameters.values()]
         for at, (executor, was_trained) in enumerate(self._executors):
@@ -54,6 +64,7 @@ class ProgramCache:
 
     def _capture(self, batch: Any) -> Graph:
         weights = self.weights
+        check_same_parameters(weights.model, weights.parameters)
         if thawed := [name for name in weights.frozen if weights.parameters[name].requires_grad]:
             raise AutoparError(
                 f"{thawed[0]} was frozen when the Engine was made, and has no room for a gradient. "
@@ -64,7 +75,7 @@ class ProgramCache:
             warnings.warn(
                 f"the model was captured {_WARN_AFTER} times, which is slow. Keep numbers that "
                 "change in tensors, and keep the structure of batches the same.",
-                stacklevel=5,
+                stacklevel=6,
             )
         precision = Precision.of(weights.context.strategy.amp)
         return capture(
@@ -84,5 +95,16 @@ class ProgramCache:
             return lower(graph, context, frozen)
         except RowsCoupled as reason:
             if self.mode == "train":
-                warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=5)
+                warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=6)
             return lower(graph, context, frozen, whole_batch)
+
+
+@contextlib.contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    flags = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in flags.items():
+            module.training = training

@@ -74,6 +74,16 @@ def branches_on_a_count(model, x):
     return chosen.mean() if len(chosen) else model(x).sum() * 0
 
 
+def assigns_data(pick):
+    def loss(model, x):
+        tensor = pick(model, x)
+        tensor.data = tensor.data.sign()
+        return model(x).sum() + tensor.sum()
+
+    return loss
+
+
+CONSTANT = torch.ones(3)
 RANDOM = random.Random(0)
 GENERATOR = np.random.default_rng(0)
 REFUSED = {
@@ -93,6 +103,13 @@ REFUSED = {
     "a NumPy generator": (lambda m, x: m(x).sum() * GENERATOR.random(), "changes GENERATOR"),
     "a fresh generator": (lambda m, x: m(x).sum() * np.random.default_rng().random(), "random"),
     "layer drop": (drops_a_layer, r"random number[\s\S]*torch.rand"),
+    "an activation's data": (assigns_data(lambda m, x: m(x)), r"\.data[\s\S]*tensor.data ="),
+    "a weight's data": (assigns_data(lambda m, x: m.weight), r"a tensor's \.data"),
+    "a constant's data": (assigns_data(lambda m, x: CONSTANT), r"a tensor's \.data"),
+    "a weight left frozen": (
+        lambda m, x: m(x).sum() + m.bias.requires_grad_(False).sum(),
+        "requires_grad of bias",
+    ),
     "a gradient penalty": (penalises_gradients, "gradient penalty"),
     "nonzero": (lambda m, x: m(x)[x[:, 0].nonzero()].sum(), r"a size depends[\s\S]*nonzero"),
     "one_hot without a width": (
@@ -132,6 +149,40 @@ def test_hooks_on_gradients_are_refused_by_name():
 def test_layer_drop_at_zero_is_no_branch():
     graph = captured(lambda m, x: (x if torch.rand([]) < 0.0 else m(x)).sum())
     assert [node.op_name for node in graph.nodes()] == ["linear", "sum"]
+
+
+def starts_from_the_first_batch(model, x):
+    model.centre.copy_((model.centre + x.mean(0)) / 2 if model.ready else x.mean(0))
+    model.ready = True
+    return model(x - model.centre).sum()
+
+
+def keeps_where_a_buffer_started(model, x):
+    if getattr(model, "start", None) is None:
+        model.start = model.centre.clone()
+    return model(x - model.centre.add_(1) + model.start).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (starts_from_the_first_batch, "first pass sets model.ready"),
+        (keeps_where_a_buffer_started, "the step before left"),
+    ],
+)
+def test_a_first_pass_that_differs_from_the_next_is_refused(loss, message):
+    model = nn.Linear(3, 3)
+    model.centre, model.ready = nn.Buffer(torch.zeros(3)), False
+    with pytest.raises(CaptureError, match=message):
+        captured(loss, model=model)
+
+
+def test_data_may_be_assigned_what_it_already_holds():
+    def loss(model, x):
+        model.weight.data = model.weight.data.to(x.dtype)
+        return model(x).sum()
+
+    assert [node.op_name for node in captured(loss).nodes()] == ["linear", "sum"]
 
 
 def test_a_tensor_may_be_left_on_a_module_if_the_next_step_replaces_it():
