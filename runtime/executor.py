@@ -16,10 +16,12 @@ from autopar.runtime.communication import Wait
 from autopar.runtime.frame import Frame
 from autopar.runtime.hoisted import Hoisted
 from autopar.runtime.local_ops import own_groups
-from autopar.runtime.partition import BlockProgram
+from autopar.runtime.moves import bind_steps, run_steps
+from autopar.runtime.partition import BlockProgram, joined_layout, result_layout
 from autopar.runtime.passes.pipeline import last_readers
 from autopar.runtime.passes.reshard import result_roles
 from autopar.runtime.program import Program, Task
+from autopar.runtime.reshard import reshard_steps
 from autopar.runtime.schedules import action_table
 from autopar.runtime.weights import Weights
 
@@ -269,13 +271,17 @@ class Executor:
         if value.hoisted:
             whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
             return whole * (self.links.rank == 0) if is_loss else whole.clone()
-        layout, parts = dict(program.layouts[value][0]), self._parts[value]
+        role, made, parts = self.roles[value], program.layouts[value][0], self._parts[value]
+        layout = dict(made)
         whole = torch.zeros(concrete(value.shape, self._env), dtype=value.dtype, device=self.device)
-        in_time = layout.get(MICRO) if self.roles[value] != "update" else None
-        if isinstance(in_time, Shard):
-            outside = tuple(pair for pair in layout.items() if pair[0] == MICRO)
+        in_time = layout.get(MICRO) if role != "update" else None
+        if isinstance(in_time, Shard) and parts:
             for micro, part in parts.items():
-                window(value.shape, outside, program.place(self._env, None, micro)).put(whole, part)
+                place = program.place(self._env, self.links.rank, micro)
+                window(value.shape, result_layout(role, made), place).put(whole, part)
+            rows = joined_layout(role, made)
+            steps = bind_steps(reshard_steps(rows, ()), value, place, self.links)
+            whole = run_steps(window(value.shape, rows, place).take(whole), steps).contiguous()
         elif parts:
             summed = in_time is PARTIAL
             whole = torch.stack([*parts.values()]).sum(0) if summed else parts[0].contiguous()
@@ -284,9 +290,7 @@ class Executor:
             return (
                 torch.zeros_like(whole) if any(self.links.coordinates[a] for a in others) else whole
             )
-        producer = self.graph.producers[value][0]
-        owner = next(at for at, chunk in enumerate(program.chunks) if producer in chunk.blocks)
-        self.links["pp"].broadcast(whole, owner % program.mesh.pp)
+        self.links["pp"].broadcast(whole, program.owner(value))
         return whole
 
 

@@ -14,10 +14,11 @@ from autopar.ir.sizes import Env, evaluate
 from autopar.ir.strategy import Strategy
 from autopar.runtime.buckets import plan_buckets
 from autopar.runtime.communication import WORLD, Collective, Group, wire_op
-from autopar.runtime.partition import BlockProgram, Call, Move
+from autopar.runtime.partition import BlockProgram, Call, Move, joined_layout
 from autopar.runtime.passes import run_passes
+from autopar.runtime.passes.reshard import result_roles
 from autopar.runtime.program import Program, Task
-from autopar.runtime.reshard import collective_of
+from autopar.runtime.reshard import collective_of, reshard_steps
 from autopar.runtime.schedules import Action, Table, action_table
 
 AGREEMENT_BYTES = 16  # Each step starts by checking that all ranks hold the same kind of batch.
@@ -164,8 +165,13 @@ def step_collectives(
         found += known[alike]
     for task in program.held(program.after, stage):
         found += _task_collectives(program, task, first)
+    roles = result_roles(graph)
     for value in graph.results[graph.has_loss :]:
         if not value.hoisted:
+            if program.owner(value) == stage:
+                rows = joined_layout(roles[value], program.layouts[value][0])
+                gathers = (collective_of(s, value, first) for s in reshard_steps(rows, ()))
+                found += filter(None, gathers)
             found.append(
                 Collective("broadcast", Group(("pp",)), local_bytes(value, (), program.place(env)))
             )

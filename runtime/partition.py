@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from autopar.ir.dist_attr import BlockAttrs, OpAttr
 from autopar.ir.graph import Block, Value
-from autopar.ir.placement import MICRO, PARTIAL, REPLICATE, Layout, describe, layout_of
+from autopar.ir.placement import (
+    MICRO,
+    PARTIAL,
+    REPLICATE,
+    Layout,
+    Shard,
+    depth,
+    describe,
+    layout_of,
+)
 from autopar.runtime.reshard import Step, reshard_steps
 from autopar.runtime.weight_ops import direct_operand
 
@@ -80,8 +89,21 @@ Result = tuple[int, str]  # A place among the outputs, and "loss", "output" or "
 
 
 def result_layout(role: str, made: Layout) -> Layout:
-    """A loss stays a partial sum, and outputs stay in micro-batches: the Engine joins those."""
-    return made if role == "loss" else tuple(p for p in made if p[0] == MICRO and role == "output")
+    """A loss stays a partial sum, and outputs stay in micro-batches: the executor joins those.
+
+    Micro-batches lie within a rank's rows, so those cannot be gathered before they are joined.
+    """
+    if role == "loss":
+        return made
+    in_time = dict(made).get(MICRO) if role == "output" else None
+    if not isinstance(in_time, Shard):
+        return ((MICRO, in_time),) if in_time else ()
+    return tuple((a, p) for a, p in made if p == in_time and depth(a, p) <= depth(MICRO, p))
+
+
+def joined_layout(role: str, made: Layout) -> Layout:
+    """Of an output or update whose micro-batches are joined. It is gathered once a step."""
+    return tuple(pair for pair in result_layout(role, made) if pair[0] != MICRO)
 
 
 def partition(

@@ -85,6 +85,11 @@ class Program:
         coordinates = {} if rank is None else self.mesh.coordinates(rank)
         return Place(env, self.degrees, coordinates | {MICRO: micro})
 
+    def owner(self, value: Value) -> int:
+        """The pipeline rank that computes a value which leaves its block."""
+        block = self.graph.producers[value][0]
+        return sum(cut <= block for cut in self.cuts) % self.mesh.pp
+
     def held(self, tasks: tuple[Task, ...], pipeline_rank: int) -> Iterator[Task]:
         return (task for task in tasks if pipeline_rank in self.buckets[task.target].holders)
 

@@ -7,7 +7,7 @@ import small_models
 import tiny_gpt
 import torch
 import torch.nn.functional as F
-from exactness import built, hand_plan
+from exactness import assert_collectives_as_predicted, built, hand_plan
 from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
@@ -57,6 +57,34 @@ def with_metrics(model, batch):
     right = (logits.argmax(-1) == batch["labels"]).float()
     labels = (batch["labels"] >= 0).sum()
     return loss, {"accuracy": right.sum() / labels, "labels": labels, "by_row": right.mean(1)}
+
+
+def with_rows(model, batch):
+    logits = model(batch["ids"])
+    losses = F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), reduction="none")
+    return losses.mean(), {"losses": losses, "sure": logits.transpose(0, 1).amax(-1) > 0.5}
+
+
+def joins_rows_after_the_micro_batches(contexts):
+    serial = built(tiny_gpt.build_model)
+    for context in contexts:
+        engine = sgd_engine(context, with_rows)
+        for rows in (5, 3, 1):
+            batch = {key: tensor[:rows] for key, tensor in BATCH.items()}
+            engine.forward_backward(batch)
+            torch.testing.assert_close(engine.metrics, with_rows(serial, batch)[1])
+            torch.testing.assert_close(engine.predict(batch["ids"]), serial(batch["ids"]))
+        engine.step(BATCH)
+        assert_collectives_as_predicted(engine, BATCH)
+        executors = [e for cache in engine.programs.values() for e in cache.executors]
+        assert {executor.program.micro_batches for executor in executors} == {2}
+
+
+def test_outputs_for_each_row_keep_the_micro_batches():
+    meshes = ("dp=2,pp=2", "dp=2,ep=2", "dp=2,sep=2", "dp=2,tp=2")
+    run_ranks(
+        joins_rows_after_the_micro_batches, 4, [plan(m, TWO_PARTS, with_rows) for m in meshes]
+    )
 
 
 def keeps_and_nests_its_loss(model, x):
