@@ -107,7 +107,7 @@ class Engine(runtime.Engine):
 
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0, a state dict that loads into the plain model. All ranks must call."""
-        if self.context is not None or self._after_start is not None:
+        if self.context is not None or self._after_start:
             return super().full_state_dict()
         if self.rank != 0:
             return {}

@@ -120,7 +120,7 @@ def probes(graph: Graph, kind: int) -> dict[Node, Probe]:
             graph.memo["probes", kind] = {
                 n: _probe(graph, n, known) for n in graph.blocks[kind].nodes
             }
-    return graph.memo["probes", kind]  # type: ignore[no-any-return]
+    return graph.memo["probes", kind]
 
 
 def _probe(graph: Graph, node: Node, known: dict[Value, Tensor]) -> Probe:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.costmodel.chunk_cost import Stretch
-from autopar.runtime.schedules import Action, compute_order
+from autopar.ir.schedules import Action
+from autopar.runtime.schedules import compute_order
 
 # An action's kind, its chunk, and whether it is special: a forward in the first micro-batch, or a
 # backward in the last.

@@ -144,7 +144,7 @@ def feature_options(graph: Graph, kind: int) -> list[list[Option]]:
                 for other, operand in operands[value] if isinstance(shard, Shard) else ():
                     queue += [(other, o) for o in block.nodes[other].rule.following(operand, shard)]  # type: ignore[arg-type]
         graph.memo[key] = found
-    return graph.memo[key]  # type: ignore[no-any-return]
+    return graph.memo[key]
 
 
 def tp_choices(

@@ -139,8 +139,8 @@ class DistContext:
         if ranks != self.mesh.world_size:
             raise PlanError(
                 f"this plan ({self.mesh}) is for a world size of {self.mesh.world_size}, but "
-                f"{ranks} ranks were launched. Launch {self.mesh.world_size}, or run "
-                f"autopar-tune --devices {ranks}."
+                f"this job's is {ranks}. Launch {self.mesh.world_size} ranks, with torchrun or "
+                f"autopar run, or run autopar-tune --devices {ranks}."
             )
 
     @property

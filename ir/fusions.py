@@ -40,7 +40,7 @@ def _both_orders(args: tuple[Any, ...]) -> list[tuple[Any, Any]]:
 @fusion(aten.reshape.default)
 def one_reshape(node: Node) -> Node | None:
     source = args_of(node.args[0], aten.reshape.default)[0]
-    return source and node.calling(node.op, source, node.args[1])  # type: ignore[no-any-return]
+    return source and node.calling(node.op, source, node.args[1])
 
 
 @fusion(linear)

@@ -57,7 +57,7 @@ class LazyTensor(torch.Tensor):
     def _is_param(self, value: bool) -> None:
         self._view.is_parameter = value
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 

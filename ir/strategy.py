@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from autopar.ir import strategy_values as values
 from autopar.ir.errors import PlanError, did_you_mean
+from autopar.ir.schedules import SCHEDULE_NAMES
 from autopar.ir.strategy_files import parse_assignment, read_settings
 from autopar.ir.strategy_values import SplitPoint
 
@@ -27,8 +28,6 @@ __all__ = [
 T = TypeVar("T")
 C = TypeVar("C", bound="Category")
 
-# `register_schedule` adds any others.
-SCHEDULE_NAMES = ["1f1b", "gpipe", "interleaved", "zero_bubble"]
 _ALIASES = {"dp_optimization.overlap_comm_cacl": "dp_optimization.overlap_comm_calc"}
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -24,14 +24,24 @@ from autopar.ir.graph import Value, ancestors
 from autopar.ir.precision import Precision
 from autopar.ir.primitives import is_traced
 from autopar.ir.python_state import FROZEN_RANDOM
+from autopar.ir.rules.base import aten
 from autopar.ir.tracer import Tracer
 from autopar.ir.unread import Unread
 
 Function = Callable[[nn.Module, Any], Any]
 Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
-Kept = tuple[dict[str, Any], str, Any]  # A module's fields, a name, and what a pass left there.
+_SAME_NUMBERS = (aten.to.dtype, aten.detach.default, aten.alias.default, aten.slice.Tensor)
 _Key = torch._C.DispatchKey
 _AUTOGRAD = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
+
+
+class Kept(NamedTuple):
+    """What a pass left among a module's fields."""
+
+    fields: dict[str, Any]
+    name: str
+    content: Any
+    is_constant: bool  # A tensor that depends on no data and no weight, as a cached table does.
 
 
 @dataclass(frozen=True)
@@ -74,9 +84,16 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
                 table.update(
                     {k: tracer.stand_ins[id(t)][1] for k, t in table.items() if t is not None}
                 )
-        for table, key, earlier in call.kept:
+        constants = []
+        for table, key, earlier, is_constant in call.kept:
             table[key] = earlier
+            if is_constant:
+                sizes = [getattr(getattr(n, "node", n), "hint", n) for n in earlier.shape]
+                table[key] = tracer.add_source(sizes, earlier.dtype, "buffer", key, False)
+                constants.append((table, key, table[key].tracked.value))
         yield parameters, kept
+        for table, key, source in constants:
+            _check_not_carried(tracer, key, source, table.get(key))
         for name, real in reals.items():
             if tracer.stand_ins[id(real)][1].requires_grad != real.requires_grad:
                 raise CaptureError(
@@ -96,12 +113,25 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
             for key, now in list(table.items()):
                 if traced := list(filter(is_traced, pytree.tree_leaves(now))):
                     is_state = isinstance(now, Tensor) and id(before.get(key)) in tracer.stand_ins
-                    if not is_state and any(_differs_each_step(t, updated) for t in traced):
-                        kept.append((table, key, now))
+                    varies = any(_differs_each_step(t, updated) for t in traced)
+                    if not is_state and (varies or isinstance(now, Tensor)):
+                        kept.append(Kept(table, key, now, not varies))
                     if key in before:
                         table[key] = before[key]
                     else:
                         del table[key]
+
+
+def _check_not_carried(tracer: Tracer, name: str, source: Value, now: Any) -> None:
+    """A tensor that the first pass makes may be a cache, but not state that later passes move."""
+    value = tracer.value_of(now) if is_traced(now) else source
+    while value.node and value.node.op in _SAME_NUMBERS:
+        value = value.node.inputs[0]
+    if source in tracer.updates() or (value is not source and source in ancestors(value)):
+        raise CaptureError(
+            f"its first pass makes the tensor {name}, and later passes change it. "
+            "Make it a buffer (register_buffer) when the module is built."
+        )
 
 
 def _differs_each_step(tensor: Any, updated: set[Value]) -> bool:
@@ -160,8 +190,15 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         for key in _AUTOGRAD:
             scope.enter_context(torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)))
         scope.enter_context(watching_autograd(tracer))
+        seeded = scope.enter_context(mock.patch.object(torch, "manual_seed"))
+        scope.enter_context(mock.patch.object(torch.random, "manual_seed", seeded))
         scope.enter_context(tracer)
         yield
+    if seeded.called and any(node.random for node in tracer.nodes):
+        raise CaptureError(
+            "it calls torch.manual_seed, which would not decide a step's random numbers. "
+            "Seed outside the model, or put noise that must repeat in the batch."
+        )
 
 
 def _only_with_a_seed(seed: Any = None) -> np.random.Generator:

@@ -13,6 +13,7 @@ from autopar.costmodel.traffic import traffic_of
 from autopar.ir.dist_attr import AxisAttrs, WeightAttr
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import Place, Shard, window
+from autopar.ir.schedules import SCHEDULES
 from autopar.ir.stages import Cuts, pinned_cuts
 from autopar.planner.balance import balanced_cuts
 from autopar.planner.scoring import BARE, Candidate, Scorer
@@ -32,7 +33,6 @@ from autopar.runtime.buckets import plan_buckets
 from autopar.runtime.partition import BlockProgram
 from autopar.runtime.passes.recompute import recomputed
 from autopar.runtime.program import Program
-from autopar.runtime.schedules import SCHEDULES
 
 
 class Estimate(NamedTuple):
@@ -94,7 +94,7 @@ class Sketch:
             overlap = self.space.values(MATMUL_OVERLAP, mesh, {})[0]
             settings = {MICRO: min(self.count, 2), LEVEL: level, MATMUL_OVERLAP: overlap}
             memo[level, key] = self.scorer.program(Candidate(small, BARE | settings, self.tp, ()))
-        return memo[level, key]  # type: ignore[no-any-return]
+        return memo[level, key]
 
     @functools.cached_property
     def blocks(self) -> Counter[tuple[int, BlockProgram]]:

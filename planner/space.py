@@ -15,11 +15,11 @@ from autopar.ir.graph import Graph
 from autopar.ir.job import Job
 from autopar.ir.mesh import AXES, ProcessMesh
 from autopar.ir.precision import Precision
+from autopar.ir.schedules import SCHEDULES
 from autopar.ir.sizes import evaluate
 from autopar.ir.strategy import Strategy
 from autopar.planner.capture_cache import cached_capture
 from autopar.runtime.buckets import DATA_AXES
-from autopar.runtime.schedules import SCHEDULES
 from autopar.runtime.update import needs_whole_weights
 
 MICRO, LEVEL, STAGE, DEGREE = (

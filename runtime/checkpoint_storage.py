@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from autopar.runtime import checkpoint_folder as folder
 from autopar.runtime.checkpoint_chunks import Chunk
 from autopar.runtime.checkpoint_folder import FORMAT, INDEX, MANIFEST, STATE, CheckpointError
-from autopar.runtime.process import release_host_memory
+from autopar.runtime.host_memory import release_host_memory
 
 Key = tuple[str, ...]  # A path in a nested state dict, such as ("model", "head.weight").
 _INDEX_CLASSES = {

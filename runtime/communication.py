@@ -79,7 +79,7 @@ class Link:
         assert tensor.is_contiguous(), "gloo silently reduces the wrong elements otherwise"
         if self.size == 1 or not tensor.numel():
             return _done
-        return dist.all_reduce(tensor, op, self._group, async_op=True).wait  # type: ignore[no-any-return]
+        return dist.all_reduce(tensor, op, self._group, async_op=True).wait
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         if self.size > 1 and tensor.numel():
@@ -90,7 +90,7 @@ class Link:
         if not whole.numel():
             return _done
         if self._by_rank is None:
-            return all_gather_single(whole.view(-1), part.view(-1), self._group, async_op=True).wait  # type: ignore[no-any-return]
+            return all_gather_single(whole.view(-1), part.view(-1), self._group, async_op=True).wait
         rows = torch.empty_like(whole).view(self.size, -1)
         all_gather_single(rows.view(-1), part.view(-1), self._group)
         whole.view(self.size, -1)[self._by_rank] = rows
@@ -106,7 +106,7 @@ class Link:
             work = reduce_scatter_single(
                 part.view(-1), rows.view(-1), group=self._group, async_op=True
             )
-            return work.wait  # type: ignore[no-any-return]
+            return work.wait
         received = torch.empty_like(rows)
         work = dist.all_to_all_single(received, rows, group=self._group, async_op=True)
 

@@ -65,7 +65,7 @@ class Engine:
         self.bookmarks = Bookmarks()
         self._batches = 0
         self._warned_of_eval = False
-        self._after_start: Callable[[], None] | None = None
+        self._after_start: list[Callable[[], None]] = []
         context = self._given(context)
         self.device = start_process_group()
         show_first_cause_only()
@@ -104,9 +104,8 @@ class Engine:
         self.programs = {m: ProgramCache(self.weights, f, specs, m) for m, f in functions.items()}
         claim(self.model)
         self.context = context
-        if self._after_start is not None:
-            self._after_start()
-            self._after_start = None
+        while self._after_start:
+            self._after_start.pop(0)()
 
     def _ensure_started(self, batch: Any = None) -> None:
         if self.context is None:
@@ -114,7 +113,12 @@ class Engine:
 
     def agree(self, call: str) -> None:
         """Raise on all ranks unless all are making this call."""
-        agree(self._host, call, "All must make the same Engine calls, with the same global batch.")
+        agree(
+            self._host,
+            call,
+            "All must make the same Engine calls, with the same global batch: "
+            "seed a shuffling loader alike on every rank.",
+        )
 
     def _run(self, mode: str, batch: Any) -> tuple[Any, Tensor | None]:
         """The function's result, and this rank's share of the loss in it."""
@@ -249,7 +253,7 @@ class Engine:
     def when_started(self, work: Callable[[], None]) -> None:
         """Run `work` now, or as soon as there is a plan."""
         if self.context is None:
-            self._after_start = work
+            self._after_start.append(work)
         else:
             work()
 

@@ -19,7 +19,7 @@ from autopar.runtime.local_ops import own_groups
 from autopar.runtime.moves import bind_steps, run_steps
 from autopar.runtime.partition import BlockProgram, joined_layout, result_layout
 from autopar.runtime.passes.pipeline import last_readers
-from autopar.runtime.passes.reshard import result_roles
+from autopar.runtime.passes.reshard import result_roles, results_by_block
 from autopar.runtime.program import Program, Task
 from autopar.runtime.reshard import reshard_steps
 from autopar.runtime.schedules import action_table
@@ -60,10 +60,10 @@ class Executor:
             b: generate(b, self.links, self.device, compiled) for b in mine
         }
         self.roles = result_roles(self.graph)
-        self._results_of: dict[int, list[Value]] = {}
-        for value in self.roles:
-            if not value.hoisted:
-                self._results_of.setdefault(self.graph.producers[value][0], []).append(value)
+        self._results_of = {
+            at: [self.graph.blocks[at].outputs[place] for place, _ in results]
+            for at, results in results_by_block(self.graph).items()
+        }
         self._split = any(action.kind == "BW" for action in self.actions)
         self._is_random = any(node.random for node in self.graph.nodes())
         self._anchor = torch.zeros((), device=self.device, requires_grad=True)

@@ -10,6 +10,7 @@ from autopar.ir.errors import PlanError
 from autopar.ir.graph import Graph, Value
 from autopar.ir.placement import MICRO, Layout, Place, chunk, window
 from autopar.ir.rules.base import Option
+from autopar.ir.schedules import Action
 from autopar.ir.sizes import Env, evaluate
 from autopar.ir.strategy import Strategy
 from autopar.runtime.buckets import plan_buckets
@@ -19,7 +20,7 @@ from autopar.runtime.passes import run_passes
 from autopar.runtime.passes.reshard import result_roles
 from autopar.runtime.program import Program, Task
 from autopar.runtime.reshard import collective_of, reshard_steps
-from autopar.runtime.schedules import Action, Table, action_table
+from autopar.runtime.schedules import Table, action_table
 
 AGREEMENT_BYTES = 16  # Each step starts by checking that all ranks hold the same kind of batch.
 

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import os
 import sys
 import time
@@ -14,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from autopar.ir.errors import AutoparError, CheckFailed
+from autopar.runtime.host_memory import keep_freed_memory
 
 DEFAULT_TIMEOUT_S = 600.0
-_RELEASE_BYTES = 1 << 20
 _chosen_timeout_s: float | None = None
 
 
@@ -53,6 +52,7 @@ def start_process_group(
     else:
         device = torch.device("cpu")
         _schedule_as_batch()
+        keep_freed_memory()
     if store is None:
         store = dist.HashStore() if world_size == 1 else _launcher_store(rank, world_size)
     with _loopback_if(world_size == 1):
@@ -67,17 +67,6 @@ def start_process_group(
     atexit.unregister(_stop_at_exit)
     atexit.register(_stop_at_exit, os.getpid())
     return device
-
-
-def release_host_memory(freed_bytes: int) -> None:
-    """Call after dropping a large tensor on the host.
-
-    glibc keeps what is freed, and cannot fit the next aligned tensor of the same size into the
-    hole. So handling weights one at a time would still grow a rank to the whole model's size.
-    """
-    if freed_bytes >= _RELEASE_BYTES and sys.platform == "linux":
-        with contextlib.suppress(AttributeError):  # Only glibc has it.
-            ctypes.CDLL(None).malloc_trim(0)
 
 
 def loopback_environment() -> dict[str, str]:

@@ -2,8 +2,9 @@
 
 import operator
 
+from autopar.ir.schedules import Action
 from autopar.runtime.program import Program
-from autopar.runtime.schedules import Action, Table, action_table
+from autopar.runtime.schedules import Table, action_table
 
 _KINDS = ("RECV_F", "F", "SEND_F", "RECV_B", "B", "SEND_B", "BW")
 _Moment = tuple[str, int, bool]  # An action's kind and chunk, and if it is in the last micro-batch.

@@ -58,10 +58,10 @@ class WeightLinear(torch.autograd.Function):
         ctx.handle, ctx.transposed, ctx.later = handle, transposed, later
         if anchor is not None:
             ctx.save_for_backward(x)
-        return kept.pop() if kept else linear.__wrapped__(x, handle.data, bias, transposed)  # type: ignore[attr-defined,no-any-return]
+        return kept.pop() if kept else linear.__wrapped__(x, handle.data, bias, transposed)  # type: ignore[attr-defined]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         handle, transposed = ctx.handle, ctx.transposed
         count = grad.shape[:-1].numel()
         rows = grad.reshape(count, grad.shape[-1])
@@ -98,7 +98,7 @@ class WeightEmbedding(torch.autograd.Function):
         return masked_lookup(part, handle.data, ids, padding)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         handle, padding, part = ctx.handle, ctx.padding, ctx.part
         ids = ctx.saved_tensors[0].reshape(-1).long()
 

@@ -14,8 +14,8 @@ from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
 from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
 from autopar.runtime.communication import WORLD, Communicator
+from autopar.runtime.host_memory import release_host_memory
 from autopar.runtime.ownership import refuse_shared_memory
-from autopar.runtime.process import release_host_memory
 
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 

@@ -132,7 +132,7 @@ class _Rotary(torch.autograd.Function):
         return _rotate(x, cos, first_sin, second_sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         first_sin, second_sin = sin.chunk(2, -1)
         return _rotate(grad, cos, second_sin, first_sin, -1), None, None
@@ -141,7 +141,7 @@ class _Rotary(torch.autograd.Function):
 @primitive
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x * cos + cat(-second half, first half) * sin`, in two passes over memory, not five."""
-    return _Rotary.apply(x, cos, sin)  # type: ignore[no-any-return]
+    return _Rotary.apply(x, cos, sin)
 
 
 @rule(rotary)

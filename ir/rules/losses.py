@@ -48,7 +48,7 @@ class _CrossEntropy(torch.autograd.Function):
         return torch.where(counted, (total.log() + (top - picked)).squeeze(1), 0)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         odds, share, columns, held, counted = ctx.saved_tensors
         odds.mul_(torch.where(counted, grad, 0).unsqueeze(1) * share)
         odds.scatter_add_(1, columns, torch.where(held, -grad, 0).unsqueeze(1))
@@ -62,11 +62,11 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
         return logits.new_empty(
             labels.shape, dtype=torch.promote_types(logits.dtype, torch.float32)
         )
-    return _CrossEntropy.apply(logits, labels, ignored, None)  # type: ignore[no-any-return]
+    return _CrossEntropy.apply(logits, labels, ignored, None)
 
 
 def _some_classes(part: Part, logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
-    return _CrossEntropy.apply(logits, labels, ignored, part)  # type: ignore[no-any-return]
+    return _CrossEntropy.apply(logits, labels, ignored, part)
 
 
 def _row_statistics(factor: str, ranks: int, logits: Value, labels: Value) -> list[Exchange]:

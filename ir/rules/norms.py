@@ -42,7 +42,7 @@ class _RmsNorm(torch.autograd.Function):
         return result if weight is None else result.mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         x, weight, scale = ctx.saved_tensors
         width, wide = x.shape[-1], scale.dtype
         grad = grad.to(wide).contiguous()
@@ -62,7 +62,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         return x.new_empty(x.shape)
     if x.is_cuda or x.numel() == 0:
         return F.rms_norm(x, x.shape[-1:], weight, eps)
-    return _RmsNorm.apply(x, weight, eps)  # type: ignore[no-any-return]
+    return _RmsNorm.apply(x, weight, eps)
 
 
 @rule(rms_norm)
@@ -156,7 +156,7 @@ def cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
     def unit(x: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
         # torch raises a length to eps behind autograd's back.
-        return x / (length + (length.clamp(min=eps) - length).detach())  # type: ignore[no-any-return]
+        return x / (length + (length.clamp(min=eps) - length).detach())
 
     a, b = torch.broadcast_tensors(a, b)
     return (unit(a) * unit(b)).sum(dim)

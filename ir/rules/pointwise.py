@@ -98,7 +98,7 @@ def cast(x: Value, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Rule:
 def _cast(x: Tensor, dtype: torch.dtype | None, copy: bool) -> Tensor:
     """Every tensor of a graph lives on the rank's device, so only the dtype matters."""
     if dtype not in (None, x.dtype):
-        return aten.to.dtype(x, dtype)  # type: ignore[no-any-return]
+        return aten.to.dtype(x, dtype)
     return x.clone() if copy else x
 
 

@@ -19,7 +19,7 @@ def last_readers(graph: Graph) -> dict[Value, int]:
             for value in block.inputs
             if value in graph.producers
         }
-    return graph.memo["last readers"]  # type: ignore[no-any-return]
+    return graph.memo["last readers"]
 
 
 @register_pass("pipeline", reads="pipeline", after="reshard")

@@ -43,7 +43,7 @@ def recomputed(graph: Graph, block: BlockProgram, mode: str) -> BlockProgram:
     if (mode, block) not in graph.memo:
         body = _keeping_matmuls(block) if mode == "selective" else block.body
         graph.memo[mode, block] = replace(block, body=body, recompute=mode)
-    return graph.memo[mode, block]  # type: ignore[no-any-return]
+    return graph.memo[mode, block]
 
 
 def _keeping_matmuls(block: BlockProgram) -> tuple[Call | Move, ...]:

@@ -22,7 +22,7 @@ class RowsCoupled(PlanError):
 @register_pass("reshard", reads="compile", after="gradient_merge")
 def partition_blocks(program: Program, options: Compile) -> Program:
     graph, axes = program.graph, tuple(program.attrs)
-    results = _results_by_block(graph)
+    results = results_by_block(graph)
     layouts: dict[Value, tuple[Layout, Layout]] = {}
     stored: dict[tuple[Layout, bool], tuple[Layout, Layout]] = {}
 
@@ -53,7 +53,7 @@ def result_roles(graph: Graph) -> dict[Value, str]:
     return roles | ({graph.outputs[0]: "loss"} if graph.has_loss else {})
 
 
-def _results_by_block(graph: Graph) -> dict[int, list[Result]]:
+def results_by_block(graph: Graph) -> dict[int, list[Result]]:
     found = defaultdict(list)
     for value, role in result_roles(graph).items():
         if not value.hoisted:

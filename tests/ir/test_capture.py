@@ -12,6 +12,7 @@ from torch import nn
 
 from autopar.ir.capture import capture
 from autopar.ir.errors import AutoparError, CaptureError
+from autopar.ir.graph import ancestors
 from autopar.ir.rules.base import RULES, Rule
 from autopar.ir.rules.custom import register_rule
 from autopar.ir.signature import flatten_batch
@@ -83,6 +84,22 @@ def assigns_data(pick):
     return loss
 
 
+def counts_in_a_new_tensor(model, x):
+    model.calls = getattr(model, "calls", torch.zeros(())) + 1
+    return model(x).sum() * model.calls
+
+
+def counts_in_place(model, x):
+    if not hasattr(model, "calls"):
+        model.calls = torch.zeros(())
+    return model(x).sum() * model.calls.add_(1)
+
+
+def repeats_its_noise(model, x):
+    torch.manual_seed(1)
+    return model(x + torch.randn(3)).sum()
+
+
 CONSTANT = torch.ones(3)
 RANDOM = random.Random(0)
 GENERATOR = np.random.default_rng(0)
@@ -102,6 +119,9 @@ REFUSED = {
     "a Python generator": (lambda m, x: m(x).sum() * RANDOM.random(), "changes RANDOM"),
     "a NumPy generator": (lambda m, x: m(x).sum() * GENERATOR.random(), "changes GENERATOR"),
     "a fresh generator": (lambda m, x: m(x).sum() * np.random.default_rng().random(), "random"),
+    "a counter made on first use": (counts_in_a_new_tensor, "makes the tensor calls"),
+    "a counter changed in place": (counts_in_place, "makes the tensor calls"),
+    "a seed": (repeats_its_noise, "torch.manual_seed"),
     "layer drop": (drops_a_layer, r"random number[\s\S]*torch.rand"),
     "an activation's data": (assigns_data(lambda m, x: m(x)), r"\.data[\s\S]*tensor.data ="),
     "a weight's data": (assigns_data(lambda m, x: m.weight), r"a tensor's \.data"),
@@ -193,6 +213,18 @@ def test_a_tensor_may_be_left_on_a_module_if_the_next_step_replaces_it():
     model = nn.Linear(3, 3)
     assert [node.op_name for node in captured(loss, model=model).nodes()] == ["linear", "sum"]
     assert not hasattr(model, "latest")
+
+
+def test_a_table_may_be_cached_on_first_use():
+    def loss(model, x):
+        if getattr(model, "table", None) is None or len(model.table) < len(x):
+            model.table = torch.arange(len(x)).unsqueeze(1)
+        model.table = model.table.to(x.device, x.dtype)
+        return model(x + model.table[: len(x)]).sum()
+
+    graph = captured(loss)
+    made = [value.node for root in graph.hoisted_roots for value in ancestors(root) if value.node]
+    assert any("arange" in node.op_name for node in made)
 
 
 def zero_where_negative(grad, x):

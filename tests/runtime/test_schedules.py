@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autopar.ir.errors import PlanError
+from autopar.ir.schedules import SCHEDULES, Action
 from autopar.ir.strategy import SCHEDULE_NAMES
-from autopar.runtime.schedules import SCHEDULES, Action, action_table, compute_order
+from autopar.runtime.schedules import action_table, compute_order
 
 PEERS = {"SEND_F": ("RECV_F", 1), "RECV_F": ("SEND_F", -1)}
 PEERS |= {"SEND_B": ("RECV_B", -1), "RECV_B": ("SEND_B", 1)}
