@@ -150,6 +150,18 @@ def cap_bytes(shape):
     return shape.memory_share and int(shape.memory_share * peak_bytes(shape, ["--mode=ddp"]))
 
 
+def host_share():
+    """A function for the share of the cores' time, from now on, that a hypervisor gave others."""
+
+    def ticks():
+        with open("/proc/stat") as file:
+            counts = [int(count) for count in file.readline().split()[1:9]]
+        return counts[7], sum(counts)
+
+    stolen, total = ticks()
+    return lambda: round((ticks()[0] - stolen) / max(ticks()[1] - total, 1), 3)
+
+
 def machine():
     with open("/proc/cpuinfo") as file:
         model = next((line.partition(":")[2].strip() for line in file if "model name" in line), "")

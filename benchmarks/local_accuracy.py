@@ -50,7 +50,7 @@ def measure_all(shape, plans):
     peaks = [measure_peak_bytes(engine, batch) for engine in engines]  # Also the warm-up.
     rounds = [[jobs.timed_step(engine, batch)[0] for engine in engines] for _ in range(ROUNDS)]
     return [
-        {"step_s": statistics.median(times), "peak_bytes": peak}
+        {"step_s": statistics.median(times), "least_s": min(times), "peak_bytes": peak}
         for times, peak in zip(zip(*rounds), peaks)
     ]
 
@@ -73,12 +73,17 @@ def check(shape):
                 "plan": describe(plan.mesh, plan.strategy),
                 "predicted_s": round(plan.predicted["step_time_s"], 4),
                 "measured_s": round(measured[0]["step_s"], 4),
+                "least_s": round(measured[0]["least_s"], 4),
                 "memory_errors": [
                     round(s["peak_memory_bytes"] / p - 1, 3) for s, p in zip(stages, peaks)
                 ],
             }
         )
     return rows
+
+
+def median_error(rows, key):
+    return round(statistics.median(abs(row["predicted_s"] / row[key] - 1) for row in rows), 3)
 
 
 def main():
@@ -88,7 +93,7 @@ def main():
     parser.add_argument("jobs", nargs="*", default=list(jobs.SHAPES))
     parser.add_argument("--out")
     args = parser.parse_args()
-    checked = {}
+    checked, stolen = {}, jobs.host_share()
     for name in args.jobs:
         checked[name] = check(jobs.shape_of(name))
         print(name, *map(json.dumps, checked[name]), sep="\n  ", flush=True)
@@ -100,9 +105,9 @@ def main():
     summary = {
         "machine": jobs.machine(),
         "plans": len(rows),
-        "median_time_error": round(
-            statistics.median(abs(r["predicted_s"] / r["measured_s"] - 1) for r in rows), 3
-        ),
+        "stolen_share": stolen(),
+        "median_time_error": median_error(rows, "measured_s"),
+        "median_error_to_quickest_step": median_error(rows, "least_s"),
         "worst_memory_error": max(abs(error) for row in rows for error in row["memory_errors"]),
         "pick_over_best": regrets,
         "median_pick_over_best": statistics.median(regrets.values()),

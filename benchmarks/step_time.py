@@ -77,6 +77,7 @@ def compare(shape, cluster, rounds, compiled):
         "rival": (jobs.run_by_hand, shape, rival.split(), False, compiled),
     }
     times, losses = {name: [] for name in runs}, {}
+    stolen = jobs.host_share()
     for turn in range(rounds):
         for name in sorted(runs, reverse=turn % 2 == 1):
             result = launch(*runs[name])[0]
@@ -96,6 +97,7 @@ def compare(shape, cluster, rounds, compiled):
         "predicted_s": round(plan.predicted["step_time_s"], 4),
         "rival_s": round(statistics.median(times["rival"]), 4),
         "half_of_one_rank_s": round(serial_s / 2, 4),
+        "stolen_share": stolen(),
         "every_mode_s": modes,
     }
     if cap:

@@ -1,5 +1,6 @@
 """One rank's part in a calibration: run every microbenchmark, and pool the results."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +23,8 @@ from autopar.runtime.process import start_process_group
 
 T = TypeVar("T")
 _COLLECTIVES_BUDGET_S = {"cpu": 6.0, "cuda": 30.0}
+# A shared host is disturbed for seconds at a time, so samples taken back to back are not enough.
+_SWEEPS = {"cpu": 3, "cuda": 1}
 _SIZES = {
     "cpu": [1 << power for power in (8, 13, 16, 18, 20, 22, 24, 26)],
     "cuda": [1 << power for power in (10, 14, 17, 19, 20, 21, 22, 23, 24, 25, 26, 28, 30)],
@@ -136,11 +139,11 @@ def survey(effort: float, progress: bool) -> Survey:
             if active:
                 _time_kernels(report, device, effort, show)
             budget_s = effort * _COLLECTIVES_BUDGET_S[device.type] / max(len(plans), 2) / len(OPS)
+            sweeps = max(int(_SWEEPS[device.type] * min(effort, 1)), 1)
             for index, layout in enumerate(plans):
                 show(f"collectives on {len(layout.groups[0])}", 0.6 + 0.4 * index / len(plans))
                 with comm.joined(layout.groups, device) as member:
-                    for op in OPS:
-                        collectives += _time_op(op, layout, member, budget_s, report.skipped)
+                    collectives += _time_ops(layout, member, budget_s, sweeps, report.skipped)
                     report.reserve_bytes = max(report.reserve_bytes, _reserve_bytes(device))
             if plans:
                 show("overlap", 1.0)
@@ -170,14 +173,35 @@ def _time_kernels(
     report.contention = (time.perf_counter() - wall_began) / (clock() - own_began)
 
 
-def _time_op(
-    op: str, layout: Layout, member: comm.Member, budget_s: float, skipped: list[str]
+def _time_ops(
+    layout: Layout, member: comm.Member, budget_s: float, sweeps: int, skipped: list[str]
 ) -> list[CollectivePoint]:
-    """Growing sizes, until the next would overrun the budget."""
+    """Each op and size in the sweep that was disturbed least: noise only ever adds time."""
+    sizes, found = _SIZES[member.device.type], []
+    share_s = budget_s / len(sizes) / 2 / sweeps
+    for sweep, op in itertools.product(range(sweeps), OPS):
+        wanted = sizes[:-1] if sweep else sizes  # The largest takes longer than all the others.
+        found += _time_op(op, layout, member, wanted, budget_s, share_s, skipped)
+    best = {(p.op, p.bytes): p for p in sorted(found, key=lambda point: -point.seconds)}
+    return [  # A size that came out slower than a larger one was disturbed too.
+        replace(p, seconds=min(q.seconds for q in found if q.op == p.op and q.bytes >= p.bytes))
+        for p in sorted(best.values(), key=lambda point: (OPS.index(point.op), point.bytes))
+    ]
+
+
+def _time_op(
+    op: str,
+    layout: Layout,
+    member: comm.Member,
+    sizes: Sequence[int],
+    budget_s: float,
+    share_s: float,
+    skipped: list[str],
+) -> list[CollectivePoint]:
+    """Growing sizes, each sampled for `share_s`, until the next would overrun the budget."""
     if op == "sendrecv" and member.size > 2:
         return []  # Training sends between pairs.
     points: list[CollectivePoint] = []
-    sizes = _SIZES[member.device.type]
     for size in sizes:
         nbytes = comm.whole_bytes(op, size, member.size)
         if len(points) >= 2:
@@ -189,12 +213,11 @@ def _time_op(
         if (call := comm.prepared(op, nbytes, member)) is None:
             skipped.append(f"{op} of {nbytes} bytes")
             break
-        seconds, spread = comm.time_collective(call, member.device, budget_s / len(sizes) / 2)
+        seconds, spread = comm.time_collective(call, member.device, share_s)
         points.append(
             CollectivePoint(op, member.size, nbytes, seconds, layout.nodes, layout.sharing, spread)
         )
-    # A size that came out slower than a larger one was disturbed: noise only ever adds time.
-    return [replace(p, seconds=min(q.seconds for q in points[i:])) for i, p in enumerate(points)]
+    return points
 
 
 def _time_overlap(points: Sequence[CollectivePoint], device: torch.device, effort: float) -> float:
