@@ -60,6 +60,7 @@ def cold_command(config, devices, batch, seq, again=False):
             if status:
                 raise SystemExit(f"{command} failed")
             figures[f"{run}_s"] = round(time.perf_counter() - started, 1)
+            figures[f"{run}_cpu_s"] = round(usage.ru_utime + usage.ru_stime, 1)
             figures.setdefault("peak_rss_mib", usage.ru_maxrss >> 10)
     return figures
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,6 +41,7 @@ from autopar.runtime.passes.reshard import RowsCoupled
 from autopar.runtime.program import Program
 
 _BUCKET_TOGGLES = (LEVEL, STAGE, DEGREE, FUSE, BUCKET_MB)
+_RECENT_BUCKETS = 32  # Neighbouring candidates mostly share their buckets.
 # Overrides the pins that would not suit a stand-in mesh, on which blocks are only lowered.
 BARE: dict[str, Any] = {MODE: "none", STAGE: 0, DEGREE: 1, VIRTUAL: 1}
 
@@ -83,7 +85,7 @@ class Scorer:
         self.best: Scored | None = None  # The fastest that fits.
         self.on_score: Callable[[], None] = lambda: None
         self._textbook = functools.cache(self._complete)
-        self._latest_buckets: tuple[Any, tuple[Bucket, ...]] = None, ()
+        self._recent_buckets = OrderedDict[Any, tuple[Bucket, ...]]()
         self.memo: dict[Any, Any] = {}  # What sketches and candidates share.
 
     def fits(self, scored: Scored) -> bool:
@@ -114,13 +116,15 @@ class Scorer:
         if resolved not in self.memo:
             self.memo[resolved] = weight_attrs(graph, list(resolved), space.dtypes)
         weights = self.memo[resolved]
-        key = (resolved, mesh, candidate.cuts, [candidate.settings.get(t) for t in _BUCKET_TOGGLES])
-        if key != self._latest_buckets[0]:  # Neighbouring candidates mostly share them.
+        toggles = [candidate.settings.get(toggle) for toggle in _BUCKET_TOGGLES]
+        key = (resolved, str(mesh), candidate.cuts, *toggles)
+        if (buckets := self._recent_buckets.pop(key, None)) is None:
             bounds = itertools.pairwise([0, *candidate.cuts, len(graph.blocks)])
             stages = [[block.name for block in graph.blocks[a:b]] for a, b in bounds]
-            planned = plan_buckets(weights, stages, space.frozen, mesh, strategy)
-            self._latest_buckets = key, tuple(planned)
-        buckets = self._latest_buckets[1]
+            buckets = tuple(plan_buckets(weights, stages, space.frozen, mesh, strategy))
+        self._recent_buckets[key] = buckets
+        if len(self._recent_buckets) > _RECENT_BUCKETS:
+            self._recent_buckets.popitem(last=False)
         return run_passes(
             Program(graph, mesh, strategy, attrs, weights, candidate.cuts, space.frozen, buckets)
         )

@@ -202,7 +202,12 @@ class Search:
         def objective(mesh: ProcessMesh, toggles: Settings) -> Scored | None:
             sketch, best = self.screen.sketch(mesh, toggles), self.scorer.best
             with self.screen.unless_refused():
-                if not best or sketch.bound_s(sketch.row_s) < _HOPELESS * best.time_s:
+                limit_s = _HOPELESS * best.time_s if best else math.inf
+                # The first bound needs no pricing.
+                if (
+                    self.screen.hopeful_s(sketch) < limit_s
+                    and sketch.bound_s(sketch.row_s) < limit_s
+                ):
                     return self._try(sketch, toggles, "optuna")
             return None
 

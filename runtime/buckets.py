@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -96,9 +96,12 @@ def piece_of(bucket: Bucket, name: str, weight: WeightAttr, mesh: ProcessMesh, r
 
 
 @functools.lru_cache(maxsize=4096)
-def _room(shape: tuple[int, ...], layout: Layout, tp: int, ep: int) -> int:
+def _room_and_axes(
+    shape: tuple[int, ...], layout: Layout, tp: int, ep: int
+) -> tuple[int, tuple[str, ...]]:
     largest = window(shape, layout, Place({}, {"tp": tp, "ep": ep}, {})).numel
-    return max(-(-largest // _ALIGNMENT), 1) * _ALIGNMENT
+    axes = tuple(axis for axis, placement in layout if isinstance(placement, Shard))
+    return max(-(-largest // _ALIGNMENT), 1) * _ALIGNMENT, axes
 
 
 def plan_buckets(
@@ -112,21 +115,26 @@ def plan_buckets(
     chunk_of = {name: index for index, names in enumerate(stages) for name in names}
     fusing, stage = strategy.dp_optimization, strategy.sharding.stage
     fuse, cap_bytes = fusing.fuse_all_reduce_ops, fusing.fuse_grad_size_in_MB * 2**20
-    open_lists: dict[object, tuple[dict[str, int], list[object]]] = {}
+    open_lists: dict[object, tuple[dict[str, int], tuple[str, ...], int]] = {}
     members: list[tuple[Traits, dict[str, int]]] = []
-    for name, weight in reversed(list(weights.items())):  # As gradients arrive.
-        chunks = tuple(sorted({chunk_of[block] for block in weight.blocks})) or (0,)
-        axes = tuple([axis for axis, placement in weight.layout if isinstance(placement, Shard)])
-        traits = Traits(chunks, axes, weight.tp_partial, weight.dtype, name not in frozen)
+
+    @functools.cache
+    def traits_of(blocks: tuple[str, ...], axes: tuple[str, ...], *others: Any) -> Traits:
+        return Traits(tuple(sorted({chunk_of[block] for block in blocks})) or (0,), axes, *others)
+
+    # In the order in which gradients arrive.
+    for name, (shape, dtype, layout, partial, blocks) in reversed(list(weights.items())):
+        room, axes = _room_and_axes(shape, layout, mesh.tp, mesh.ep)
+        traits = traits_of(blocks, axes, partial, dtype, name not in frozen)
         # A shared weight is done last, and must not hold up its neighbours.
-        alone = stage >= 2 or len(weight.blocks) != 1
-        key = (traits, name if not fuse else weight.blocks if alone else None)
-        rooms, (block, filled) = open_lists.get(key) or ({}, [None, 0])
-        if not rooms or (block != weight.blocks and filled >= cap_bytes):  # type: ignore[operator]
+        alone = stage >= 2 or len(blocks) != 1
+        key = (traits, name if not fuse else blocks if alone else None)
+        rooms, latest, filled = open_lists.get(key) or ({}, (), 0)
+        if not rooms or (latest != blocks and filled >= cap_bytes):
             rooms, filled = {}, 0
             members.append((traits, rooms))
-        rooms[name] = _room(weight.shape, weight.layout, mesh.tp, mesh.ep)
-        open_lists[key] = rooms, [weight.blocks, filled + rooms[name] * weight.dtype.itemsize]  # type: ignore[operator]
+        rooms[name] = room
+        open_lists[key] = rooms, blocks, filled + room * dtype.itemsize
     precision, master_grad = Precision.of(strategy.amp), strategy.amp.master_grad
     degree = sharding_degree(mesh, strategy)
     return [
@@ -155,20 +163,13 @@ def _bucket(
     precision: Precision,
     master_grad: bool,
 ) -> Bucket:
-    axes = tuple([axis for axis in DATA_AXES if axis not in traits.split_axes and mesh[axis] > 1])
-    replicas = mesh.size(axes)
-    # A frozen weight has no gradient and no state, so only stage 3 has anything to shard.
-    shards = math.gcd(degree, replicas) if stage == 3 or (stage and traits.trained) else 1
     holders = tuple(sorted({chunk % mesh.pp for chunk in traits.chunks}))
-    tp = ("tp",) if mesh.tp > 1 and "tp" not in traits.split_axes else ()
-    summed_tp = tp if traits.tp_partial else ()
-    tied = [Group(("pp",), only=holders)] if len(holders) > 1 else []
-    if shards == 1:
-        reduce_group, final, others = Group(axes + summed_tp), tied, [Group(axes)]
-    else:
-        reduce_group = Group(axes, shards if shards < replicas else 0)
-        others = [Group(axes, replicas // shards, shards)] if shards < replicas else []
-        final = [*others, *([Group(summed_tp)] if summed_tp else []), *tied]
+    # A frozen weight has no gradient and no state, so only stage 3 has anything to shard.
+    sharded = stage == 3 or (stage and traits.trained)
+    tied = holders if len(holders) > 1 else ()
+    shards, *groups = _groups(
+        mesh, traits.split_axes, traits.tp_partial, degree if sharded else 1, tied
+    )
     offsets, numel = {}, 0
     for name, room in reversed(rooms.items()):
         offsets[name], numel = numel, numel + room
@@ -185,7 +186,29 @@ def _bucket(
         master,
         master if master_grad else weight_dtype,
         shards,
-        reduce_group,
-        tuple(final),
-        (*others, Group(tp), *tied),
+        *groups,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _groups(
+    mesh: ProcessMesh,
+    split: tuple[str, ...],
+    tp_partial: bool,
+    degree: int,
+    holders: tuple[int, ...],
+) -> tuple[Any, ...]:
+    """A Bucket's last four fields. `holders` are given only where there are several."""
+    axes = tuple(axis for axis in DATA_AXES if axis not in split and mesh[axis] > 1)
+    replicas = mesh.size(axes)
+    shards = math.gcd(degree, replicas)
+    tp = ("tp",) if mesh.tp > 1 and "tp" not in split else ()
+    summed_tp = tp if tp_partial else ()
+    tied = [Group(("pp",), only=holders)] if holders else []
+    if shards == 1:
+        reduce_group, final, others = Group(axes + summed_tp), tied, [Group(axes)]
+    else:
+        reduce_group = Group(axes, shards if shards < replicas else 0)
+        others = [Group(axes, replicas // shards, shards)] if shards < replicas else []
+        final = [*others, *([Group(summed_tp)] if summed_tp else []), *tied]
+    return shards, reduce_group, tuple(final), (*others, Group(tp), *tied)

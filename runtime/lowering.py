@@ -1,8 +1,9 @@
 """From a graph and a plan to a Program, and the list of its collectives."""
 
 import bisect
+import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from autopar.ir.context import DistContext
@@ -105,29 +106,31 @@ def instruction_collectives(
     ]
 
 
-def _block_collectives(block: BlockProgram, task: Task, place: Place) -> Iterator[Collective]:
+def _block_collectives(block: BlockProgram, kind: str, place: Place) -> Iterator[Collective]:
     for instruction in block.body:
-        replayed = task.kind == "backward" and block.recompute != "none" and not instruction.keep
-        if task.kind == "forward" or replayed:
+        replayed = kind == "backward" and block.recompute != "none" and not instruction.keep
+        if kind == "forward" or replayed:
             yield from instruction_collectives(instruction, place, backward=False)
-    for instruction in reversed(block.body) if task.kind == "backward" else ():
+    for instruction in reversed(block.body) if kind == "backward" else ():
         yield from instruction_collectives(instruction, place, backward=True)
 
 
-def _task_collectives(program: Program, task: Task, place: Place) -> Iterable[Collective]:
-    if task.kind not in ("forward", "backward", "weight_grads"):
-        return program.buckets[task.target].collectives(task.kind, program.mesh)
-    trains = any(value.requires_grad for value in program.graph.blocks[task.target].outputs)
-    if task.kind == "forward" or (task.kind == "backward" and trains):
-        return _block_collectives(program.blocks[task.target], task, place)
-    return ()
+def _bucket_collectives(program: Program, task: Task) -> list[Collective]:
+    return program.buckets[task.target].collectives(task.kind, program.mesh)
 
 
 def _action_collectives(program: Program, action: Action, place: Place) -> Iterator[Collective]:
     stage = program.chunks[action.chunk]
+    of_block = functools.cache(lambda block, kind: list(_block_collectives(block, kind, place)))
     for task in stage.tasks.get(action.kind, ()):
-        if not task.last_only or action.micro == program.micro_batches - 1:
-            yield from _task_collectives(program, task, place)
+        if task.kind not in ("forward", "backward", "weight_grads"):
+            if not task.last_only or action.micro == program.micro_batches - 1:
+                yield from _bucket_collectives(program, task)
+        elif task.kind == "forward" or (
+            task.kind == "backward"
+            and any(value.requires_grad for value in program.graph.blocks[task.target].outputs)
+        ):
+            yield from of_block(program.blocks[task.target], task.kind)
     for value in {"SEND_F": stage.sends, "SEND_B": stage.receives}.get(action.kind, ()):
         size = local_bytes(value, program.layouts[value][0], place)
         if size and (action.kind == "SEND_F" or value.requires_grad):
@@ -156,7 +159,7 @@ def step_collectives(
     table = table or action_table(program.schedule, mesh.pp, program.virtual_stages, count)
     found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
     for task in program.held(program.before, stage):
-        found += _task_collectives(program, task, first)
+        found += _bucket_collectives(program, task)
     known: dict[Action, list[Collective]] = {}
     for action in table[stage]:
         alike = action._replace(micro=steps[bisect.bisect(steps, action.micro) - 1])
@@ -165,7 +168,7 @@ def step_collectives(
             known[alike] = list(_action_collectives(program, alike, place))
         found += known[alike]
     for task in program.held(program.after, stage):
-        found += _task_collectives(program, task, first)
+        found += _bucket_collectives(program, task)
     roles = result_roles(graph)
     for value in graph.results[graph.has_loss :]:
         if not value.hoisted:
