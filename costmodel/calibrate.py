@@ -30,7 +30,7 @@ from autopar.runtime.launch import available_cores, run_ranks
 from autopar.runtime.process import start_process_group, under_launcher
 
 MAX_CPU_RANKS = 64
-_BENCHMARKS_VERSION = 2  # Raise it when a microbenchmark changes, so that caches are not reused.
+_BENCHMARKS_VERSION = 1  # Raise it when a microbenchmark changes, so that caches are not reused.
 
 
 def in_job() -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autopar.costmodel.chunk_cost import Stretch
 from autopar.ir.schedules import Action
-from autopar.runtime.schedules import compute_order
+from autopar.runtime.schedules import compute_order, in_dependency_order
 
 # An action's kind, its chunk, and whether it is special: a forward in the first micro-batch, or a
 # backward in the last.
@@ -32,38 +32,25 @@ class _Order(NamedTuple):
     link_at: np.ndarray  # The link that an action's message comes over; -1 if it needs none.
     previous: list[int]  # The place of the rank's action before.
     sender: list[int]
-    rows: np.ndarray  # Each rank's places.
+    rows: list[np.ndarray]  # Each rank's places.
 
 
 @functools.lru_cache(maxsize=256)
 def _dependency_order(schedule: str, pp: int, virtual: int, count: int) -> _Order:
     table, last = compute_order(schedule, pp, virtual, count), pp * virtual - 1
     rows = [[0] for _ in table]
-    placed: dict[tuple[str, int, int], int] = {}
     keys: dict[Key, int] = {}
     actions, key_at, link_at, previous, senders = [], [], [], [], []
-    awake = set(range(pp))
-    while awake:
-        rank = awake.pop()
-        todo, row = table[rank], rows[rank]
-        while len(row) <= len(todo):
-            kind, chunk, micro = action = todo[len(row) - 1]
-            step = 1 if kind == "F" else -1
-            waits = kind != "BW" and 0 <= chunk - step <= last
-            sender = placed.get((kind, chunk - step, micro)) if waits else 0
-            if sender is None:
-                break
-            key = (kind, chunk, micro == (0 if kind == "F" else count - 1))
-            actions.append(action)
-            key_at.append(keys.setdefault(key, len(keys)))
-            link_at.append(min(chunk, chunk - step) if waits else -1)
-            previous.append(row[-1])
-            senders.append(sender)
-            row.append(len(actions))
-            placed[action] = len(actions)
-            awake.add((chunk + step) % pp)
-    assert len(actions) == sum(map(len, table)), "the schedule's ranks wait for each other"
-    places = np.array(rows)[:, 1:]
+    for action, sender in in_dependency_order(table, last):
+        kind, chunk, micro = action
+        key, row = (kind, chunk, micro == (0 if kind == "F" else count - 1)), rows[chunk % pp]
+        actions.append(action)
+        key_at.append(keys.setdefault(key, len(keys)))
+        link_at.append(chunk - (kind == "F") if sender else -1)
+        previous.append(row[-1])
+        senders.append(sender)
+        row.append(len(actions))
+    places = [np.array(row[1:]) for row in rows]
     return _Order(actions, [*keys], np.array(key_at), np.array(link_at), previous, senders, places)
 
 
@@ -92,13 +79,16 @@ def run_schedule(
                 order.actions, order.previous, order.sender, delays, ends[1:]
             )
         ]
-    by_rank, drained = order.key_at[order.rows - 1], [0.0] * pp
-    for rank, at in zip(*np.nonzero(tails[by_rank])):
-        start = max(drained[rank], ends[order.rows[rank, at]])
-        drained[rank] = start + float(tails[by_rank[rank, at]])
-    growth = growths[by_rank]
-    highest = (growth.cumsum(1) - growth + peaks[by_rank]).max(1, initial=0.0)
-    return Run([ends[place] for place in order.rows[:, -1]], drained, highest.tolist())
+    run = Run([], [], [])
+    for places in order.rows:
+        at, drained = order.key_at[places - 1], 0.0
+        for late in np.flatnonzero(tails[at]):
+            drained = max(drained, ends[places[late]]) + float(tails[at[late]])
+        growth = growths[at]
+        run.ends.append(ends[places[-1]])
+        run.drained.append(drained)
+        run.peaks.append(float((growth.cumsum() - growth + peaks[at]).max(initial=0.0)))
+    return run
 
 
 def extrapolate_schedule(

@@ -31,7 +31,16 @@ from autopar.ir.signature import (
     snapshot,
     symbol_names,
 )
-from autopar.ir.trace_scope import Call, Function, Kept, Specs, quiet, stand_ins, tracing
+from autopar.ir.trace_scope import (
+    Call,
+    CarriedTensor,
+    Function,
+    Kept,
+    Specs,
+    quiet,
+    stand_ins,
+    tracing,
+)
 from autopar.ir.tracer import Tracer
 from autopar.ir.unread import LeafWasRead, Unread
 from autopar.ir.user_code import user_line
@@ -105,8 +114,7 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
         before = PythonState(call.model, call.function, *objects)
         random_before = global_random_state()
         graph, kept = _trace(call, symbols)
-        if kept:  # Tracing with them in place shows whether the next step would read them.
-            _trace(replace(call, kept=kept), symbols)
+        _check_kept(call, symbols, kept)
         if global_random_state() != random_before:
             raise CaptureError(FROZEN_RANDOM)
         changed = before.changed()
@@ -124,6 +132,19 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
         f"each forward pass changes {changed[0]}, which a graph would freeze. "
         "Keep it in a buffer (register_buffer), or pass it in the batch."
     )
+
+
+def _check_kept(call: Call, symbols: dict[tuple[int, int], str], kept: list[Kept]) -> None:
+    """Tracing with what a pass left in place shows what the next step would do with it."""
+    if varying := [one for one in kept if not one.is_constant]:
+        _trace(replace(call, kept=varying), symbols)
+    if constants := [one for one in kept if one.is_constant]:
+        try:
+            _trace(replace(call, kept=constants), symbols)
+        except CarriedTensor:
+            raise
+        except Exception:  # Python may read a cache's values, which its stand-in lacks.
+            return
 
 
 def _writes(graph: Graph) -> dict[Any, list[str]]:

@@ -133,7 +133,7 @@ class Job:
         return copy.deepcopy(self.optimizer, swaps)
 
     def build_dataset(self) -> Any | None:
-        if "build_dataset" not in self._definitions:
+        if self.definition("build_dataset") is None:
             return None
         with _seeded(0):
             dataset = _call(self.source, self._definitions, "build_dataset", object)
@@ -178,8 +178,9 @@ def _read_definitions(path: Path) -> dict[str, Any]:
             others = [other for other in functions if other not in (*_REQUIRED, *_OPTIONAL)]
             near = did_you_mean(name, others).replace("Did you mean", "Is it called")
             raise AutoparError(f"{path} has no {name}(), which must return {result}.{near} Add it.")
-    for name in (*_REQUIRED, *_OPTIONAL):
-        if name in definitions:
+    for name in (name for name in (*_REQUIRED, *_OPTIONAL) if name in definitions):
+        _expect(definitions[name], Callable, f"{path}: {name} must be a function")
+        if name != "build_dataset":  # Only `run` calls it.
             _check_function(path, name, definitions[name])
     return definitions
 

@@ -30,9 +30,17 @@ from autopar.ir.unread import Unread
 
 Function = Callable[[nn.Module, Any], Any]
 Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
-_SAME_NUMBERS = (aten.to.dtype, aten.detach.default, aten.alias.default, aten.slice.Tensor)
+_SAME_NUMBERS = {
+    *(aten.to.dtype, aten.detach.default, aten.alias.default, aten.clone.default),
+    *(aten.slice.Tensor, aten.reshape.default, aten.expand.default),
+}
+_OVERWRITES = {aten.fill.Scalar, aten.fill.Tensor, aten.zero.default, aten.copy.default}
 _Key = torch._C.DispatchKey
 _AUTOGRAD = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
+
+
+class CarriedTensor(CaptureError):
+    """A tensor that the first pass made holds state from one step to the next."""
 
 
 class Kept(NamedTuple):
@@ -94,8 +102,10 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
         yield parameters, kept
         for table, key, source in constants:
             _check_not_carried(tracer, key, source, table.get(key))
-        for name, real in reals.items():
-            if tracer.stand_ins[id(real)][1].requires_grad != real.requires_grad:
+        for name, real in reals.items() if call.mode == "train" else ():
+            wanted = tracer.stand_ins[id(real)][1].requires_grad
+            # Freezing a weight before its first use gives the same graph in every pass.
+            if wanted != real.requires_grad and (wanted or _learns(tracer, parameters[name])):
                 raise CaptureError(
                     f"it leaves requires_grad of {name} changed. Set it between steps, or put it "
                     "back before the loss is returned."
@@ -124,14 +134,22 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
 
 def _check_not_carried(tracer: Tracer, name: str, source: Value, now: Any) -> None:
     """A tensor that the first pass makes may be a cache, but not state that later passes move."""
-    value = tracer.value_of(now) if is_traced(now) else source
-    while value.node and value.node.op in _SAME_NUMBERS:
-        value = value.node.inputs[0]
-    if source in tracer.updates() or (value is not source and source in ancestors(value)):
-        raise CaptureError(
-            f"its first pass makes the tensor {name}, and later passes change it. "
-            "Make it a buffer (register_buffer) when the module is built."
-        )
+    latest = tracer.value_of(now) if is_traced(now) else source
+    for value in (latest, tracer.updates().get(source, source)):
+        while value.node and value.node.op in _SAME_NUMBERS:
+            value = value.node.inputs[0]
+        overwritten = value.node is not None and value.node.op in _OVERWRITES
+        read = value.node.inputs[overwritten:] if value.node else ()
+        if any(source in ancestors(operand) for operand in read):
+            raise CarriedTensor(
+                f"its first pass makes the tensor {name}, and later passes change it. "
+                "Make it a buffer (register_buffer) when the module is built."
+            )
+
+
+def _learns(tracer: Tracer, weight: Value) -> bool:
+    readers = (node for node in tracer.nodes if weight in node.inputs)
+    return any(output.requires_grad for node in readers for output in node.outputs)
 
 
 def _differs_each_step(tensor: Any, updated: set[Value]) -> bool:

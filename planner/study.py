@@ -65,6 +65,13 @@ def _open(path: Path | None, name: str) -> optuna.Study:
         ) from None
 
 
+def _has_trial(study: optuna.Study, parameters: dict[str, Any]) -> bool:
+    """One that was interrupted does not count."""
+    trials = study.get_trials(deepcopy=False)
+    asked = (t.system_attrs.get("fixed_params") for t in trials if t.state != TrialState.FAIL)
+    return parameters in asked
+
+
 def _run_trial(study: optuna.Study, space: Space, objective: Objective) -> None:
     trial = study.ask()
     try:
@@ -108,8 +115,8 @@ def run_study(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         while (done := len(finished())) < trials and not stop():
-            if done < len(queued):
-                study.enqueue_trial(queued[done], skip_if_exists=True)
+            if done < len(queued) and not _has_trial(study, queued[done]):
+                study.enqueue_trial(queued[done])
             # Seeded by its place, so that a resumed study goes on as an unbroken one, and
             # processes that share it draw different trials.
             running = len(study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)))

@@ -1,6 +1,7 @@
 """Runs a Program's schedule on one rank."""
 
 import functools
+import warnings
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,23 +10,22 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.placement import MICRO, PARTIAL, Place, Shard, window
-from autopar.ir.sizes import concrete
+from autopar.ir.placement import MICRO, Place, window
 from autopar.runtime.codegen import BlockCode, generate
 from autopar.runtime.communication import Wait
 from autopar.runtime.frame import Frame
 from autopar.runtime.hoisted import Hoisted
+from autopar.runtime.joining import join
 from autopar.runtime.local_ops import own_groups
-from autopar.runtime.moves import bind_steps, run_steps
-from autopar.runtime.partition import BlockProgram, joined_layout, result_layout
+from autopar.runtime.partition import BlockProgram
 from autopar.runtime.passes.pipeline import last_readers
 from autopar.runtime.passes.reshard import result_roles, results_by_block
 from autopar.runtime.program import Program, Task
-from autopar.runtime.reshard import reshard_steps
 from autopar.runtime.schedules import action_table
 from autopar.runtime.weights import Weights
 
 _MAX_BINDINGS = 8192
+_DROPPED = "a batch failed part-way, so all gradients since the last update are dropped."
 
 
 @dataclass
@@ -82,6 +82,7 @@ class Executor:
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._sending: dict[str, list[Wait]] = {}
         self._parts: dict[Value, dict[int, Tensor]] = {value: {} for value in self.roles}
+        self._adding, had_gradients = False, bool(self.weights.with_gradient)
         random_state = self._generator.get_state() if self._is_random else None
         self.hoisted.start_step(functools.partial(self._source, leaves), env)
         try:
@@ -96,8 +97,10 @@ class Executor:
                     target.copy_(content)
                 return results
         except BaseException:
-            if self.graph.trains:  # Some micro-batches have added their gradients, and some not.
+            if self._adding:  # Some blocks have added their gradients, and some not.
                 self.weights.drop_gradients()
+                if had_gradients:
+                    warnings.warn(_DROPPED, stacklevel=2)
             raise
         finally:
             self.hoisted.end_step()
@@ -114,10 +117,6 @@ class Executor:
         program, weights = self.program, self.weights
         for name, slot in weights.slots.items():
             slot.trained = self.graph.parameters[name].requires_grad
-        weights.with_gradient.update(n for n, v in self.graph.parameters.items() if v.requires_grad)
-        for task in program.held(program.after, self.stage):
-            if task.kind == "finish":
-                weights.states[task.target].reopen()
         for task in program.held(program.before, self.stage):
             self._on_bucket(task)
         for kind, chunk, micro in self.actions:
@@ -137,12 +136,24 @@ class Executor:
         for task in program.held(program.after, self.stage):
             self._on_bucket(task)
 
+    def _start_adding(self) -> None:
+        """Not before the first backward, so that a forward which fails harms no gradient."""
+        if not self._adding:
+            self._adding, weights = True, self.weights
+            weights.with_gradient.update(
+                n for n, v in self.graph.parameters.items() if v.requires_grad
+            )
+            for task in self.program.held(self.program.after, self.stage):
+                if task.kind == "finish":
+                    weights.states[task.target].reopen()
+
     def _on_bucket(self, task: Task) -> None:
         getattr(self.weights.states[task.target], task.kind)()
 
     def _compute(self, kind: str, index: int, micro: int, flight: _InFlight) -> None:
         _wait_for(flight.waits.get("RECV_F" if kind == "F" else "RECV_B", []))
         if kind != "F":
+            self._start_adding()
             flight.grads.update(flight.arriving_grads)
             flight.arriving_grads.clear()
         for task in self.program.chunks[index].tasks[kind]:
@@ -271,27 +282,15 @@ class Executor:
         if value.hoisted:
             whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
             return whole * (self.links.rank == 0) if is_loss else whole.clone()
-        role, made, parts = self.roles[value], program.layouts[value][0], self._parts[value]
-        layout = dict(made)
-        whole = torch.zeros(concrete(value.shape, self._env), dtype=value.dtype, device=self.device)
-        in_time = layout.get(MICRO) if role != "update" else None
-        if isinstance(in_time, Shard) and parts:
-            for micro, part in parts.items():
-                place = program.place(self._env, self.links.rank, micro)
-                window(value.shape, result_layout(role, made), place).put(whole, part)
-            rows = joined_layout(role, made)
-            steps = bind_steps(reshard_steps(rows, ()), value, place, self.links)
-            whole = run_steps(window(value.shape, rows, place).take(whole), steps).contiguous()
-        elif parts:
-            summed = in_time is PARTIAL
-            whole = torch.stack([*parts.values()]).sum(0) if summed else parts[0].contiguous()
-        if is_loss:
-            others = [axis for axis in program.attrs if axis != MICRO and axis not in layout]
-            return (
-                torch.zeros_like(whole) if any(self.links.coordinates[a] for a in others) else whole
-            )
-        self.links["pp"].broadcast(whole, program.owner(value))
-        return whole
+        return join(
+            program,
+            value,
+            self.roles[value],
+            self._parts[value],
+            self._env,
+            self.links,
+            self.device,
+        )
 
 
 def _wait_for(waits: list[Wait]) -> None:

@@ -61,25 +61,39 @@ def action_table(name: str, pp: int, virtual: int, micro_batches: int) -> Table:
     return tuple(tuple(action for _, action in sorted(row)) for row in rows)
 
 
-def _end_ticks(order: Table, last: int) -> Iterator[tuple[Action, int]]:
-    """When each action ends, if it starts as soon as it can and messages take no time."""
-    pp = len(order)
-    ends: dict[tuple[bool, int, int], int] = {}  # By whether it is a forward, chunk and micro.
-    done, clocks, awake = [0] * pp, [0] * pp, set(range(pp))
+def in_dependency_order(order: Table, last: int) -> Iterator[tuple[Action, int]]:
+    """Each action after all that it waits for, with the place of the one whose message it needs.
+
+    Places count from 1; 0 stands for no message. `last` is the last chunk.
+    """
+    pp, count = len(order), 0
+    places: dict[tuple[bool, int, int], int] = {}  # By whether it is a forward, chunk and micro.
+    done, awake = [0] * pp, set(range(pp))
     while awake:
         rank = awake.pop()
-        while done[rank] < len(order[rank]):
-            kind, chunk, micro = action = order[rank][done[rank]]
+        row = order[rank]
+        while done[rank] < len(row):
+            kind, chunk, micro = action = row[done[rank]]
             forward = kind == "F"
             step = 1 if forward else -1
             remote = kind != "BW" and 0 <= chunk - step <= last
-            ready = ends.get((forward, chunk - step, micro)) if remote else 0
-            if ready is None:
+            sender = places.get((forward, chunk - step, micro)) if remote else 0
+            if sender is None:
                 break
-            clocks[rank] = max(clocks[rank], ready) + _TICKS[kind]
             done[rank] += 1
+            count += 1
             if kind != "BW":
-                ends[forward, chunk, micro] = clocks[rank]
+                places[forward, chunk, micro] = count
                 awake.add((chunk + step) % pp)
-            yield action, clocks[rank]
+            yield action, sender
     assert done == [len(row) for row in order], "the schedule's ranks wait for each other"
+
+
+def _end_ticks(order: Table, last: int) -> Iterator[tuple[Action, int]]:
+    """When each action ends, if it starts as soon as it can and messages take no time."""
+    ends, clocks = [0], [0] * len(order)
+    for action, sender in in_dependency_order(order, last):
+        rank = action.chunk % len(order)
+        clocks[rank] = max(clocks[rank], ends[sender]) + _TICKS[action.kind]
+        ends.append(clocks[rank])
+        yield action, clocks[rank]

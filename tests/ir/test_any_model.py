@@ -103,6 +103,15 @@ def a_layer_frozen_for_one_term_learns_only_from_the_other():
 
 
 @case
+def a_layer_that_the_forward_pass_freezes_stays_as_it_is():
+    def loss(model, x):
+        model[1].requires_grad_(False)
+        return model[1](model[0](x)).square().mean()
+
+    assert_exact_on(EVERY_AXIS, stack, loss)
+
+
+@case
 def one_buffer_takes_over_what_another_held():
     def build():
         model = stack()

@@ -227,6 +227,28 @@ def test_a_table_may_be_cached_on_first_use():
     assert any("arange" in node.op_name for node in made)
 
 
+def reads_its_cache(model, x):
+    if getattr(model, "table", None) is None or model.table[-1] < 2:
+        model.table = torch.arange(3.0)
+    return model(x + model.table).sum()
+
+
+def reshapes_its_cache(model, x):
+    model.table = getattr(model, "table", torch.arange(3.0)).view(1, -1)
+    return model(x + model.table).sum()
+
+
+def overwrites_its_scratch(model, x):
+    if not hasattr(model, "scratch"):
+        model.scratch = torch.zeros(3)
+    return model(x + model.scratch.fill_(2)).sum()
+
+
+@pytest.mark.parametrize("loss", [reads_its_cache, reshapes_its_cache, overwrites_its_scratch])
+def test_a_cache_that_carries_nothing_over_is_captured(loss):
+    assert [node.op_name for node in captured(loss).nodes()] == ["linear", "sum"]
+
+
 def zero_where_negative(grad, x):
     grad = grad.clone()
     grad[x < 0] = 0

@@ -55,6 +55,10 @@ def test_a_model_file_gives_a_lazy_model_and_defaults(tmp_path):
     assert job.compute_loss(real, job.batch) == real(job.batch)
 
 
+def test_a_dataset_function_matters_only_when_it_is_called(tmp_path):
+    assert Job.from_file(write(tmp_path, MODEL + "def build_dataset(split): ...\n")).name == "model"
+
+
 def test_optional_functions_are_used(tmp_path):
     text = MODEL + (
         "def compute_loss(model, batch): return model(batch) * 0 + 7\n"
@@ -194,5 +198,5 @@ def test_prepare_changes_a_wrapped_model_and_restores_it():
 )
 def test_a_function_with_other_arguments_is_shown_its_own(tmp_path, typed, right):
     with pytest.raises(AutoparError) as refusal:
-        Job.from_file(write(tmp_path, f"{MODEL}def {typed}: ...\n"))
+        Job.from_file(write(tmp_path, f"{MODEL}def {typed}: ...\n")).build_dataset()
     assert f"Define it as {right}." in str(refusal.value)

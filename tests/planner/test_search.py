@@ -21,6 +21,7 @@ from autopar.planner.balance import balanced_cuts
 from autopar.planner.predict import hand_layout
 from autopar.planner.screening import Screen
 from autopar.planner.search import make_scorer
+from autopar.planner.study import run_study
 from autopar.planner.units import parse_bytes
 from autopar.runtime.launch import run_ranks
 
@@ -168,6 +169,23 @@ def test_a_study_resumes_only_with_the_same_inputs(tmp_path):
     path.write_text("not a study\nat all\n")
     with pytest.raises(autopar.AutoparError, match="Delete it"):
         autopar.tune(job, "2xh100", trials=4, study=path)
+
+
+def test_an_interrupted_start_is_tried_again(tmp_path):
+    scorer = make_scorer(wide_llama(8, 128, 2, 512), "2xh100", None, None)
+    screen, asked = Screen(scorer), []
+    start = scorer.score(screen.sketches(scorer.space.meshes[0])[0].candidate({}), "hand")
+
+    def objective(mesh, toggles):
+        asked.append((mesh, toggles))
+        if len(asked) == 1:
+            raise KeyboardInterrupt
+
+    arguments = (scorer.space, objective, [start], 1, 0, tmp_path / "study.log", "one", bool)
+    with pytest.raises(KeyboardInterrupt):
+        run_study(*arguments)
+    run_study(*arguments)
+    assert asked == [(start.candidate.mesh, start.candidate.settings)] * 2
 
 
 def tune_into(path):

@@ -130,6 +130,25 @@ def test_a_batch_that_fails_part_way_leaves_no_gradient():
     run_ranks(skips_a_bad_batch, 2, contexts)
 
 
+def keeps_earlier_gradients(contexts):
+    bad = BATCH | {"ids": torch.full_like(BATCH["ids"], 10**6)}
+    for context in contexts:
+        steady, disturbed = sgd_engine(context), sgd_engine(context)
+        for engine in (steady, disturbed):
+            engine.forward_backward(BATCH)
+        with pytest.raises(IndexError):
+            disturbed.forward_backward(bad)
+        for engine in (steady, disturbed):
+            engine.update()
+        assert disturbed.grad_norm == steady.grad_norm > 0
+        torch.testing.assert_close(disturbed.full_state_dict(), steady.full_state_dict())
+
+
+def test_a_forward_pass_that_fails_keeps_earlier_gradients():
+    contexts = [plan("dp=2", {"sharding.stage": stage}) for stage in range(4)]
+    run_ranks(keeps_earlier_gradients, 2, contexts)
+
+
 def evaluates_and_predicts(contexts):
     serial = built(tiny_gpt.with_dropout).eval()
     with torch.no_grad():
