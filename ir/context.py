@@ -139,8 +139,9 @@ class DistContext:
         if ranks != self.mesh.world_size:
             raise PlanError(
                 f"this plan ({self.mesh}) is for a world size of {self.mesh.world_size}, but "
-                f"this job's is {ranks}. Launch {self.mesh.world_size} ranks, with torchrun or "
-                f"autopar run, or run autopar-tune --devices {ranks}."
+                f"{'1 rank was' if ranks == 1 else f'{ranks} ranks were'} launched. "
+                f"Launch {self.mesh.world_size} with torchrun, or run "
+                f"autopar-tune --devices {ranks}."
             )
 
     @property
