@@ -115,5 +115,5 @@ def launch(context):
 
 
 def test_another_world_size(context):
-    with pytest.raises(PlanError, match="world size of 4, but 1 ranks"):
+    with pytest.raises(PlanError, match="world size of 4, but 1 rank was launched"):
         run_ranks(launch, 1, context)
