@@ -2,15 +2,17 @@
 
     python benchmarks/step_time.py [JOB…] [--rounds 9] [--out results/step_time.json]
 
-Every mode runs first, eagerly, to find the rival.
-Then plan and rival alternate, each in a fresh launch.
+Every mode runs first, eagerly, to find the close contenders. Then the plan and those take turns,
+each in a fresh launch, and the one with the lowest median is the rival.
 """
 
 import argparse
+import itertools
 import json
 import math
 import statistics
 import sys
+from pathlib import Path
 
 import jobs
 from jobs import launch
@@ -39,14 +41,12 @@ def hand_modes(shape):
     yield from (["--mode=pp", f"--micro={micro}"] for micro in (2, 4, 8) if micro <= shape.batch)
 
 
-def find_rival(shape, cap):
-    def step_s(mode):
-        return launch(jobs.run_by_hand, shape, mode.split())[0]["step_s"]
-
+def find_rivals(shape, cap):
+    """The quickest modes that fit, as many as one launch each cannot tell apart."""
     times = {}
     for mode in map(" ".join, hand_modes(shape)):
         try:
-            times[mode] = step_s(mode)
+            times[mode] = launch(jobs.run_by_hand, shape, mode.split())[0]["step_s"]
         except RankFailed as failure:
             print(f"{mode} failed: {failure}", file=sys.stderr)
     fitting = (
@@ -54,10 +54,8 @@ def find_rival(shape, cap):
         for mode in sorted(times, key=times.get)
         if not cap or jobs.peak_bytes(shape, mode.split()) <= cap
     )
-    finalists = [mode for _, mode in zip(range(2), fitting)]
-    for mode in finalists if times[finalists[-1]] < 1.15 * times[finalists[0]] else ():
-        times[mode] = min(times[mode], step_s(mode))
-    return min(finalists, key=times.get), times
+    first = list(itertools.islice(fitting, 3))
+    return [mode for mode in first if times[mode] < 1.15 * times[first[0]]], times
 
 
 def median_interval(values):
@@ -71,11 +69,9 @@ def compare(shape, cluster, rounds, compiled):
     cap = jobs.cap_bytes(shape)
     strategy = {"compile.enable": compiled}
     plan = autopar.tune(jobs.job_of(shape), cluster, memory=cap, strategy=strategy).best
-    rival, modes = find_rival(shape, cap)
-    runs = {
-        "ours": (jobs.run_plan, shape, plan),
-        "rival": (jobs.run_by_hand, shape, rival.split(), False, compiled),
-    }
+    rivals, modes = find_rivals(shape, cap)
+    runs = {"ours": (jobs.run_plan, shape, plan)}
+    runs |= {mode: (jobs.run_by_hand, shape, mode.split(), False, compiled) for mode in rivals}
     times, losses = {name: [] for name in runs}, {}
     stolen = jobs.host_share()
     for turn in range(rounds):
@@ -83,9 +79,10 @@ def compare(shape, cluster, rounds, compiled):
             result = launch(*runs[name])[0]
             times[name].append(result["step_s"])
             losses[name] = result["losses"]
-    if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(*losses.values())):
+    rival = min(rivals, key=lambda mode: statistics.median(times[mode]))
+    if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in zip(losses["ours"], losses[rival])):
         raise SystemExit(f"the two do not train alike: {losses}")
-    ratios = [theirs / ours for ours, theirs in zip(times["ours"], times["rival"])]
+    ratios = [theirs / ours for ours, theirs in zip(times["ours"], times[rival])]
     serial_s = launch(jobs.run_by_hand, shape, ["--mode=serial"], ranks=1)[0]["step_s"]
     figures = {
         "speedup": round(statistics.median(ratios), 3),
@@ -95,7 +92,7 @@ def compare(shape, cluster, rounds, compiled):
         "ratios": [round(ratio, 3) for ratio in ratios],
         "plan_s": round(statistics.median(times["ours"]), 4),
         "predicted_s": round(plan.predicted["step_time_s"], 4),
-        "rival_s": round(statistics.median(times["rival"]), 4),
+        "rival_s": round(statistics.median(times[rival]), 4),
         "half_of_one_rank_s": round(serial_s / 2, 4),
         "stolen_share": stolen(),
         "every_mode_s": modes,
@@ -113,13 +110,12 @@ def main():
     parser.add_argument("jobs", nargs="*", default=list(jobs.SHAPES), help=jobs.shape_of.__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--compile", action="store_true", help="compile the blocks on both sides")
-    parser.add_argument("--out")
+    parser.add_argument("--out", type=Path, help="jobs that were not run keep their figures")
     args = parser.parse_args()
     results = {
         "machine": jobs.machine(),
-        "rounds": args.rounds,
         "compiled": args.compile,
-        "jobs": {},
+        "jobs": json.loads(args.out.read_text())["jobs"] if args.out and args.out.exists() else {},
     }
     cluster = calibrate(jobs.RANKS)
     for name in args.jobs:
