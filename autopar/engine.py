@@ -85,7 +85,7 @@ class Engine(runtime.Engine):
         job = Job(self.model, batch, self.compute_loss, self.optimizer)
         mesh = ProcessMesh(**self._mesh)  # type: ignore[arg-type]
         if dist.get_world_size() == mesh.world_size == 1 and self.device.type == "cpu":
-            return lambda: hand_plan(job, mesh, self._strategy)  # There is nothing to choose.
+            return lambda: hand_plan(job, mesh, self._strategy, "cpu")  # Nothing to choose.
 
         from autopar.costmodel.profiles import load_cluster
 

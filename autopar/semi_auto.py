@@ -86,7 +86,9 @@ class _Annotated(Engine):
     def _planner(self, batch: Any) -> Callable[[], DistContext]:
         job = Job(self.model, batch, self.compute_loss, self.optimizer)
         mesh = ProcessMesh(**self._mesh)  # type: ignore[arg-type]
-        return functools.partial(hand_plan, job, mesh, self._strategy, self._annotations)
+        return functools.partial(
+            hand_plan, job, mesh, self._strategy, self.device.type, self._annotations
+        )
 
 
 def _settings(**configs: Config) -> dict[str, Any]:

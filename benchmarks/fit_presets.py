@@ -51,7 +51,12 @@ SHEETS = {
     "l40s": Sheet("L40S", "L40S 48GB", 44.4, 0.864, 142, 362, 91.6, 200, 2),
 }
 # The microbenchmarks say nothing of these.
-LAUNCH_S, OVERLAP, RESERVE_BYTES = 8e-6, 0.8, 3 << 29
+LAUNCH_S, OVERLAP, RESERVE_BYTES = 8e-6, 0.8, 3 << 28
+# An A100's is from NVIDIA/nccl#964. Faster links get more channels, and so take more (#864).
+COMMUNICATOR_BYTES, FAST_LINK_COMMUNICATOR_BYTES = 688 << 20, 1 << 30
+WITH_CUDNN = ("h100", "h200", "b200")
+# FlashAttention 2 on an H100's processor (pytorch/pytorch#142132). It uses nothing newer.
+FLASH_FLOPS_A_PROCESSOR, EFFICIENT_OVER_FLASH = 329e12 / 132, 2.0
 # Source: the preset of its nodes, each NIC's Gb/s, and NICs per node.
 FABRICS = {
     "alcf:sophia": ("a100-40g", 200, 8),
@@ -168,6 +173,8 @@ def fit_device(fitter: Fitter, gpu: str, gemms: list[Row], attentions: list[Row]
     streams = [r for r in gemms if r["m"] == 16 and r["n"] * r["k"] > 128e6]
     rate = float(np.median([2 * r["n"] * r["k"] / r["seconds"] for r in streams]))
     dtypes = ("fp32", "bf16", "fp16")
+    newer = gpu in WITH_CUDNN
+    flash = round(attention.flops / FLASH_FLOPS_A_PROCESSOR / sheet.processors, 2) if newer else 1.0
     device = Device(
         type="cuda",
         model=sheet.model,
@@ -181,6 +188,10 @@ def fit_device(fitter: Fitter, gpu: str, gemms: list[Row], attentions: list[Row]
         processors=sheet.processors,
         kernel_overhead_s=float(f"{min(row['seconds'] for row in gemms):.3g}"),
         sustained=sustained_share(matmul, sheet.processors, gemms),
+        communicator_bytes=FAST_LINK_COMMUNICATOR_BYTES if newer else COMMUNICATOR_BYTES,
+        attention_kernel="cudnn" if newer else "flash",
+        flash_slowdown=flash,
+        efficient_slowdown=EFFICIENT_OVER_FLASH * flash,
     )
     return device.with_peak_flops({"fp32": sheet.fp32_tflops * 1e12})
 

@@ -8,7 +8,6 @@ docs/accuracy.md has the method and the scores.
 import argparse
 import csv
 import functools
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -49,6 +48,7 @@ def captured(shape: Shape, kernels: Kernels, precision: Precision) -> tuple[Job,
     with lazy_init():
         model = Decoder(shape, kernels)
     job = Job(model, tuple(torch.zeros(2, shape.seq_len, dtype=torch.long) for _ in range(2)))
+    # The CPU's casts, which keep norms and softmax in half precision, as these trainers do.
     return job, capture(model, job.compute_loss, job.batch, precision)
 
 
@@ -107,7 +107,6 @@ def main() -> None:
     parser.add_argument("runs", type=Path, nargs="+", help="tables of published runs")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that every machine captures the same graphs.
     try:
         rows = [row for path in args.runs for row in read_layouts(path)]
     except OSError as error:

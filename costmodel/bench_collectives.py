@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from autopar.costmodel.timing import Call, is_out_of_memory, summarise, synchronize
 from autopar.runtime.communication import all_gather_single, reduce_scatter_single
-from autopar.runtime.process import group_timeout
+from autopar.runtime.process_groups import split_world
 
 Groups = Sequence[Sequence[int]]
 
@@ -31,11 +31,8 @@ class Member:
 
 @contextmanager
 def joined(groups: Groups, device: torch.device) -> Iterator[Member]:
-    member = Member(None, (), len(groups[0]), device)
-    for ranks in groups:  # Every rank must create every group, its own or not.
-        group = dist.new_group(sorted(ranks), timeout=group_timeout())
-        if dist.get_rank() in ranks:
-            member = Member(group, tuple(sorted(ranks)), len(ranks), device)
+    mine = next((ranks for ranks in groups if dist.get_rank() in ranks), ())
+    member = Member(split_world(groups), tuple(sorted(mine)), len(mine or groups[0]), device)
     if member.group is not None:
         # NCCL needs all members in a group's first call, which a batch of sends may not have.
         dist.all_reduce(torch.zeros(1, device=device), group=member.group)

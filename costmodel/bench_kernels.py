@@ -20,6 +20,8 @@ from autopar.costmodel.timing import (
     summarise,
     synchronize,
 )
+from autopar.ir.attention_kernels import KERNELS, has_fast_cudnn
+from autopar.ir.rules.attention import attention
 
 TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OPTIMIZER_TENSOR = {"cpu": 1 << 20, "cuda": 1 << 24}  # Elements in a typical weight.
@@ -117,7 +119,7 @@ def attention_cases(dtype: str, device: torch.device, backward: bool) -> list[Ca
             inputs = [tensor.requires_grad_() for tensor in (q, k, v)]
 
             def forward() -> torch.Tensor:
-                return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+                return attention(q, k, v, None, 0.0, causal, None, KERNELS)
 
             if not backward:
                 return forward
@@ -159,6 +161,37 @@ def optimizer_cases(device: torch.device, fused: bool) -> list[Case]:
     return [case(1 << power) for power in powers]
 
 
+def attention_slowdowns(timer: Timer, effort: float) -> dict[str, float]:
+    """A GPU's other kernels over its fastest, forward and backward, with grouped heads."""
+    device, length = timer.device, 4096 if effort >= 1 else 512
+    q, k, v = (
+        torch.randn(1, heads, length, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+        for heads in (32, 8, 8)
+    )
+
+    def seconds(kernels: tuple[str, ...], mask: torch.Tensor | None = None) -> float:
+        def call() -> None:
+            output = attention(q, k, v, mask, 0.0, False, None, kernels)
+            torch.autograd.grad(output, (q, k, v), output)
+
+        return timer(call, 0.2 * effort)[0]
+
+    best_s = seconds(KERNELS)
+    return {
+        "flash": seconds(("flash",)) / best_s if has_fast_cudnn(device) else 1.0,
+        "efficient": seconds(KERNELS, q.new_zeros(1, 1, length, length)) / best_s,
+    }
+
+
+def _planning_s(call: Call, device: torch.device) -> float:
+    """The host's part of a first call, in which cuDNN may plan for a second."""
+    began = time.perf_counter()
+    call()
+    queued = time.perf_counter()
+    synchronize(device)
+    return min(queued - began, 2.0)
+
+
 def measure(
     cases: Sequence[Case], timer: Timer, budget_s: float, skipped: list[str]
 ) -> list[KernelPoint]:
@@ -170,7 +203,11 @@ def measure(
         if len(points) >= 3 and 3 * case.work * min(rates[-3:]) > deadline - clock():
             break
         try:
-            seconds, spread = timer(case.prepare(), budget_s / len(cases) / 3)
+            call = case.prepare()
+            if timer.device.type == "cuda":
+                deadline += _planning_s(call, timer.device)
+            seconds, spread = timer(call, budget_s / len(cases) / 3)
+            del call  # Its tensors make room for the next.
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

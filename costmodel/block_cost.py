@@ -17,8 +17,8 @@ from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import MICRO, Layout, Place
 from autopar.ir.strategy import Amp
 from autopar.runtime.communication import Group
-from autopar.runtime.hoisted import is_mask, planned_mask_form
 from autopar.runtime.lowering import instruction_collectives, local_bytes
+from autopar.runtime.masks import is_mask, planned_mask_form, unsplit_bytes
 from autopar.runtime.partition import BlockProgram, Call, Move
 from autopar.runtime.reshard import LOCAL, Step
 
@@ -67,8 +67,11 @@ class BlockPricer:
     def hoisted_bytes(self, value: Value, layout: Layout) -> int:
         key = (value, layout)
         if key not in self._ops:
-            absent = is_mask(value) and planned_mask_form(self.graph, value)
-            self._ops[key] = OpCost([0 if absent else self.bytes(value, layout)])
+            size = self.bytes(value, layout)
+            if is_mask(value):
+                size = 0 if planned_mask_form(self.graph, value) else size
+                size += unsplit_bytes(self.graph, value, layout, self.place)
+            self._ops[key] = OpCost([size])
         return self._ops[key].sizes[0]
 
     def op(self, kind: int, op: OpAttr, direct: bool) -> OpCost:

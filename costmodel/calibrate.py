@@ -26,11 +26,16 @@ from autopar.costmodel.profiles import read_profile
 from autopar.costmodel.survey import Report, Survey, nodes_of, sharers, survey
 from autopar.ir.errors import AutoparError
 from autopar.ir.files import cache_dir
-from autopar.runtime.launch import available_cores, run_ranks
-from autopar.runtime.process import start_process_group, under_launcher
+from autopar.runtime.launch import run_ranks
+from autopar.runtime.process import (
+    available_cores,
+    start_process_group,
+    under_launcher,
+    usable_gpus,
+)
 
 MAX_CPU_RANKS = 64
-_BENCHMARKS_VERSION = 1  # Raise it when a microbenchmark changes, so that caches are not reused.
+_BENCHMARKS_VERSION = 2  # Raise it when a microbenchmark changes, so that caches are not reused.
 
 
 def in_job() -> bool:
@@ -49,7 +54,7 @@ def rank_count(devices: int | None) -> int:
                 "Make them equal, or run without torchrun."
             )
         return world
-    gpus = torch.cuda.device_count()
+    gpus = usable_gpus()
     if devices is None:
         return gpus or min(available_cores(), 8)
     if not 1 <= devices <= (gpus or MAX_CPU_RANKS):
@@ -73,7 +78,7 @@ def calibrate(devices: int | None = None, effort: float = 1.0, progress: bool = 
 
 
 def cache_path(devices: int) -> Path:
-    gpus = torch.cuda.device_count()
+    gpus = usable_gpus()
     parts = (
         _BENCHMARKS_VERSION,
         torch.__version__,
@@ -188,6 +193,11 @@ def _device(
             "and calibrate again."
         )
 
+    def slowdown(kernel: str) -> float:
+        return round(
+            statistics.median(r.attention_slowdowns.get(kernel, 1) for r in found.reports), 3
+        )
+
     seats = [report.seat for report in found.reports]
     processors = min(seat.processors for seat in seats)
     matmul = {dtype: fit_roofline(points("matmul", dtype), processors) for dtype in DTYPE_BYTES}
@@ -208,6 +218,10 @@ def _device(
         attention={d: fit_roofline(points("attention", d), processors) for d in DTYPE_BYTES},
         processors=processors,
         kernel_overhead_s=smallest.seconds,
+        communicator_bytes=max(report.communicator_bytes for report in found.reports),
+        attention_kernel=max(report.attention_kernel for report in found.reports),  # cudnn if all.
+        flash_slowdown=slowdown("flash"),
+        efficient_slowdown=slowdown("efficient"),
     )
 
 

@@ -102,6 +102,11 @@ class Cluster:
     def launch_s(self) -> float:
         return self.device.launch_s
 
+    def outside_bytes(self, communicators: int) -> int:
+        """What a GPU holds beside torch's tensors."""
+        each = self.device.communicator_bytes if self.device_type == "cuda" else 0
+        return self.reserve_bytes + communicators * each
+
     def node_of(self, rank: int) -> int:
         return self._seats[rank][0]
 

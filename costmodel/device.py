@@ -113,6 +113,20 @@ class Device:
     kernel_overhead_s: float = 0.0
     # The share of a lone kernel's rate that arithmetic keeps at the power limit, as in training.
     sustained: float = 1.0
+    communicator_bytes: int = 0  # What NCCL holds for each, beyond `reserve_bytes`.
+    # The kernel that `attention` describes in half precision, and how much longer others take.
+    attention_kernel: str = "flash"
+    flash_slowdown: float = 1.0
+    efficient_slowdown: float = 1.0
+
+    @property
+    def fast_cudnn(self) -> bool:
+        return self.attention_kernel == "cudnn"
+
+    def attention_slowdown(self, kernel: str, dtype: str) -> float:
+        """In fp32 only the efficient kernel runs, and `attention` describes that."""
+        slower = {"flash": self.flash_slowdown, "efficient": self.efficient_slowdown}
+        return 1.0 if dtype == "fp32" else slower.get(kernel, 1.0)
 
     def formula_s(self, kind: str, dtype: str, shape: Shape) -> float:
         if kind == "matmul":

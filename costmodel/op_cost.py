@@ -12,18 +12,19 @@ from autopar.costmodel.probe import Pass, Probe
 from autopar.ir.dist_attr import OpAttr
 from autopar.ir.graph import Graph
 from autopar.ir.placement import Place, window
-from autopar.ir.rules.attention import CAUSAL, attention, rotary
+from autopar.ir.rules.attention import attention, rotary
 from autopar.ir.rules.base import aten
 from autopar.ir.rules.experts import experts
 from autopar.ir.rules.losses import cross_entropy
 from autopar.ir.rules.matmul import linear
 from autopar.ir.rules.norms import rms_norm
 from autopar.ir.sizes import concrete
-from autopar.runtime.hoisted import planned_mask_form
+from autopar.runtime.masks import planned_call, planned_kernel
 
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 # An autograd Function in Python takes the host about as long as this many plain ops.
 FUNCTION_CALLS = 4
+_WAIT_CALLS = 8  # From the end of a wait for a GPU until its next large kernel starts.
 _UNALIGNED = 2  # A GPU's fastest half-precision matmuls load 16 bytes at a time.
 
 
@@ -209,24 +210,51 @@ def _embedding(site: Site, cost: OpCost) -> None:
 @prices(attention)
 def _attention(site: Site, cost: OpCost) -> None:
     node, cluster = site.op.node, site.cluster
-    mask, dropout, causal = node.args[3:6]
-    if cluster.device_type == "cpu" and (dropout or (mask is not None and mask.requires_grad)):
-        return  # The CPU's fused kernel takes neither, so the probe has seen what runs.
-    form = planned_mask_form(site.graph, mask) if mask is not None and mask.hoisted else None
+    mask, dropout, allowed = node.args[3], node.args[4], node.args[7]
+    if cluster.device_type == "cuda":
+        kernel = planned_kernel(site.graph, node, cluster.device.fast_cudnn)
+    elif dropout or (mask is not None and mask.requires_grad) or "flash" not in allowed:
+        return  # The CPU's fused kernel does not run, so the probe has seen what does.
+    else:
+        kernel = "cpu"
     (batch, heads, q_len, width), (_, kv_heads, kv_len, _) = site.shapes[:2]
+    if kernel == "math":
+        return _unfused_attention(site, cost, batch * heads, q_len, kv_len, width)
     shape = (batch, heads, max(min(kv_heads, heads), 1), q_len, kv_len, width)
-    dtype, causal = dtype_name(node.outputs[0].dtype), causal or form == CAUSAL
+    dtype, causal = dtype_name(node.outputs[0].dtype), planned_call(site.graph, node).causal
+    slowdown = cluster.device.attention_slowdown(kernel, dtype) / cluster.device.sustained
     cost.forward, cost.backward = (
-        Work(cluster.attention_s(*shape, dtype, causal, backward) / cluster.device.sustained, 4)
+        Work(cluster.attention_s(*shape, dtype, causal, backward) * slowdown, 4)
         for backward in (False, True)
     )
     cost.saved, cost.saved_bytes = frozenset(range(len(cost.sizes))), batch * heads * q_len * 4
     cost.forward_scratch = cost.backward_scratch = 0
     if cluster.device_type == "cuda":
         cost.backward_scratch = 2 * cost.sizes[0]  # dQ adds up in fp32.
-        if heads > kv_heads and ((mask is not None and form is None) or dtype == "fp32"):
-            cost.saved_bytes += 2 * cost.sizes[0]  # Only the flash kernel takes grouped heads.
+        if heads > kv_heads and kernel == "efficient":  # It takes no grouped heads.
+            cost.saved_bytes += 2 * cost.sizes[0]
             cost.saved -= {1, 2}
+    return None
+
+
+def _unfused_attention(
+    site: Site, cost: OpCost, heads: int, q_len: int, kv_len: int, width: int
+) -> None:
+    """torch's math kernel works in fp32 at least, and keeps every score."""
+    cluster, itemsize = site.cluster, max(site.op.node.outputs[0].dtype.itemsize, 4)
+    scores, operand = (heads * q_len * n * itemsize for n in (kv_len, width))
+    products = Work(
+        cluster.matmul_s(q_len, kv_len, width, "fp32", heads)
+        + cluster.matmul_s(q_len, width, kv_len, "fp32", heads),
+        8,
+    )
+    cost.forward = products.plus(_copies(site, *[2 * scores] * 4))
+    cost.backward = products.plus(products).plus(_copies(site, 3 * scores, 3 * scores))
+    cost.saved, cost.saved_bytes = (
+        frozenset(),
+        scores * (1 + bool(site.op.node.args[4])) + 3 * operand,
+    )
+    cost.forward_scratch, cost.backward_scratch = scores + scores // itemsize, 2 * scores
 
 
 @prices(rms_norm)
@@ -259,6 +287,9 @@ def _experts(site: Site, cost: OpCost) -> None:
     moves = _copies(site, *[2 * routed] * (5 + shuffles), 5 * inner).plus(Work(0, 4 * count + 20))
     both = _matmul(site, each, wide, width, count).plus(_matmul(site, each, width, hidden, count))
     cost.forward, cost.backward = both.plus(moves), both.plus(moves).plus(_copies(site, 8 * inner))
+    if site.cluster.device_type == "cuda":  # The host waits for the routing, and so loses its lead.
+        waited = cost.forward.seconds(site.cluster) + _WAIT_CALLS * site.cluster.launch_s
+        cost.forward = cost.forward._replace(device_s=waited)
     weights = cost.sizes[3] + cost.sizes[4]
     narrow = weights // up_weight.dtype.itemsize * size if up_weight.dtype != x.dtype else 0
     cost.flops = 2 * rows * width * (wide + hidden) * (2 + up_weight.requires_grad)

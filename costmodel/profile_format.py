@@ -3,14 +3,14 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from autopar.costmodel.cluster import DEFAULT_PORT, MAX_DEVICES, Cluster, Host, uniform_hosts
 from autopar.costmodel.device import DTYPE_BYTES, SHAPES, Device, slowest_and_smallest
 from autopar.costmodel.links import OPS, Network, NodeLink, Topology
 from autopar.costmodel.measurements import CollectivePoint, KernelPoint
-from autopar.costmodel.presets import preset
+from autopar.costmodel.presets import gpu_for_model, preset
 from autopar.costmodel.records import check_keys, from_plain, to_plain
 from autopar.ir.errors import AutoparError, did_you_mean
 
@@ -24,6 +24,7 @@ _KEYS = (
     *(f.name for f in fields(Cluster)),
 )
 _HOST_KEYS = ("hostname", "addr", "port", "ranks", "devices", "gpu")
+_OPTIONAL = ("communicator_bytes", "attention_kernel", "flash_slowdown", "efficient_slowdown")
 _RATE = (1e4, math.inf, "bytes a second, as in 50e9 for 400 Gb/s")
 _DELAY = (0, 0.5, "seconds, as in 5e-6 for 5 us")
 # A data sheet's figure, copied without its prefix, falls outside these ranges.
@@ -92,7 +93,7 @@ def _decode(document: Any) -> Cluster:
             defaults["node_link"] |= {"curves": [], "reduces_in_switch": False}
         overlap, warnings = bases[0].overlap, warnings + mixed
     elif "device" in document:
-        device, overlap = from_plain(Device, document["device"], "device"), 0.0
+        device, overlap = _whole_device(document["device"]), 0.0
         defaults = {"node_link": {}, "network": {}}
     else:
         raise AutoparError('it describes no device. Add a preset, as in "base": "h100".')
@@ -138,6 +139,15 @@ def _check_units(document: Mapping[str, Any]) -> None:
                 raise AutoparError(
                     f"{section}.{key} is {number:g}, which no hardware has. Give it in {unit}."
                 )
+
+
+def _whole_device(given: Any) -> Device:
+    """What a GPU's profile leaves unsaid is as in its preset, or else an A100's."""
+    device = from_plain(Device, given, "device")
+    if device.type != "cuda":
+        return device
+    usual = preset(gpu_for_model(device.model) or "a100-80g", 1).device
+    return replace(device, **{key: getattr(usual, key) for key in _OPTIONAL if key not in given})
 
 
 def _device_over(base: Device, given: Any) -> Device:
@@ -209,6 +219,7 @@ def _one_of(value: str, known: Any, where: str) -> None:
 def _check(cluster: Cluster) -> None:
     device, link = cluster.device, cluster.node_link
     _one_of(device.type, ("cuda", "cpu"), "device.type")
+    _one_of(device.attention_kernel, ("cudnn", "flash"), "device.attention_kernel")
     _one_of(cluster.basis, ("measured", "preset", "mixed"), "basis")
     for key in ("peak_flops", "matmul", "attention"):
         if set(getattr(device, key)) != set(DTYPE_BYTES):

@@ -13,7 +13,7 @@ T = TypeVar("T")
 # Every number in a profile is positive, except in these fields, where it may be 0.
 _MAY_BE_ZERO = frozenset(
     ("reserve_bytes", "launch_s", "processors", "kernel_overhead_s", "overhead_s", "ramp")
-) | {"wave_loss", "local_hop_s", "spread", "shape", "overlap", "rank"}
+) | {"wave_loss", "local_hop_s", "spread", "shape", "overlap", "rank", "communicator_bytes"}
 _SMALLEST, _LARGEST = 1e-15, 1e21  # Within these, no formula overflows.
 _hints = cache(typing.get_type_hints)
 

@@ -14,7 +14,8 @@ from autopar.ir.placement import MICRO, Layout, window
 from autopar.ir.sizes import Shape
 from autopar.runtime.buckets import Bucket
 from autopar.runtime.communication import WORLD, Collective
-from autopar.runtime.lowering import AGREEMENT_BYTES
+from autopar.runtime.lowering import AGREEMENT_BYTES, communicators
+from autopar.runtime.masks import planned_kernels
 from autopar.runtime.program import Program
 
 # A caching allocator rounds sizes up and cannot reuse every gap.
@@ -37,6 +38,7 @@ class Prediction:
     stages: list[StagePrediction]
     basis: str
     device_type: str
+    attention: list[str]  # The kernels that a GPU runs.
     timeline: list[tuple[int, str, int, int, float, float]] = field(default_factory=list)
 
     def to_dict(self, memory_cap: int) -> dict[str, Any]:
@@ -51,6 +53,7 @@ class Prediction:
             "stages": [asdict(stage) for stage in self.stages],
             "basis": self.basis,
             "device_type": self.device_type,
+            "attention": self.attention,
         }
 
 
@@ -108,6 +111,7 @@ def simulate(
     optimizer = optimizer or OptimizerModel()
     states = [state_cost(mine, active, optimizer, cluster, replicas) for mine in held]
     step_s = reduced_s + max(state.update_s for state in states)
+    outside_bytes = cluster.outside_bytes(communicators(program))
     stages = []
     for rank, (state, ending, mine) in enumerate(zip(states, endings, played)):
         exposed_s = sum(s.exposed_s * n for s, n in mine) + ending.seconds + control_s
@@ -123,9 +127,7 @@ def simulate(
             "activations": working + _hoisted_bytes(program, pricer, rank, micro=False)
         }
         if cluster.device_type == "cuda":
-            memory["reserve"] = cluster.reserve_bytes + int(
-                GPU_FRAGMENTATION * sum(memory.values())
-            )
+            memory["reserve"] = outside_bytes + int(GPU_FRAGMENTATION * sum(memory.values()))
         bubble_s = max(step_s - compute_s - exposed_s - state.update_s, 0.0)
         time_s = {
             "compute": compute_s,
@@ -140,7 +142,9 @@ def simulate(
             )
             timeline.append((rank, "update", rank, 0, reduced_s, reduced_s + state.update_s))
     peak = max(stage.peak_memory_bytes for stage in stages)
-    return Prediction(step_s, peak, stages, cluster.basis, cluster.device_type, timeline)
+    on_gpu = cluster.device_type == "cuda"
+    kernels = planned_kernels(program.graph, cluster.device.fast_cudnn) if on_gpu else []
+    return Prediction(step_s, peak, stages, cluster.basis, cluster.device_type, kernels, timeline)
 
 
 def _hoisted_bytes(program: Program, pricer: BlockPricer, at: int, micro: bool) -> int:

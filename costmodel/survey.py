@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from autopar.costmodel import bench_collectives as comm
 from autopar.costmodel import bench_kernels
@@ -19,6 +17,7 @@ from autopar.costmodel.links import OPS
 from autopar.costmodel.machine import Seat, own_address, this_seat
 from autopar.costmodel.measurements import CollectivePoint, KernelPoint
 from autopar.costmodel.timing import Timer, host_clock
+from autopar.ir.attention_kernels import has_fast_cudnn
 from autopar.runtime.process import start_process_group
 
 T = TypeVar("T")
@@ -40,6 +39,9 @@ class Report:
     kernels: list[KernelPoint] = field(default_factory=list)
     launch_s: float = 0.0
     reserve_bytes: int = 0
+    communicator_bytes: int = 0
+    attention_kernel: str = "flash"
+    attention_slowdowns: dict[str, float] = field(default_factory=dict)
     # Wall time over this rank's own CPU time, while it timed kernels.
     contention: float = 1.0
     skipped: list[str] = field(default_factory=list)
@@ -98,8 +100,14 @@ def _from_all(value: T) -> list[T]:
 
 @contextmanager
 def _progress(show: bool) -> Iterator[Callable[[str, float], None]]:
+    if not show:
+        yield lambda text, done: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
     console = Console(stderr=True)
-    if show and not console.is_terminal:
+    if not console.is_terminal:
         console.print(f"calibrating {dist.get_world_size()} devices...", highlight=False)
     columns = (TextColumn("calibrating"), BarColumn(), TimeElapsedColumn(), "{task.description}")
     # Drawn only between benchmarks: a refreshing thread would disturb them.
@@ -108,7 +116,7 @@ def _progress(show: bool) -> Iterator[Callable[[str, float], None]]:
         console=console,
         auto_refresh=False,
         transient=True,
-        disable=not (show and console.is_terminal),
+        disable=not console.is_terminal,
     )
     with bar:
         task = bar.add_task("", total=1.0)
@@ -138,19 +146,21 @@ def survey(effort: float, progress: bool) -> Survey:
         ):
             if active:
                 _time_kernels(report, device, effort, show)
+            report.reserve_bytes = _outside_bytes(device)
             budget_s = effort * _COLLECTIVES_BUDGET_S[device.type] / max(len(plans), 2) / len(OPS)
             sweeps = max(int(_SWEEPS[device.type] * min(effort, 1)), 1)
             for index, layout in enumerate(plans):
                 show(f"collectives on {len(layout.groups[0])}", 0.6 + 0.4 * index / len(plans))
+                before = _outside_bytes(device)
                 with comm.joined(layout.groups, device) as member:
                     collectives += _time_ops(layout, member, budget_s, sweeps, report.skipped)
-                    report.reserve_bytes = max(report.reserve_bytes, _reserve_bytes(device))
+                    taken = _outside_bytes(device) - before
+                    report.communicator_bytes = max(report.communicator_bytes, taken)
             if plans:
                 show("overlap", 1.0)
                 overlap = _time_overlap(collectives, device, effort)
     finally:
         torch.set_num_threads(threads)
-    report.reserve_bytes = max(report.reserve_bytes, _reserve_bytes(device))
     return Survey(device.type, _from_all(report), collectives, overlap)
 
 
@@ -169,6 +179,9 @@ def _time_kernels(
         point if len(point.shape) == 1 else replace(point, seconds=point.seconds / drift)
         for point, drift in zip(report.kernels, timer.drift())  # Memory keeps its own pace.
     ]
+    if device.type == "cuda":
+        report.attention_kernel = "cudnn" if has_fast_cudnn(device) else "flash"
+        report.attention_slowdowns = bench_kernels.attention_slowdowns(timer, effort)
     report.launch_s = bench_kernels.launch_s(device)
     report.contention = (time.perf_counter() - wall_began) / (clock() - own_began)
 
@@ -228,7 +241,7 @@ def _time_overlap(points: Sequence[CollectivePoint], device: torch.device, effor
     return comm.measure_overlap(member, min(nbytes, 1 << 27), repeats=9 if effort >= 1 else 3)
 
 
-def _reserve_bytes(device: torch.device) -> int:
+def _outside_bytes(device: torch.device) -> int:
     """Device memory that torch's allocator does not hold: the context and NCCL's buffers."""
     if device.type != "cuda":
         return 0

@@ -34,7 +34,14 @@ class Traffic:
         seconds = self.cluster.collective_s(carrier, size, members, sharing)
         if carrier != op:  # The parts that arrive are then summed.
             seconds += (len(members) - 1) * self.cluster.memory_s(3 * size // len(members))
+        if op in ("allgather", "reduce_scatter", "alltoall") and self._out_of_order(group):
+            seconds += self.cluster.memory_s(2 * size) * (2 if op == "alltoall" else 1)
         return seconds
+
+    def _out_of_order(self, group: Group) -> bool:
+        """torch orders a group by rank, so the parts are copied into the mesh's order."""
+        members = self.placed(group)[0]
+        return list(members) != sorted(members)
 
     def _message_s(self, stage: int, size: int) -> float:
         """Between a pipeline rank and the next, while its neighbours on the node send too."""

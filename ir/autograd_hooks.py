@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from autopar.ir.elementwise_probe import is_elementwise
 from autopar.ir.errors import CaptureError
-from autopar.ir.graph import Value, leaves
+from autopar.ir.graph import Value, leaves, map_leaves
 from autopar.ir.lazy_tensor import BASE_DATA
 from autopar.ir.primitives import is_traced
 from autopar.ir.rules.base import aten
@@ -25,14 +25,17 @@ from autopar.ir.tracer import Tracer
 class CustomFunction(UserOp):
     """A user's autograd.Function as one op, under the autocast that it was called in."""
 
-    device_type: str
     autocast: torch.dtype | None
+    dtypes: tuple[torch.dtype, ...]  # Of its results. Another device's autocast may give others.
     random: bool
     tags: tuple[torch.Tag, ...]
 
     def __call__(self, *args: Any) -> Any:
-        with torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None):
-            return self.described_by.apply(*self.dense(args))
+        device = next((x.device.type for x in leaves(args) if isinstance(x, Tensor)), "cpu")
+        with torch.autocast(device, self.autocast, enabled=self.autocast is not None):
+            result = self.described_by.apply(*self.dense(args))
+        dtypes = iter(self.dtypes)
+        return map_leaves(result, lambda x: x.to(next(dtypes)) if isinstance(x, Tensor) else x)
 
 
 def _refuse(what: str, way_out: str) -> Any:
@@ -70,8 +73,9 @@ def watching_autograd(tracer: Tracer) -> Iterator[None]:
             return run(function, args)
         if function is CheckpointFunction:  # Recompute is the plan's business.
             return args[0](*args[2:])
+        args = map_leaves(args, tracer.traced)  # A constant may lie on any device.
         with tracer.inside_node() as touched, torch.no_grad():
-            run(function, args)
+            dtypes = tuple(x.dtype for x in leaves(run(function, args)) if isinstance(x, Tensor))
         given = {id(leaf) for leaf in leaves(args)}
         for tensor, written, _ in touched:
             lasting = hasattr(tensor, "tracked") or id(tensor) in tracer.stand_ins
@@ -80,14 +84,14 @@ def watching_autograd(tracer: Tracer) -> Iterator[None]:
                     f"{function.__name__} changes a tensor in place, or uses one that is not "
                     "among its arguments. Pass each tensor in, and return new ones."
                 )
-        device = tracer.device.type
+        device = tracer.device_type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         random = any(drew for *_, drew in touched)
         forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves(args)]
         key = repr((id(function), forms))
         if key not in tags:
             tags[key] = (torch.Tag.pointwise,) * is_elementwise(function, args)
-        op = CustomFunction(function, device, autocast, random, tags[key])
+        op = CustomFunction(function, autocast, dtypes, random, tags[key])
         return tracer.record_primitive(op, args)
 
     def set_data(tensor: Tensor, source: Tensor) -> None:

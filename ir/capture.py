@@ -1,5 +1,7 @@
 """Captures an unmodified model and its loss as a Graph, without allocating a weight."""
 
+import contextlib
+import warnings
 from dataclasses import replace
 from enum import Enum
 from typing import Any
@@ -16,6 +18,7 @@ from autopar.ir.blocks import group_into_blocks
 from autopar.ir.errors import AutoparError, CaptureError
 from autopar.ir.graph import Graph, Node, Value, ancestors
 from autopar.ir.hf_experts import experts_as_one_op
+from autopar.ir.hf_flash import flash_as_torch_attention
 from autopar.ir.normalise import normalise
 from autopar.ir.precision import Precision
 from autopar.ir.python_state import FROZEN_RANDOM, PythonState, global_random_state
@@ -60,16 +63,19 @@ def capture(
     batch: Any,
     precision: Precision = Precision(),  # noqa: B008
     *,
+    device_type: str = "cpu",
     mode: str = "train",
     specs: Specs | None = None,
     varying: Dims = frozenset(),
 ) -> Graph:
     """Trace `function(model, batch)`. Its first result is the loss, unless `mode` is predict.
 
+    The graph is the one that a device of `device_type` runs, whether or not one is at hand.
     `specs` gives the parameters' whole shapes, where the model holds only pieces of them.
     """
     check_no_hooks(model)
-    call = Call(model, function, batch, precision, mode, specs or parameter_specs(model), {})
+    specs = specs or parameter_specs(model)
+    call = Call(model, function, batch, precision, device_type, mode, specs, {})
     leaves = flatten_batch(batch)[0]
     names = symbol_names(leaves, varying)
     changing = [at for at, dim in varying if dim == CONTENT and at < len(leaves)]
@@ -99,6 +105,17 @@ def capture(
         except Exception as error:  # Some code fails only on symbolic sizes: try with fewer.
             failure = error
     cause = str(failure).strip().partition("\n")[0]
+    if device_type == "cuda" and not torch.cuda.is_available():
+        with contextlib.suppress(CaptureError):
+            graph = capture(
+                model, function, batch, precision, mode=mode, specs=specs, varying=varying
+            )
+            warnings.warn(
+                f"the model's code for GPUs needs one ({cause}), so it was captured as on a CPU. "
+                f"Tune on a machine with a GPU for a true prediction.\n{user_line(failure)}",
+                stacklevel=2,
+            )
+            return graph
     raise CaptureError(
         f"cannot capture the model: {type(failure).__name__}: {cause}\n{user_line(failure)}\n"
         "Check that the loss runs on this batch in plain PyTorch, without reading tensors' values."
@@ -161,14 +178,18 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fake_mode.cache_enabled = False  # The tracer remembers results itself, at half the cost.
-    cuda = torch.cuda.is_available()
-    device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
-    tracer = Tracer(fake_mode, device)
+    tracer = Tracer(fake_mode, call.device_type)
     leaves, spec = flatten_batch(call.batch)
     example = {name: leaves[at].shape[dim] for (at, dim), name in symbols.items()}
     sizes = {name: new_symbol(shape_env, name, size) for name, size in example.items()}
     printer = SizePrinter(shape_env, {size.node.expr: name for name, size in sizes.items()})
-    with quiet(), hf.prepare(call.model), experts_as_one_op(call.model), fake_mode:
+    with (
+        quiet(),
+        hf.prepare(call.model),
+        experts_as_one_op(call.model),
+        flash_as_torch_attention(),
+        fake_mode,
+    ):
         fakes: list[Any] = [call.unread.get(at, leaf) for at, leaf in enumerate(leaves)]
         inputs = {}
         for at, leaf in enumerate(leaves):

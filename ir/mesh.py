@@ -1,5 +1,6 @@
 """The process mesh: how many ranks lie along each axis, and which ranks they are."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -68,8 +69,12 @@ class ProcessMesh:
         return self.size(self.order[self.order.index(axis) + 1 :])
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        position = self.ranks.index(rank) if self.ranks else rank
+        position = self._positions[rank] if self.ranks else rank
         return {axis: position // self.stride(axis) % self[axis] for axis in AXES}
+
+    @functools.cached_property
+    def _positions(self) -> dict[int, int]:
+        return {rank: position for position, rank in enumerate(self.ranks)}
 
     def rank_at(self, coordinates: Mapping[str, int]) -> int:
         position = self._position(coordinates)

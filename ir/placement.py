@@ -11,6 +11,8 @@ import torch
 from autopar.ir.sizes import Env, Shape, Size, Sym, concrete, evaluate, product, quotient
 
 MICRO = "micro"  # Micro-batches split the batch like a mesh axis, but in time.
+STRIP = "strip"  # And so do the strips of rows in which a mask is made.
+ROW_AXES = ("dp", "ep")  # The mesh axes that split a batch's rows, outermost first.
 
 
 class Shard(NamedTuple):
@@ -53,7 +55,7 @@ Layout = tuple[tuple[str, Placement], ...]
 
 # On a sequence, tp's shards lie within sep's; on heads it is the other way round. Either way the
 # axis that trades one for the other by all-to-all is the inner one.
-_NESTING_OF_DATA = {"dp": 0, "ep": 1, MICRO: 2, "sep": 3, "tp": 4}
+_NESTING_OF_DATA = {"dp": 0, "ep": 1, MICRO: 2, "sep": 3, "tp": 4, STRIP: 6}
 _NESTING_OF_FEATURES = _NESTING_OF_DATA | {"sep": 5}
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from autopar.ir.attention_kernels import enabled_kernels
 from autopar.ir.hf import is_config
 
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
@@ -62,6 +63,10 @@ def _outer_autocast() -> list[Any]:
     return [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
 
 
+def _outer_kernels() -> list[str]:
+    return sorted(enabled_kernels())
+
+
 class PythonState:
     """Every plain value within reach of the model and the user's functions."""
 
@@ -75,6 +80,7 @@ class PythonState:
                 (f"the modules, tensors or hooks of {path}", functools.partial(_attached, module))
             )
         self._readers.append(("autocast", _outer_autocast))
+        self._readers.append(("the choice of attention kernels", _outer_kernels))
         self._watch("compute_loss", lambda: function)
         for at in range(len(objects)):
             self._watch("an object in the batch", functools.partial(operator.getitem, objects, at))

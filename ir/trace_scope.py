@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from autopar.ir.aliasing import Tracked
+from autopar.ir.attention_kernels import in_our_order
 from autopar.ir.autograd_hooks import watching_autograd
 from autopar.ir.blocks import layer_paths
 from autopar.ir.errors import CaptureError
@@ -58,6 +59,7 @@ class Call:
     function: Function
     batch: Any
     precision: Precision
+    device_type: str
     mode: str
     specs: Specs
     unread: Mapping[int, Unread]  # By position among the batch's leaves.
@@ -204,7 +206,14 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
             namespace["len"] = _symbolic_len
             scope.callback(namespace.pop, "len")
         scope.enter_context(torch.enable_grad())
-        scope.enter_context(call.precision.autocast(tracer.device.type))
+        if tracer.gpu:
+            scope.enter_context(tracer.gpu.shown())
+        # Autocast would keep the cast of any traced tensor, since each looks like a weight to it.
+        scope.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        scope.enter_context(mock.patch.object(torch, "set_autocast_cache_enabled", lambda _: None))
+        scope.enter_context(call.precision.autocast(call.device_type))
+        scope.enter_context(in_our_order())
         for key in _AUTOGRAD:
             scope.enter_context(torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)))
         scope.enter_context(watching_autograd(tracer))

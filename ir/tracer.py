@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autopar.ir.aliasing import OnCopy, Tracked, out_of_place
+from autopar.ir.cuda_view import CudaView
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Node, Placeholder, Value, leaves, map_leaves
 from autopar.ir.known_values import READS_VALUES, read_values
@@ -28,6 +29,7 @@ from autopar.ir.sizes import SYMBOLIC
 _CHECKS = {"_assert_async", "_assert_scalar", "_assert_tensor_metadata", "record_stream"}
 _READS_STRIDES = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_HOST = torch.device("cpu")
 
 
 class Use(NamedTuple):
@@ -46,10 +48,23 @@ def _schema(op: Any) -> tuple[str, list[Any], list[int], bool]:
     return schema.name.partition("::")[2], positional, writes, makes_tensors
 
 
+def _decomposes(op: Any) -> bool:
+    """Whether the op is captured as those that torch itself runs for it."""
+    if op in REWRITES or op in RULES or is_pointwise(op):
+        return False
+    _, _, writes, makes_tensors = _schema(op)
+    return makes_tensors and not writes and op.has_kernel_for_dispatch_key(_COMPOSITE)
+
+
+def _on_host(leaf: Any) -> Any:
+    return _HOST if isinstance(leaf, torch.device) else leaf
+
+
 class Tracer(TorchDispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode, device: torch.device) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, device_type: str) -> None:
         super().__init__()
-        self.fake_mode, self.device = fake_mode, device
+        self.fake_mode, self.device_type = fake_mode, device_type
+        self.gpu = CudaView() if device_type == "cuda" else None
         self.nodes: list[Node] = []
         self.module = self.unit = ""
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # By the id of a real tensor.
@@ -63,7 +78,7 @@ class Tracer(TorchDispatchMode):
         key = ("source", self._key(sizes), dtype)
         if key not in self._inferred:
             with self.inside_node():
-                self._inferred[key] = torch.empty(sizes, dtype=dtype, device=self.device)
+                self._inferred[key] = torch.empty(sizes, dtype=dtype, device=_HOST)
         model = self._inferred[key]
         value = Value(tuple(sizes), dtype, kind, name, None, grad, kind != "parameter")
         value.has_data = kind == "input"
@@ -73,7 +88,7 @@ class Tracer(TorchDispatchMode):
         return fake
 
     def value_of(self, tensor: Tensor) -> Value:
-        return self._fake(tensor).tracked.read(self.emit)
+        return self.traced(tensor).tracked.read(self.emit)
 
     def updates(self) -> dict[Value, Value]:
         """The state that the pass has changed, and what it holds now."""
@@ -110,9 +125,22 @@ class Tracer(TorchDispatchMode):
             self.touched = outer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, gpu = kwargs or {}, self.gpu
         if op is torch.ops.prim.device.default:
-            return op(*args)
+            return gpu.device if gpu and gpu.casting else op(*args)
+        if gpu is None:
+            return self._dispatch(op, args, kwargs)
+        if gpu.casts(op):
+            if self.touched is None:  # A constant is cast too, wherever it lies now.
+                args, kwargs = map_leaves((args, kwargs), self.traced)
+            with self:
+                return gpu.cast_and_call(op, args, kwargs)
+        if self.touched is not None:
+            args, kwargs = map_leaves((args, kwargs), _on_host)
+        with gpu.below_autocast(enabled=_decomposes(op)):
+            return self._dispatch(op, args, kwargs)
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, positional, writes, makes_tensors = _schema(op)
         if self.touched is not None:
             written = leaves([args[i] for i in writes if i < len(args)])
@@ -134,17 +162,15 @@ class Tracer(TorchDispatchMode):
             return self._mutate(op, args, kwargs)
         if name == "lift_fresh":
             with self:
-                return aten.clone.default(self._fake(args[0], literal=True))
+                return aten.clone.default(self.traced(args[0], literal=True))
         if op in REWRITES:
             with self:
-                result = REWRITES[op](*map_leaves(args, self._fake), **kwargs)
+                result = REWRITES[op](*map_leaves(args, self.traced), **kwargs)
             if isinstance(result, Keep):
                 return self.record(result.op or op, result.args, {} if result.op else kwargs)
             if result is not NotImplemented:
                 return result
-        elif (
-            op not in RULES and not is_pointwise(op) and op.has_kernel_for_dispatch_key(_COMPOSITE)
-        ):
+        elif _decomposes(op):
             with self:
                 return op.decompose(*args, **kwargs)
         return self.record(op if op.namespace == "aten" else LibraryOp(op), args, kwargs)
@@ -154,8 +180,8 @@ class Tracer(TorchDispatchMode):
             raise CaptureError("the model draws from a torch.Generator. Use the default one.")
         if "device" in kwargs or "pin_memory" in kwargs:
             kept = {k: v for k, v in kwargs.items() if k not in ("pin_memory", "layout")}
-            kwargs = kept | {"device": self.device}
-        args, kwargs = map_leaves((args, kwargs), self._fake)
+            kwargs = kept | {"device": _HOST}
+        args, kwargs = map_leaves((args, kwargs), self.traced)
         key = (op, self._key((args, tuple(kwargs.items()))))
         if key not in self._inferred:
             self._inferred[key] = self._infer(op, args, kwargs)
@@ -169,7 +195,7 @@ class Tracer(TorchDispatchMode):
         return map_leaves(result, lambda leaf: next(fakes) if isinstance(leaf, Tensor) else leaf)
 
     def _infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        no_autocast = torch.autocast(self.device.type, enabled=False)
+        no_autocast = torch.autocast(self.device_type, enabled=False)
         with self.inside_node(), enable_python_dispatcher(), torch.no_grad(), no_autocast:
             result = op(*args, **kwargs)
         models = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
@@ -189,7 +215,7 @@ class Tracer(TorchDispatchMode):
             )
         twin = op.overloadpacket if target is not None else out_of_place(op)
         original = args[0] if target is None else target
-        target = self._fake(original)
+        target = self.traced(original)
         if torch.Tag.inplace_view in op.tags:  # As unsqueeze_: the same object, seen another way.
             with self:
                 target.tracked = twin(self._new_fake(target, target.tracked), *args[1:]).tracked
@@ -216,7 +242,7 @@ class Tracer(TorchDispatchMode):
         with self.inside_node():
             return self.record(OnCopy(op), args, kwargs)
 
-    def _fake(self, leaf: Any, literal: bool = False) -> Any:
+    def traced(self, leaf: Any, literal: bool = False) -> Any:
         """The traced tensor for `leaf`; one from outside becomes a constant."""
         if not isinstance(leaf, Tensor):
             return leaf
@@ -267,7 +293,7 @@ class Tracer(TorchDispatchMode):
 
     def _new_fake(self, model: Tensor, tracked: Tracked) -> Any:
         with in_kernel_invocation_manager(self.fake_mode):
-            fake: Any = FakeTensor(self.fake_mode, model, self.device)
+            fake: Any = FakeTensor(self.fake_mode, model, _HOST)
         fake.tracked = tracked
         fake.requires_grad = tracked.value.requires_grad
         return fake

@@ -48,18 +48,22 @@ def _load(content: bytes, owned: dict[str, Any]) -> Graph:
     return graph
 
 
-def cached_capture(job: Job, precision: Precision) -> Graph:
+def cached_capture(job: Job, precision: Precision, device_type: str) -> Graph:
     """A capture that cannot be stored or read back is simply made again."""
     sources = job.fingerprint_sources()
+    anew = functools.partial(
+        capture, job.model, job.compute_loss, job.batch, precision, device_type=device_type
+    )
     if sources is None:
-        return capture(job.model, job.compute_loss, job.batch, precision)
-    key = hashlib.sha256(repr((sources, precision, torch.cuda.is_available())).encode()).hexdigest()
+        return anew()
+    inputs = (sources, precision, device_type, torch.cuda.is_available())  # The model may ask.
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     path = cache_dir() / "captures" / f"{key[:32]}.pkl"
     owned: dict[str, Any] = {f"module {name}": module for name, module in job.model.named_modules()}
     owned |= {f"tensor {name}": tensor for name, tensor in named_tensors(job.model).items()}
     with contextlib.suppress(Exception):
         return _load(path.read_bytes(), owned)
-    graph = capture(job.model, job.compute_loss, job.batch, precision)
+    graph = anew()
     with contextlib.suppress(Exception):
         write_atomically(path, _dump(graph, owned))
         for old in sorted(path.parent.glob("*.pkl"), key=lambda p: p.stat().st_mtime)[:-_MAX_FILES]:

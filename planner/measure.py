@@ -11,7 +11,7 @@ import torch.distributed as dist
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError
 from autopar.ir.job import Job
-from autopar.runtime.communication import host_link
+from autopar.runtime.communication import WORLD
 from autopar.runtime.engine import Engine
 from autopar.runtime.launch import run_ranks
 from autopar.runtime.memory_meter import measure_peak_bytes
@@ -69,8 +69,9 @@ def _one_turn(job: Job, context: DistContext, with_memory: bool) -> tuple[float,
             break
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    slowest = torch.tensor([timed_step()])
-    host_link().all_reduce(slowest, dist.ReduceOp.MAX)()  # All must take as many steps.
+    slowest = torch.tensor([timed_step()], device=engine.device)
+    # All must take as many steps.
+    engine.weights.links[WORLD].all_reduce(slowest, dist.ReduceOp.MAX)()
     steps = min(max(int(_SECONDS_A_ROUND / slowest.item()), _MIN_STEPS), _MAX_STEPS)
     seconds = statistics.median(timed_step() for _ in range(steps))
     if on_gpu:

@@ -18,6 +18,12 @@ _BASES = {
     "measured": "measurements of these devices",
     "mixed": "measurements, with a preset's figures for what was not measured",
 }
+_ATTENTION = {
+    "cudnn": "cuDNN's kernel",
+    "flash": "FlashAttention 2",
+    "efficient": "the memory-efficient kernel, which takes masks and fp32",
+    "math": "torch's unfused math kernel, which keeps every score",
+}
 _SHOWN_OPS = 5
 _LOOSEST_BOUND = 100  # Beyond this ratio, overheads that the bound leaves out are the whole step.
 
@@ -98,10 +104,18 @@ def search_text(summary: Mapping[str, Any]) -> str:
     return text
 
 
+def attention_text(predicted: Mapping[str, Any]) -> list[str]:
+    kernels = [_ATTENTION.get(name, name) for name in predicted.get("attention", ())]
+    return [f"attention runs, and is priced as, {' and '.join(kernels)}."] if kernels else []
+
+
 def notes(summary: Mapping[str, Any]) -> list[str]:
-    ops = summary["replicated_ops"]
+    ops, said = (
+        summary["replicated_ops"],
+        [*summary["notes"], *attention_text(summary["best"]["predicted"])],
+    )
     if not ops:
-        return list(summary["notes"])
+        return said
     listed = [
         f"{op['op']}{' in ' * bool(op['module'])}{op['module']} ({format_seconds(op['seconds'])})"
         for op in ops[:_SHOWN_OPS]
@@ -109,7 +123,7 @@ def notes(summary: Mapping[str, Any]) -> list[str]:
     listed += [f"and {len(ops) - _SHOWN_OPS} more"] * (len(ops) > _SHOWN_OPS)
     share = sum(op["seconds"] for op in ops) / summary["pareto"][0]["predicted"]["step_time_s"]
     return [
-        *summary["notes"],
+        *said,
         f"ops without a sharding rule run whole on every rank, for {share:.1%} of the step: "
         f"{', '.join(listed)}.",
     ]

@@ -30,6 +30,7 @@ from autopar.planner.space import (
     Settings,
 )
 from autopar.runtime.buckets import plan_buckets
+from autopar.runtime.communication import count_communicators
 from autopar.runtime.partition import BlockProgram
 from autopar.runtime.passes.recompute import recomputed
 from autopar.runtime.program import Program
@@ -240,7 +241,7 @@ class Sketch:
         """For each schedule and sharding, with no more recompute than `cap` seems to need."""
         space, pp, count = self.space, self.mesh.pp, self.count
         cluster, totals = space.cluster, functools.cache(self._totals)
-        room = (cap - cluster.reserve_bytes) / (
+        room = (cap - cluster.outside_bytes(count_communicators(self.mesh))) / (
             1 + GPU_FRAGMENTATION * (cluster.device_type == "cuda")
         )
         modes = space.values(MODE, self.mesh, {})

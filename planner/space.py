@@ -88,7 +88,7 @@ class Space:
 
     def _graph(self, level: str) -> Graph:
         precision = Precision.of(self.strategy.updated({LEVEL: level}).amp)
-        return cached_capture(self.job, precision)
+        return cached_capture(self.job, precision, self.cluster.device_type)
 
     def _pins(self, level: str) -> Pins:
         return pins_of(self.graph(level), self.job.model, self.annotations)

@@ -1,54 +1,175 @@
 """Keeps ranks in step: all are about to do the same thing, and all succeed or all raise."""
 
+import contextlib
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, TypeVar
+import itertools
+import pickle
+import threading
+import time
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from autopar.ir.errors import AutoparError
-from autopar.runtime.communication import Link
+from autopar.runtime import faults
+from autopar.runtime.communication import world_link
+from autopar.runtime.process import group_timeout, start_process_group
+from autopar.runtime.transfers import Readback, upload
+from autopar.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
+_RANK_BITS = 20
+_SLOW_WORK_TIMEOUTS = 12  # How long a rank that shows signs of life may keep the others waiting.
+_POLLS_PER_S = 2000  # Of all ranks together, once a wait has grown long.
 
 
-def agree(link: Link, description: str, way_out: str) -> None:
-    """One small all-reduce; only if it shows a difference are the descriptions exchanged."""
-    if link.size == 1:
-        return
-    digest = int.from_bytes(hashlib.blake2b(description.encode(), digest_size=7).digest())
-    extremes = torch.tensor([digest, -digest])
-    link.all_reduce(extremes, dist.ReduceOp.MAX)()
-    if dist.get_backend() == "fake" or extremes.tolist() == [digest, -digest]:
-        return
-    everyone: list[str] = [""] * link.size
-    dist.all_gather_object(everyone, description)
-    ranks = defaultdict(list)
-    for rank, said in enumerate(everyone):
-        ranks[said].append(rank)
-    lines = "".join(f"\n  rank {having[0]}: {said}" for said, having in list(ranks.items())[:4])
-    raise AutoparError(f"the ranks disagree. {way_out}{lines}")
+class _Claim(NamedTuple):
+    number: int
+    description: str
+    way_out: str
+    extremes: Readback
+
+
+class _Peers:
+    """What this rank shares with the others, outside any plan."""
+
+    def __init__(self) -> None:
+        self.device = start_process_group()
+        self.link, self.rank = world_link(self.device), dist.get_rank()
+        token = [uuid.uuid4().hex]  # The store may hold the keys of an earlier attempt.
+        dist.broadcast_object_list(token, 0)
+        self.store = dist.PrefixStore(token[0], dist.distributed_c10d._get_default_store())
+        self.numbers = itertools.count()
+        self._claims: deque[_Claim] = deque()
+        self._lock = threading.Lock()
+        self._found_late: AutoparError | None = None
+        self._raised = False
+        if self.device.type == "cuda":
+            Watchdog(self.device, self.store, self._unnoticed, faults.leave).start()
+
+    def agree(self, description: str, way_out: str, wait: bool) -> None:
+        self.settle(wait)
+        digest = int.from_bytes(hashlib.blake2b(description.encode(), digest_size=5).digest())
+        # The largest and the smallest digest, each with the first rank that has it.
+        mine = torch.tensor([(sign * digest << _RANK_BITS) - self.rank for sign in (1, -1)])
+        extremes = upload(mine, self.device)
+        self.link.all_reduce(extremes, dist.ReduceOp.MAX)()
+        claim = _Claim(next(self.numbers), description, way_out, Readback(extremes))
+        if not wait and self.device.type == "cuda":
+            self._claims.append(claim)
+        elif error := self._disagreement(claim):
+            raise error
+
+    def settle(self, wait: bool) -> None:
+        """A call that ran although the ranks disagreed has spoilt the weights for good."""
+        if error := self._read_claims(wait):
+            self._raised = True
+            raise error
+
+    def _unnoticed(self) -> AutoparError | None:
+        return None if self._raised else self._read_claims(wait=False)
+
+    def _read_claims(self, wait: bool) -> AutoparError | None:
+        for claim in list(self._claims):
+            if self._found_late or not (wait or claim.extremes.has_arrived):
+                break
+            claim.extremes.get()  # Outside the lock, which the watchdog needs while this hangs.
+            with self._lock:
+                if self._claims and self._claims[0] is claim and not self._found_late:
+                    self._found_late = self._disagreement(self._claims.popleft())
+        return self._found_late
+
+    def _disagreement(self, claim: _Claim) -> AutoparError | None:
+        ranks = sorted({-value % (1 << _RANK_BITS) for value in claim.extremes.get().tolist()})
+        if ranks == [0]:
+            return None
+        keys = [f"{claim.number}/said/{rank}" for rank in ranks]
+        if self.rank in ranks:
+            self.store.set(keys[ranks.index(self.rank)], claim.description)
+        self.wait_for(keys)
+        said = (f"\n  rank {r}: {self.store.get(key).decode()}" for r, key in zip(ranks, keys))
+        return AutoparError(f"the ranks disagree. {claim.way_out}{''.join(said)}")
+
+    def wait_for(self, keys: list[str]) -> None:
+        """On the store, where no collective's time limit runs."""
+        limit_s, beats = group_timeout().total_seconds(), None
+        began_s = heard_s = time.monotonic()
+        while not self.store.check(keys):
+            now_s = time.monotonic()
+            if now_s > heard_s + (limit_s if beats is not None else limit_s / 4):
+                earlier, beats, heard_s = beats, self.store.add("beats", 0), now_s
+                if beats == earlier or now_s > began_s + _SLOW_WORK_TIMEOUTS * limit_s:
+                    raise dist.DistStoreError("timed out while another rank was at work")
+            time.sleep(min((now_s - began_s) / 8, max(0.05, self.link.size / _POLLS_PER_S)))
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(group_timeout().total_seconds() / 4):
+                self.store.add("beats", 1)
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+_PEERS: weakref.WeakKeyDictionary[Any, _Peers] = weakref.WeakKeyDictionary()
 
 
 def _alone() -> bool:
     return dist.get_world_size() == 1 or dist.get_backend() == "fake"
 
 
+def _peers() -> _Peers:
+    if dist.group.WORLD not in _PEERS:
+        _PEERS[dist.group.WORLD] = _Peers()
+    return _PEERS[dist.group.WORLD]
+
+
+def agree(description: str, way_out: str, wait: bool = True) -> None:
+    """One small all-reduce, which comes first in every call, and so meets its like in any other.
+
+    Without `wait`, a GPU's host goes on, and hears of a difference at a later call.
+    """
+    if dist.get_backend() == "fake" and dist.get_world_size() > 1:  # A dry run counts it.
+        device = start_process_group()
+        dist.all_reduce(torch.zeros(2, dtype=torch.int64, device=device), dist.ReduceOp.MAX)
+    elif not _alone():
+        _peers().agree(description, way_out, wait)
+
+
+def settle() -> None:
+    """Wait until it is known that the ranks have agreed in every call so far."""
+    if not _alone():
+        _peers().settle(wait=True)
+
+
 def together(work: Callable[[], T]) -> T:
     """Run `work` on every rank. If it refuses on one, all raise that error, and may go on."""
     if _alone():
         return work()
-    failure = None
+    peers, failure = _peers(), None
+    store, number = peers.store, next(peers.numbers)
     try:
-        result = work()
+        with peers.at_work():
+            result = work()
     except AutoparError as error:
         failure = error
-    failures: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(failures, failure)
-    if first := failure or next(filter(None, failures), None):
-        raise first
+        store.set(f"{number}/failure", pickle.dumps(error))  # type: ignore[arg-type]
+    if store.add(f"{number}/arrived", 1) == peers.link.size:
+        store.set(f"{number}/done", "")
+    peers.wait_for([f"{number}/done"])
+    if failure or store.check([f"{number}/failure"]):
+        raise failure or pickle.loads(store.get(f"{number}/failure"))
     return result
 
 

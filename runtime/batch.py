@@ -8,26 +8,23 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from autopar.ir.graph import Value
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.placement import Layout, Shard, chunk
+from autopar.ir.placement import ROW_AXES, chunk
 from autopar.ir.signature import common_rows, flatten_batch
 from autopar.runtime.communication import Communicator, Group
-from autopar.runtime.executor import Executor
-from autopar.runtime.hoisted import demands, is_mask, mask_inputs
+from autopar.runtime.transfers import upload
 
-ROW_GROUP = Group(("dp", "ep"))  # The axes that split rows, outermost first.
 _SAMPLED = 256
 
 
 class RowShare(NamedTuple):
     dp: int
     ep: int
-    at: int  # This rank's index in ROW_GROUP.
+    at: int  # This rank's index along both, with ep running fastest.
 
     @classmethod
     def of(cls, mesh: ProcessMesh, rank: int) -> "RowShare":
-        return cls(mesh.dp, mesh.ep, ROW_GROUP.index(mesh, rank))
+        return cls(mesh.dp, mesh.ep, Group(ROW_AXES).index(mesh, rank))
 
     @property
     def parts(self) -> int:
@@ -48,7 +45,7 @@ class Batch:
     share: RowShare | None = None  # None if `data` holds all rows.
 
     def whole_shaped(self) -> Any:
-        """The global batch. Other ranks' rows are unset memory until `gather_rows` fills them."""
+        """The global batch. Other ranks' rows are unset memory."""
         if self.share is None:
             return self.data
         leaves, spec = flatten_batch(self.data)
@@ -58,38 +55,26 @@ class Batch:
         return pytree.tree_unflatten(wholes, spec)
 
 
-def gather_rows(leaf: Tensor, share: RowShare, links: Communicator, device: torch.device) -> None:
-    """Fill in the other ranks' rows of a whole-shaped leaf."""
-    links.create([ROW_GROUP])
+def gather_rows(leaf: Tensor, share: RowShare, links: Communicator) -> Tensor:
+    """All rows of a whole-shaped leaf, on the device."""
     spans = [share._replace(at=at).rows(len(leaf)) for at in range(share.parts)]
-    as_bytes = leaf.view(len(leaf), -1).view(torch.uint8)
-    parts = as_bytes.new_empty((share.parts, spans[0].stop, as_bytes.shape[1]), device=device)
-    own = as_bytes[spans[share.at]]
-    parts[share.at, : len(own)] = own
-    links[ROW_GROUP].all_gather(parts, parts[share.at])()
-    for span, part in zip(spans, parts):
-        as_bytes[span] = part[: span.stop - span.start]
-
-
-def needed_whole(executor: Executor) -> list[int]:
-    """The leaves of which a rank reads more than its own rows, such as labels for their count."""
-    program, graph = executor.program, executor.graph
-    if "needed whole" in graph.memo:  # A graph has one executor.
-        return graph.memo["needed whole"]
-    axes = [axis for axis in ROW_GROUP.axes if program.mesh[axis] > 1]
-    roots: set[tuple[Value, Layout]] = {(value, ()) for value in graph.results if value.hoisted}
-    for block, lowered in zip(graph.blocks, program.blocks):
-        fed = ((block.inputs[feed.place], feed.layout) for feed in lowered.feeds)
-        roots.update(pair for pair in fed if pair[0].hoisted)
-    whole = {source for value, _ in roots if is_mask(value) for source in mask_inputs(graph, value)}
-    for root in roots:
-        for value, layout in demands(graph, *root):
-            if value.kind == "input":
-                by_rows = Shard(0, 1, value.shape[0])
-                if any(dict(layout).get(axis) != by_rows for axis in axes):
-                    whole.add(value)
-    found = graph.memo["needed whole"] = sorted(int(value.name) for value in whole)
-    return found
+    longest, own = spans[0].stop, leaf[spans[share.at]]
+    parts = leaf.new_empty((share.parts, longest, *leaf.shape[1:]), device=links.device)
+    parts[share.at, : len(own)] = upload(own, links.device)
+    by_place = parts.view(share.dp, share.ep, -1).view(torch.uint8)
+    line = by_place[share.at // share.ep]
+    for axis, whole, at in (
+        ("ep", line, share.at % share.ep),
+        ("dp", by_place, share.at // share.ep),
+    ):
+        if len(whole) > 1:
+            links[axis].all_gather(whole, whole[at])()
+    if longest * share.parts == len(leaf):
+        return parts.flatten(0, 1)
+    held = [
+        at * longest + row for at, span in enumerate(spans) for row in range(span.stop - span.start)
+    ]
+    return parts.flatten(0, 1).index_select(0, upload(torch.tensor(held), links.device))
 
 
 def describe_batch(batch: Any, with_content: bool) -> str:

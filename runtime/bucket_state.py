@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from autopar.ir.placement import chunk
 from autopar.runtime.buckets import Bucket, Piece
 from autopar.runtime.communication import Communicator, Wait
 
@@ -50,6 +51,8 @@ class BucketState:
             self.master = torch.zeros(bucket.shard_numel, dtype=bucket.master_dtype, device=device)
         else:
             self.master = self.weights.zero_()[self.own]
+        mesh = links.mesh
+        self._copies = [(g.index(mesh, links.rank), g.ranks(mesh)) for g in bucket.copies]
         self.gradients: Tensor | None = None
         self.summed: Tensor | None = None  # This rank's shard of the reduced gradients.
         self.reduced = False  # `summed` holds something since the last update.
@@ -148,9 +151,8 @@ class BucketState:
         """This rank's share of the squared norm. Ranks with the same shard each take a part."""
         assert self.summed is not None
         share = self.summed
-        for group in self.bucket.copies:
-            link = self.links[group]
-            share = share.tensor_split(link.size)[link.index] if link.size > 1 else share
+        for index, ranks in self._copies:
+            share = share.narrow(0, *chunk(len(share), ranks, index))
         # An fp32 sum of millions of squares loses three digits, so rows are summed in fp64.
         whole_rows = len(share) // _NORM_ROW * _NORM_ROW
         wide = torch.promote_types(share.dtype, torch.float32)

@@ -54,6 +54,11 @@ class Bucket:
         """Whether the optimizer's shard is apart from the weights that the forward pass reads."""
         return self.stage == 3 or self.master_dtype != self.weight_dtype
 
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """Those that it communicates in."""
+        return self.reduce_group, *self.final_groups
+
     def collectives(self, action: str, mesh: ProcessMesh) -> list[Collective]:
         if action == "gather" and self.shards > 1:
             return [
@@ -199,7 +204,8 @@ def _groups(
     holders: tuple[int, ...],
 ) -> tuple[Any, ...]:
     """A Bucket's last four fields. `holders` are given only where there are several."""
-    axes = tuple(axis for axis in DATA_AXES if axis not in split and mesh[axis] > 1)
+    # In the mesh's own order, so that shards are numbered as torch numbers a group's ranks.
+    axes = tuple(a for a in mesh.order if a in DATA_AXES and a not in split and mesh[a] > 1)
     replicas = mesh.size(axes)
     shards = math.gcd(degree, replicas)
     tp = ("tp",) if mesh.tp > 1 and "tp" not in split else ()

@@ -1,6 +1,5 @@
 """Saves an Engine under one plan, and loads it under any other."""
 
-import operator
 import pickle
 import shutil
 from pathlib import Path
@@ -24,7 +23,7 @@ from autopar.runtime.checkpoint_loop import (
     schedulers_to_restore,
 )
 from autopar.runtime.checkpoint_storage import Key, Reader
-from autopar.runtime.weights import is_per_element
+from autopar.runtime.weights import is_per_element, placed
 
 if TYPE_CHECKING:
     from autopar.runtime.engine import Engine
@@ -95,7 +94,7 @@ def _commit(
     updater, context = engine.updater, engine.weights.context
     state = loop_state(engine, scheduler) | {
         "seed": engine.seed,
-        "loss_scale": (updater.loss_scale, updater.good_steps) if updater.scales_loss else None,
+        "loss_scale": updater.scale and updater.scale.latest()[:2],
         "optimizer_state": {name: held for _, small, _ in shares for name, held in small.items()},
         "random": [chance for _, _, chance in shares],
         "aliases": aliases,
@@ -170,8 +169,8 @@ def _restore_tensors(engine: "Engine", reader: Reader, weights_only: bool) -> No
     if not weights_only:
         _reset_optimizer(engine, held, state["optimizer_state"])
         engine.seed = state["seed"]
-        if engine.updater.scales_loss and state["loss_scale"]:
-            engine.updater.loss_scale, engine.updater.good_steps = state["loss_scale"]
+        if engine.updater.scale and state["loss_scale"]:
+            engine.updater.scale.restore(*state["loss_scale"])
     for key, (_, dtype) in moments.items():
         parameter = held[key[2]]
         moment = torch.empty_like(parameter, dtype=None if dtype.is_floating_point else dtype)
@@ -191,6 +190,4 @@ def _reset_optimizer(engine: "Engine", held: dict[str, Any], saved: dict[str, An
     for name in held.keys() & saved.keys():
         group = group_of[id(held[name])]
         for key, value in saved[name].items():
-            on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-            move = operator.methodcaller("to", "cpu" if on_host else engine.device)
-            optimizer.state[held[name]][key] = pytree.tree_map_only(Tensor, move, value)
+            optimizer.state[held[name]][key] = placed(key, value, group, engine.device)

@@ -32,19 +32,36 @@ def chunks_of_piece(piece: Piece, own: Tensor) -> list[Chunk]:
     return chunks
 
 
-def chunks_of_whole(data: Tensor, offsets: tuple[int, ...] | None = None) -> list[Chunk]:
-    offsets = offsets or (0,) * data.ndim
-    if data.nbytes <= MAX_CHUNK_BYTES:
+def chunks_of_whole(
+    data: Tensor, offsets: tuple[int, ...] | None = None, limit_bytes: int = 0
+) -> list[Chunk]:
+    offsets, limit_bytes = offsets or (0,) * data.ndim, limit_bytes or MAX_CHUNK_BYTES
+    if data.nbytes <= limit_bytes:
         return [Chunk(offsets, data)]
     dim = next(dim for dim, size in enumerate(data.shape) if size > 1)
-    length = max(1, MAX_CHUNK_BYTES * data.shape[dim] // data.nbytes)
+    length = max(1, limit_bytes * data.shape[dim] // data.nbytes)
     return [
         chunk
         for at, part in enumerate(data.split(length, dim))
         for chunk in chunks_of_whole(
-            part, (*offsets[:dim], offsets[dim] + at * length, *offsets[dim + 1 :])
+            part, (*offsets[:dim], offsets[dim] + at * length, *offsets[dim + 1 :]), limit_bytes
         )
     ]
+
+
+def copy_overlap(target: Chunk, source: Chunk) -> None:
+    """Copy the elements of the whole tensor that both hold."""
+    into, out_of = target.data, source.data
+    for dim, (ours, theirs) in enumerate(zip(target.offsets, source.offsets)):
+        first = max(ours, theirs)
+        length = min(ours + into.shape[dim], theirs + out_of.shape[dim]) - first
+        if length <= 0:
+            return
+        into, out_of = (
+            into.narrow(dim, first - ours, length),
+            out_of.narrow(dim, first - theirs, length),
+        )
+    into.copy_(out_of)
 
 
 def _boxes(

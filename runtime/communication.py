@@ -1,7 +1,7 @@
 """Groups of ranks and their collectives: one code path for NCCL and gloo."""
 
-import weakref
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopar.ir.mesh import AXES, ProcessMesh
-from autopar.runtime.process import group_timeout
+from autopar.runtime.process import uses_gloo
+from autopar.runtime.process_groups import shared_group
+from autopar.runtime.transfers import upload
+from autopar.runtime.watchdog import PROGRESS
 
 Wait = Callable[[], Any]
 
@@ -21,6 +24,7 @@ class Group(NamedTuple):
     size: int = 0
     stride: int = 1
     only: tuple[int, ...] = ()
+    second: bool = False  # Another communicator of the same ranks.
 
     def ranks(self, mesh: ProcessMesh) -> int:
         return len(self.only) or self.size or mesh.size(self.axes)
@@ -31,9 +35,26 @@ class Group(NamedTuple):
             return tuple(line[index] for index in self.only)
         if not self.size:
             return line
-        at = line.index(rank)
+        return self._around(line, line.index(rank))
+
+    def _around(self, line: tuple[int, ...], at: int) -> tuple[int, ...]:
         first = at - at // self.stride % self.size * self.stride
         return line[first : first + self.size * self.stride : self.stride]
+
+    def all_members(self, mesh: ProcessMesh) -> set[tuple[int, ...]]:
+        """Each rank's `members`."""
+        lines = mesh.groups(self.axes)
+        if self.size:
+            firsts = [at for at in range(len(lines[0])) if at // self.stride % self.size == 0]
+            return {self._around(line, at) for line in lines for at in firsts}
+        return {self.members(mesh, line[0]) if self.only else line for line in lines}
+
+    def plainest(self, mesh: ProcessMesh) -> "Group":
+        """Equal for groups that are the same communicator."""
+        axes = tuple(axis for axis in self.axes if mesh[axis] > 1)
+        if self.ranks(mesh) == mesh.size(axes):
+            return Group(tuple(sorted(axes)), second=self.second)
+        return self._replace(axes=axes)
 
     def index(self, mesh: ProcessMesh, rank: int) -> int:  # type: ignore[override]
         coordinates, at = mesh.coordinates(rank), 0
@@ -48,6 +69,14 @@ class Group(NamedTuple):
 
 
 WORLD = Group(AXES)
+# NCCL runs a communicator's messages one after another, so each direction has its own.
+ONWARDS, BACKWARDS = Group(("pp",)), Group(("pp",), second=True)
+MESH_GROUPS = (WORLD, *(Group((axis,)) for axis in AXES), BACKWARDS)
+
+
+def count_communicators(mesh: ProcessMesh, groups: Iterable[Group] = ()) -> int:
+    """For the mesh's own groups and these."""
+    return len({group.plainest(mesh) for group in (*MESH_GROUPS, *groups) if group.ranks(mesh) > 1})
 
 
 class Collective(NamedTuple):
@@ -68,12 +97,23 @@ def _done() -> None:
 class Link:
     """One rank's end of a group. Each collective starts at once and returns its wait."""
 
-    def __init__(self, members: tuple[int, ...], rank: int, group: Any) -> None:
+    def __init__(
+        self, members: tuple[int, ...], rank: int, group: Any, device: torch.device
+    ) -> None:
         self.members, self.size, self.index = members, len(members), members.index(rank)
-        self._group = group
+        self._process_group, self._device = group, device
         # torch numbers a group's members by rank; a rank mapping may order ours otherwise.
         by_rank = sorted(range(self.size), key=members.__getitem__)
         self._by_rank = by_rank if by_rank != list(range(self.size)) else None
+
+    @property
+    def _group(self) -> Any:
+        PROGRESS.count += 1
+        return self._process_group
+
+    @functools.cached_property
+    def _order(self) -> Tensor:
+        return upload(torch.tensor(self._by_rank), self._device)
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Wait:
         assert tensor.is_contiguous(), "gloo silently reduces the wrong elements otherwise"
@@ -92,16 +132,15 @@ class Link:
         if self._by_rank is None:
             return all_gather_single(whole.view(-1), part.view(-1), self._group, async_op=True).wait
         rows = torch.empty_like(whole).view(self.size, -1)
-        all_gather_single(rows.view(-1), part.view(-1), self._group)
-        whole.view(self.size, -1)[self._by_rank] = rows
-        return _done
+        work = all_gather_single(rows.view(-1), part.view(-1), self._group, async_op=True)
+        return lambda: (work.wait(), whole.view(self.size, -1).index_copy_(0, self._order, rows))
 
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Wait:
         """`part` may be this rank's slice of `whole`."""
         if not whole.numel():
             return _done
         rows = whole.view(self.size, -1)
-        rows = rows if self._by_rank is None else rows[self._by_rank]
+        rows = rows if self._by_rank is None else rows.index_select(0, self._order)
         if wire_op("reduce_scatter", "cuda" if whole.is_cuda else "cpu") == "reduce_scatter":
             work = reduce_scatter_single(
                 part.view(-1), rows.view(-1), group=self._group, async_op=True
@@ -131,13 +170,76 @@ class Link:
         parts = result.split(received)
         return torch.cat([parts[order.index(index)] for index in range(self.size)])
 
-    def send(self, tensor: Tensor, index: int) -> Wait:
-        work = dist.isend(tensor, self.members[index], self._group) if tensor.numel() else None
-        return (lambda: (work.wait(), tensor)) if work else _done
+    def send(self, tensors: Sequence[Tensor], index: int) -> Wait:
+        return self._exchange([(dist.isend, tensor, index) for tensor in tensors])
 
-    def receive(self, tensor: Tensor, index: int) -> Wait:
-        work = dist.irecv(tensor, self.members[index], self._group) if tensor.numel() else None
-        return work.wait if work else _done
+    def receive(self, tensors: Sequence[Tensor], index: int) -> Wait:
+        return self._exchange([(dist.irecv, tensor, index) for tensor in tensors])
+
+    def _exchange(self, messages: list[tuple[Any, Tensor, int]]) -> Wait:
+        """As one batch, which NCCL runs as one kernel. The wait keeps the tensors alive."""
+        batch = [
+            dist.P2POp(op, t, self.members[at], self._group) for op, t, at in messages if t.numel()
+        ]
+        works = dist.batch_isend_irecv(batch) if batch else []
+        return lambda: ([work.wait() for work in works], messages)
+
+    def connect(self, group: Group) -> None:
+        """NCCL takes its memory at a connection's first use, when torch may have taken it all."""
+        whole = torch.zeros(self.size, device=self._device)
+        self.all_reduce(whole)()
+        self.all_gather(whole, whole[self.index])()
+        if group.axes in (("ep",), ("sep",)):
+            self.all_to_all(whole, [1] * self.size, [1] * self.size)
+        if group in (ONWARDS, BACKWARDS):
+            step = 1 if group == ONWARDS else -1
+            ahead, behind = ((self.index + way) % self.size for way in (step, -step))
+            self._exchange([(dist.isend, whole[:1], ahead), (dist.irecv, whole[1:2], behind)])()
+
+
+class _LinkThroughHost(Link):
+    """For ranks that share a GPU, which NCCL refuses. gloo gets only tensors on the host."""
+
+    def __init__(
+        self, members: tuple[int, ...], rank: int, group: Any, device: torch.device
+    ) -> None:
+        super().__init__(members, rank, group, device)
+        self._host = Link(members, rank, group, torch.device("cpu"))
+
+    def _filling(self, targets: Sequence[Tensor], start: Callable[..., Wait | None]) -> Wait:
+        copies = [target.cpu() for target in targets]
+        wait = start(*copies) or _done
+        return lambda: (wait(), [target.copy_(copy) for target, copy in zip(targets, copies)])
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Wait:
+        return self._filling([tensor], lambda copy: self._host.all_reduce(copy, op))
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        self._filling([tensor], lambda copy: self._host.broadcast(copy, source))()
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> Wait:
+        return self._filling([whole], lambda copy: self._host.all_gather(copy, part.cpu()))
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> Wait:
+        return self._filling([part], lambda copy: self._host.reduce_scatter(copy, whole.cpu()))
+
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return self._host.all_to_all(rows.cpu(), sent, received).to(rows.device)
+
+    def send(self, tensors: Sequence[Tensor], index: int) -> Wait:
+        return self._host.send([tensor.cpu() for tensor in tensors], index)
+
+    def receive(self, tensors: Sequence[Tensor], index: int) -> Wait:
+        return self._filling(tensors, lambda *copies: self._host.receive(copies, index))
+
+
+def _link(members: tuple[int, ...], group: Any, device: torch.device) -> Link:
+    staged = device.type == "cuda" and len(members) > 1 and uses_gloo()
+    return (_LinkThroughHost if staged else Link)(members, dist.get_rank(), group, device)
+
+
+def world_link(device: torch.device) -> Link:
+    return _link(tuple(range(dist.get_world_size())), None, device)
 
 
 # Newer torch renames these two, and warns about the old names.
@@ -149,33 +251,13 @@ def reduce_scatter_single(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
 
 
-# Process groups are costly and never freed, so all Engines of a process share them.
-_GROUPS: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-def _process_group(ranks: tuple[int, ...], backend: str | None = None) -> Any:
-    if len(ranks) == dist.get_world_size() and backend is None:
-        return None
-    made = _GROUPS.setdefault(dist.group.WORLD, {})
-    if (ranks, backend) not in made:
-        made[ranks, backend] = dist.new_group(list(ranks), group_timeout(), backend)
-    return made[ranks, backend]
-
-
-def host_link() -> Link:
-    """All ranks, for small tensors on the host, so that checks never stall a GPU."""
-    ranks = tuple(range(dist.get_world_size()))
-    on_host = len(ranks) == 1 or dist.get_backend() in ("gloo", "fake")
-    return Link(ranks, dist.get_rank(), _process_group(ranks, None if on_host else "gloo"))
-
-
 class Communicator:
-    def __init__(self, mesh: ProcessMesh) -> None:
-        self.mesh, self.rank = mesh, dist.get_rank()
+    def __init__(self, mesh: ProcessMesh, device: torch.device) -> None:
+        self.mesh, self.device, self.rank = mesh, device, dist.get_rank()
         self.coordinates = mesh.coordinates(self.rank)
         self._links: dict[Group, Link] = {}
         self._created: set[Group] = set()
-        self.create([WORLD, *(Group((axis,)) for axis in AXES)])
+        self.create(MESH_GROUPS)
 
     def create(self, groups: Iterable[Group]) -> None:
         """Every rank must call this with the same groups, in the same order."""
@@ -184,19 +266,14 @@ class Communicator:
                 continue
             self._created.add(group)
             if group.ranks(self.mesh) == 1:
-                self._links[group] = Link((self.rank,), self.rank, None)
+                self._links[group] = _link((self.rank,), None, self.device)
                 continue
-            mine = group.members(self.mesh, self.rank)
-            # A fake group has no peers that would need the other groups too.
-            ranks = [self.rank] if dist.get_backend() == "fake" else range(self.mesh.world_size)
-            covered: set[int] = set()
-            for rank in ranks:
-                if rank not in covered:
-                    members = group.members(self.mesh, rank)
-                    covered.update(members)
-                    made = _process_group(tuple(sorted(members)))
-                    if members == mine and self.rank in mine:
-                        self._links[group] = Link(mine, self.rank, made)
+            made = shared_group(group.all_members(self.mesh), group.second)
+            if made is not None:
+                members = group.members(self.mesh, self.rank)
+                self._links[group] = _link(members, made, self.device)
+                if self.device.type == "cuda" and not uses_gloo():
+                    self._links[group].connect(group)
 
     def __getitem__(self, group: Group | str) -> Link:
         return self._links[Group((group,)) if isinstance(group, str) else group]

@@ -23,9 +23,9 @@ from autopar.runtime.collective_log import Logged
 from autopar.runtime.communication import Collective
 from autopar.runtime.engine import Engine
 from autopar.runtime.fake_ops import FakeOps, gpu_kernels
-from autopar.runtime.hoisted import is_mask, planned_mask_form
 from autopar.runtime.launch import run_ranks
 from autopar.runtime.lowering import lower, step_collectives
+from autopar.runtime.masks import is_mask, planned_mask_form
 from autopar.runtime.short_schedule import bounding_stages, enough_micro_batches, with_micro_batches
 
 _FEW_STAGES = 4
@@ -56,8 +56,9 @@ class _DryRun:
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self.known_ops: dict[Any, Any] = {}
         model = copy.deepcopy(job.model, {id(t): t for t in named_tensors(job.model).values()})
+        precision = Precision.of(context.strategy.amp)
         graph = capture(
-            model.train(), job.compute_loss, job.batch, Precision.of(context.strategy.amp)
+            model.train(), job.compute_loss, job.batch, precision, device_type=self.device_type
         )
         frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
         self.program = lower(graph, self.context, frozen)

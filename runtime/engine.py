@@ -12,20 +12,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autopar.ir.attention_kernels import has_fast_cudnn
 from autopar.ir.capture import Function, parameter_specs
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError, PlanError
+from autopar.ir.graph import Graph
 from autopar.ir.job import call_model, default_loss, default_optimizer
 from autopar.ir.signature import map_tensors
 from autopar.runtime.agreement import agree, from_rank_zero, together
-from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows, needed_whole
-from autopar.runtime.communication import WORLD, Communicator, host_link
+from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows
+from autopar.runtime.communication import WORLD, Communicator
 from autopar.runtime.dataloader import Bookmarks, Collate, DataLoader
 from autopar.runtime.export import write_export
 from autopar.runtime.faults import collective_call, show_first_cause_only
 from autopar.runtime.fit import evaluate_all, fit
+from autopar.runtime.masks import planned_kernels
 from autopar.runtime.ownership import check_unclaimed, claim
-from autopar.runtime.process import start_process_group
+from autopar.runtime.process import check_planned_device, start_process_group
 from autopar.runtime.program_cache import ProgramCache
 from autopar.runtime.update import Updater, check_optimizer
 from autopar.runtime.weights import Weights
@@ -64,14 +67,14 @@ class Engine:
         self.specs = parameter_specs(model)  # Whole shapes, which the parameters will lose.
         self.bookmarks = Bookmarks()
         self._batches = 0
-        self._warned_of_eval = False
+        self._warned_of_eval = self._compared_with_plan = False
         self._after_start: list[Callable[[], None]] = []
         context = self._given(context)
         self.device = start_process_group()
         show_first_cause_only()
-        self.rank, self._host = dist.get_rank(), host_link()
+        self.rank = dist.get_rank()
         plan = f"plan {context.fingerprint} ({context.mesh})" if context else "no plan"
-        agree(self._host, plan, "They were given different plans: give all the same file.")
+        agree(plan, "They were given different plans: give all the same file.")
         self.seed = from_rank_zero(torch.initial_seed)
         if context is not None:
             self._start(context)
@@ -87,12 +90,15 @@ class Engine:
 
     def _start(self, context: DistContext) -> None:
         context.check_world_size(dist.get_world_size())
-        specs = self.specs
+        specs, fake = self.specs, dist.get_backend() == "fake"
+        planned_for = context.predicted.get("device_type")
+        if not fake:
+            check_planned_device(planned_for, self.device)
         together(lambda: context.check_model({name: shape for name, (shape, _) in specs.items()}))
         context = context.with_dtypes({name: dtype for name, (_, dtype) in specs.items()})
         check_optimizer(self.optimizer, context, self.model.named_parameters())
-        fake = dist.get_backend() == "fake"
-        self.weights = Weights(self.model, context, Communicator(context.mesh), self.device)
+        links = Communicator(context.mesh, self.device)
+        self.weights = Weights(self.model, context, links, self.device)
         with torch.no_grad():
             self.weights.take_over(self.optimizer, self.seed, fake)
         self.updater = Updater(self.weights, self.optimizer)
@@ -101,7 +107,12 @@ class Engine:
             "evaluate": self.compute_loss,
             "predict": call_model,
         }
-        self.programs = {m: ProgramCache(self.weights, f, specs, m) for m, f in functions.items()}
+        # CPU ranks that rehearse a plan for GPUs run the graph that was planned.
+        target = "cuda" if planned_for == "cuda" else self.device.type
+        self.programs = {
+            mode: ProgramCache(self.weights, function, specs, mode, target)
+            for mode, function in functions.items()
+        }
         claim(self.model)
         self.context = context
         while self._after_start:
@@ -111,13 +122,13 @@ class Engine:
         if self.context is None:
             raise PlanError(f"this Engine has no plan. Pass context=, or set {CONTEXT_VARIABLE}.")
 
-    def agree(self, call: str) -> None:
+    def agree(self, call: str, wait: bool = True) -> None:
         """Raise on all ranks unless all are making this call."""
         agree(
-            self._host,
             call,
             "All must make the same Engine calls, with the same global batch: "
             "seed a shuffling loader alike on every rank.",
+            wait,
         )
 
     def _run(self, mode: str, batch: Any) -> tuple[Any, Tensor | None]:
@@ -125,24 +136,27 @@ class Engine:
         share = batch.share if isinstance(batch, Batch) else None
         batch = batch.whole_shaped() if isinstance(batch, Batch) else batch
         self._batches += 1
-        compared = self._batches <= _CHECKED_BATCHES and not share and dist.get_backend() != "fake"
-        if self._host.size > 1:
-            self.agree(f"{mode} on {describe_batch(batch, compared)}")
+        early = self._batches <= _CHECKED_BATCHES
+        if dist.get_world_size() > 1:
+            compared = early and not share and dist.get_backend() != "fake"
+            self.agree(f"{mode} on {describe_batch(batch, compared)}", wait=early)
         self._ensure_started(batch)
         executor, leaves, env = self.programs[mode].find(batch)
+        gathered = {}
         if share is not None:
             if share != self._row_share():
                 raise AutoparError(
                     "this batch is from another Engine's dataloader. Use this one's."
                 )
-            for at in needed_whole(executor):
-                gather_rows(leaves[at], share, self.weights.links, self.device)
+            for value in executor.inputs_read_whole:
+                gathered[value] = gather_rows(leaves[int(value.name)], share, self.weights.links)
         self.bookmarks.settle(trained=mode == "train")
         self.draws += mode == "train"
-        results = executor.run(leaves, env, hash((self.seed, self.draws)), self.updater.loss_scale)
+        scale = self.updater.scale.factor if self.updater.scale else None
+        results = executor.run(leaves, gathered, env, hash((self.seed, self.draws)), scale)
         graph = executor.graph
         if mode == "train":
-            self._check_prediction(graph.fingerprint)
+            self._check_prediction(graph)
         result = graph.result_from(results, env)
         if not graph.has_loss:
             return result, None
@@ -152,11 +166,27 @@ class Engine:
         self.metrics = result[1] if has_metrics else {}
         return result, results[graph.outputs[0]]
 
-    def _check_prediction(self, fingerprint: str) -> None:
-        context = self.context
-        if context and context.predicted and fingerprint != context.graph:
-            stale = context.predicted | {"stale": True}
-            self.context = dataclasses.replace(context, predicted=stale)
+    def _check_prediction(self, graph: Graph) -> None:
+        context, first = self.context, not self._compared_with_plan
+        self._compared_with_plan = True
+        if not context or not context.predicted:
+            return
+        difference = None
+        if graph.fingerprint != context.graph:
+            difference = "another graph, as of a batch of another kind or another type of device"
+            self.context = dataclasses.replace(
+                context, predicted=context.predicted | {"stale": True}
+            )
+        elif first and self.device.type == "cuda" and "attention" in context.predicted:
+            priced = context.predicted["attention"]
+            if priced != (running := planned_kernels(graph, has_fast_cudnn(self.device))):
+                difference = f"{', '.join(priced)} attention, and {', '.join(running)} runs here"
+        if difference and first and self.rank == 0:
+            warnings.warn(
+                f"this plan was made for {difference}. Steps are exact, but may be slower and "
+                "larger than predicted. Tune again, with this device and a batch like this one.",
+                stacklevel=6,
+            )
 
     def _row_share(self) -> RowShare | None:
         return RowShare.of(self.context.mesh, self.rank) if self.context else None
@@ -194,7 +224,7 @@ class Engine:
     @collective_call
     def update(self) -> None:
         self._ensure_started()
-        self.agree("update")
+        self.agree("update", wait=False)
         if not self.weights.with_gradient:
             raise AutoparError("there are no gradients to apply. Call forward_backward first.")
         self._update(None)

@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.placement import MICRO, Place, window
+from autopar.ir.placement import MICRO, Layout, Place, window
 from autopar.runtime.codegen import BlockCode, generate
-from autopar.runtime.communication import Wait
+from autopar.runtime.communication import BACKWARDS, ONWARDS, Link, Wait
+from autopar.runtime.demand import inputs_read_whole, is_own_rows
 from autopar.runtime.frame import Frame
 from autopar.runtime.hoisted import Hoisted
 from autopar.runtime.joining import join
-from autopar.runtime.local_ops import own_groups
+from autopar.runtime.lowering import own_groups
 from autopar.runtime.partition import BlockProgram
 from autopar.runtime.passes.pipeline import last_readers
 from autopar.runtime.passes.reshard import result_roles, results_by_block
 from autopar.runtime.program import Program, Task
 from autopar.runtime.schedules import action_table
+from autopar.runtime.watchdog import PROGRESS
 from autopar.runtime.weights import Weights
 
 _MAX_BINDINGS = 8192
@@ -75,23 +77,31 @@ class Executor:
         )
 
     def run(
-        self, leaves: list[Any], env: dict[str, int], seed: int, loss_scale: float = 1.0
+        self,
+        leaves: list[Any],
+        gathered: dict[Value, Tensor],
+        env: dict[str, int],
+        seed: int,
+        loss_scale: Tensor | None,
     ) -> dict[Value, Tensor]:
-        """The graph's results, whole. The loss is only this rank's share: sum it over the world."""
+        """The graph's results, whole. The loss is only this rank's share: sum it over the world.
+
+        Where `leaves` hold only this rank's rows, `gathered` has each of `inputs_read_whole`.
+        """
         self._seed, self._loss_scale, self._env = seed, loss_scale, env
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._sending: dict[str, list[Wait]] = {}
         self._parts: dict[Value, dict[int, Tensor]] = {value: {} for value in self.roles}
         self._adding, had_gradients = False, bool(self.weights.with_gradient)
         random_state = self._generator.get_state() if self._is_random else None
-        self.hoisted.start_step(functools.partial(self._source, leaves), env)
+        source = functools.partial(self._source, leaves, gathered)
+        self.hoisted.start_step(source, env)
         try:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 self._run_schedule()
                 results = {value: self._result(value) for value in self.roles}
                 updates = [
-                    (self._source(leaves, t), results[v].clone())
-                    for t, v in self.graph.updates.items()
+                    (source(t, ()), results[v].clone()) for t, v in self.graph.updates.items()
                 ]
                 for target, content in updates:
                     target.copy_(content)
@@ -108,7 +118,15 @@ class Executor:
             if random_state is not None:
                 self._generator.set_state(random_state)
 
-    def _source(self, leaves: list[Any], value: Value) -> Tensor:
+    @functools.cached_property
+    def inputs_read_whole(self) -> list[Value]:
+        return inputs_read_whole(self.program)
+
+    def _source(
+        self, leaves: list[Any], gathered: dict[Value, Tensor], value: Value, layout: Layout
+    ) -> Tensor:
+        if value in gathered and not is_own_rows(value, layout, self.program.mesh):
+            return gathered[value]
         if value.kind == "input":
             return leaves[int(value.name)].detach()
         return self.weights.model.get_buffer(value.name) if value.tensor is None else value.tensor
@@ -125,6 +143,7 @@ class Executor:
                     program.place(self._env, self.links.rank, micro)
                 )
             flight = self._in_flight[chunk, micro]
+            PROGRESS.count += 1
             if kind.startswith("SEND"):
                 self._send(kind, chunk, flight)
             elif kind.startswith("RECV"):
@@ -230,8 +249,8 @@ class Executor:
         grads = [flight.grads.pop(value, None) for value in block.outputs]
         for value, tensor in zip(self._results_of.get(index, ()), frame.outputs[len(grads) :]):
             # A scale too large for an fp16 loss must overflow, so that the step is skipped.
-            is_loss, scale = self.roles[value] == "loss", self._loss_scale
-            scale = scale if self.program.scales_loss else 1.0
+            scale: Any = self._loss_scale if self.program.scales_loss else 1.0
+            is_loss = self.roles[value] == "loss"
             grads.append(torch.ones_like(tensor).mul_(scale) if is_loss else None)
         pairs = [(t, g) for t, g in zip(frame.outputs, grads) if g is not None and t.requires_grad]
         if pairs:
@@ -250,32 +269,33 @@ class Executor:
         if not self._split:
             frame.run_deferred()
 
-    def _message(self, kind: str, index: int) -> tuple[list[Value], int]:
-        """The values of a message, and the pipeline rank at its other end."""
+    def _message(self, kind: str, index: int) -> tuple[list[Value], Link, int]:
+        """The values of a message, its link, and the pipeline rank at the other end."""
         chunk = self.program.chunks[index]
         onwards = kind in ("SEND_F", "RECV_B")
         values = chunk.sends if onwards else chunk.receives
         peer = (index + (1 if onwards else -1)) % self.program.mesh.pp
-        return [v for v in values if kind.endswith("F") or v.requires_grad], peer
+        if kind.endswith("F"):
+            return list(values), self.links[ONWARDS], peer
+        return [value for value in values if value.requires_grad], self.links[BACKWARDS], peer
 
     def _new(self, value: Value, place: Place) -> Tensor:
         shape = window(value.shape, self.program.layouts[value][0], place).local_shape
         return torch.empty(shape, dtype=value.dtype, device=self.device)
 
     def _send(self, kind: str, index: int, flight: _InFlight) -> None:
-        values, peer = self._message(kind, index)
+        values, link, peer = self._message(kind, index)
         waits = self._sending.setdefault(kind, [])
         _wait_for(waits)  # So that sent tensors do not pile up.
         held = flight.values if kind == "SEND_F" else flight.grads
-        for value in values:
-            tensor = held.pop(value) if value in held else self._new(value, flight.place).zero_()
-            waits.append(self.links["pp"].send(tensor.contiguous(), peer))
+        tensors = [held.pop(v) if v in held else self._new(v, flight.place).zero_() for v in values]
+        waits.append(link.send([tensor.contiguous() for tensor in tensors], peer))
 
     def _receive(self, kind: str, index: int, flight: _InFlight) -> None:
-        values, peer = self._message(kind, index)
+        values, link, peer = self._message(kind, index)
         held = flight.values if kind == "RECV_F" else flight.arriving_grads
         held.update((value, self._new(value, flight.place)) for value in values)
-        flight.waits[kind] = [self.links["pp"].receive(held[value], peer) for value in values]
+        flight.waits[kind] = [link.receive([held[value] for value in values], peer)]
 
     def _result(self, value: Value) -> Tensor:
         program, is_loss = self.program, self.roles[value] == "loss"

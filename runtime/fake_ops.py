@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from autopar.ir import attention_kernels
 from autopar.runtime.collective_log import CollectiveLog
 from autopar.runtime.memory_meter import TensorMemory, tensors_within
 
@@ -125,7 +126,10 @@ def _recipe(result: Any, operands: list[Tensor]) -> Any:
 def _gpu_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, causal: bool, **options: Any
 ) -> Any:
-    if mask is None and q.element_size() == 2:
+    (kernel,) = attention_kernels.enabled_kernels()
+    if kernel == "math":
+        return aten._scaled_dot_product_attention_math(q, k, v, mask, dropout, causal, **options)[0]
+    if kernel != "efficient":  # cuDNN's allocates what this one does.
         return aten._scaled_dot_product_flash_attention(q, k, v, dropout, causal)[0]
     bias = None if mask is None else mask.expand(*q.shape[:-1], k.shape[-2])
     trains = any(tensor.requires_grad for tensor in tensors_within((q, k, v, mask)))
@@ -151,6 +155,8 @@ def gpu_kernels() -> Iterator[None]:
     """Fake CPU tensors take the paths that CUDA tensors would; a CPU build cannot fake those."""
     with (
         mock.patch.object(FakeTensor, "is_cuda", True),
+        mock.patch.object(attention_kernels, "has_fast_cudnn", lambda device: False),
+        mock.patch.object(attention_kernels, "torch_can_run", lambda *args: True),
         mock.patch.object(F, "scaled_dot_product_attention", _gpu_attention),
         mock.patch.object(F, "rms_norm", lambda x, _, weight, eps: _GpuRmsNorm.apply(x, weight)),
     ):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import torch.distributed as dist
 
 from autopar.ir.errors import AutoparError, CheckFailed
+from autopar.runtime.watchdog import PROGRESS
 
 F = TypeVar("F", bound=Callable[..., Any])
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
@@ -54,7 +55,8 @@ def collective_call(method: F) -> F:
 
     @functools.wraps(method)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        with watching_peers(method.__name__.strip("_")):
+        call = method.__name__.strip("_")
+        with watching_peers(call), PROGRESS.within(call):
             return method(*args, **kwargs)
 
     return cast(F, watched)
@@ -83,6 +85,16 @@ def speaks_for_job(error: BaseException) -> bool:
     except RuntimeError:  # The store died with the rank that held it.
         pass
     return True
+
+
+def _print_and_exit(error: AutoparError) -> None:
+    if speaks_for_job(error):
+        print(f"error: {error}", file=sys.stderr, flush=True)
+    os._exit(error.exit_status)
+
+
+# Ends this rank from a thread other than its main one, which is stuck.
+leave: Callable[[AutoparError], None] = _print_and_exit
 
 
 class _ShowOnce:

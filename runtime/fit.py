@@ -4,21 +4,20 @@ import itertools
 import statistics
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autopar.ir.errors import AutoparError
-from autopar.runtime.agreement import from_rank_zero
+from autopar.runtime.agreement import from_rank_zero, settle
 from autopar.runtime.batch import Batch, count_rows, count_tokens
 from autopar.runtime.checkpoint_folder import check_writable, has_checkpoint
 from autopar.runtime.dataloader import Collate, DataLoader
+from autopar.runtime.transfers import Readback
 
 if TYPE_CHECKING:
     from autopar.runtime.engine import Engine
@@ -69,15 +68,22 @@ def fit(
     with _Display(engine, total, progress and engine.rank == 0) as display:
         while _below(loader.epoch, last_epoch) and _below(engine.steps, last_step):
             remaining = None if last_step is None else last_step - engine.steps
-            for batch, figures in _epoch(engine, loader, remaining):
+            empty, log = loader.position[1] == 0, _Log(engine, history, display)
+            for batch in itertools.islice(loader, remaining):
+                empty = False
+                log.add(batch, engine.step(batch))
                 if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
                     scheduler.step()
-                for key, value in figures.items():
-                    history.setdefault(key, []).append(value)
-                display.show(batch, history)
                 if checkpoint is not None and save_every and engine.steps % save_every == 0:
+                    log.catch_up()
                     engine.save(checkpoint, scheduler=scheduler)
-                    saved_at = engine.steps
+                    saved_at, log = engine.steps, _Log(engine, history, display)
+            log.catch_up()
+            if empty:
+                raise AutoparError(
+                    "the dataset gave no batch. "
+                    "An iterable one must start over each time it is read."
+                )
             if eval_dataset is not None:
                 held_out = engine.dataloader(eval_dataset, batch_size, collate_fn, name="eval")
                 figures = {"loss": float(engine.evaluate(held_out)), **numbers(engine.metrics)}
@@ -94,22 +100,36 @@ def _below(count: int, limit: int | None) -> bool:
     return limit is None or count < limit
 
 
-def _epoch(
-    engine: "Engine", loader: DataLoader, limit: int | None
-) -> Iterator[tuple[Batch, dict[str, float]]]:
-    empty = loader.position[1] == 0
-    started = time.perf_counter()
-    for batch in itertools.islice(loader, limit):
-        figures = {"loss": float(engine.step(batch)), "grad_norm": float(engine.grad_norm)}
-        figures |= {"step": engine.steps, "step_time_s": time.perf_counter() - started}
-        if tokens := count_tokens(batch):
-            figures["tokens_per_s"] = tokens / figures["step_time_s"]
-        yield batch, numbers(engine.metrics) | figures
-        empty, started = False, time.perf_counter()
-    if empty:
-        raise AutoparError(
-            "the dataset gave no batch. An iterable one must start over each time it is read."
-        )
+class _Log:
+    """Records steps that follow one another. A GPU's are read a step late, so it never runs dry."""
+
+    def __init__(self, engine: "Engine", history: History, display: "_Display") -> None:
+        self.engine, self.history, self.display = engine, history, display
+        self._unread: deque[tuple[Batch, dict[str, Any], list[str], Readback]] = deque()
+        self._last = Readback(torch.empty(0, device=engine.device))
+
+    def add(self, batch: Batch, loss: torch.Tensor) -> None:
+        engine = self.engine
+        figures = numbers(engine.metrics) | {"loss": loss, "grad_norm": engine.grad_norm}
+        names = [name for name, value in figures.items() if torch.is_tensor(value)]
+        values = Readback(torch.stack([figures[name].double() for name in names]))
+        self._unread.append((batch, figures | {"step": engine.steps}, names, values))
+        self._read(keep=engine.device.type == "cuda")
+
+    def catch_up(self) -> None:
+        settle()
+        self._read(keep=0)
+
+    def _read(self, keep: int) -> None:
+        while len(self._unread) > keep:
+            batch, figures, names, values = self._unread.popleft()
+            figures |= zip(names, values.get().tolist())
+            figures["step_time_s"], self._last = values.seconds_since(self._last), values
+            if tokens := count_tokens(batch):
+                figures["tokens_per_s"] = tokens / figures["step_time_s"]
+            for key, value in figures.items():
+                self.history.setdefault(key, []).append(value)
+            self.display.show(batch, self.history)
 
 
 def _final_step(
@@ -124,7 +144,7 @@ def _final_step(
 
 def evaluate_all(engine: "Engine", batches: Iterable[Any]) -> torch.Tensor:
     """The loss, and in `engine.metrics` each single number, as means over all rows."""
-    losses, totals, rows = [], defaultdict[str, float](float), 0
+    losses, totals, rows = [], defaultdict[str, Any](float), 0
     for batch in batches:
         weight = count_rows(batch)
         losses.append(engine.evaluate(batch).double() * weight)
@@ -133,14 +153,14 @@ def evaluate_all(engine: "Engine", batches: Iterable[Any]) -> torch.Tensor:
             totals[key] += value * weight
     if not losses:
         raise AutoparError("the loader gave no batch to evaluate. Check its dataset.")
-    engine.metrics = {key: total / rows for key, total in totals.items()}
+    engine.metrics = {key: float(total) / rows for key, total in totals.items()}
     return (torch.stack(losses).sum() / rows).float()
 
 
-def numbers(metrics: dict[str, Any]) -> dict[str, float]:
-    """The metrics that are single numbers."""
+def numbers(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The metrics that are single numbers. Tensors stay on their device."""
     return {
-        key: float(value)
+        key: value.double().reshape(()) if torch.is_tensor(value) else float(value)
         for key, value in metrics.items()
         if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
     }
@@ -156,13 +176,16 @@ class _Display:
     """A bar on a terminal. In a log, a line for the first step, the last, and now and then."""
 
     def __init__(self, engine: "Engine", total: int | None, enabled: bool) -> None:
+        from rich import progress
+        from rich.console import Console
+
         self.engine, self.total, self.enabled = engine, total, enabled
         console = Console(stderr=True)
-        self.bar = Progress(
-            BarColumn(bar_width=12),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}"),
+        self.bar = progress.Progress(
+            progress.BarColumn(bar_width=12),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}"),
             console=console,
             disable=not (enabled and console.is_terminal),
         )
@@ -181,7 +204,11 @@ class _Display:
     def show(self, batch: Batch, history: History) -> None:
         if not self.enabled:
             return
-        steps, step_s, tokens = self.engine.steps, steady_step_time_s(history), count_tokens(batch)
+        steps, step_s, tokens = (
+            history["step"][-1],
+            steady_step_time_s(history),
+            count_tokens(batch),
+        )
         rate = f"{(tokens or count_rows(batch)) / step_s:,.0f} {'tokens' if tokens else 'rows'}/s"
         text = f"loss {history['loss'][-1]:.4f}, {rate}, {step_s:.3g} s a step"
         predicted = self.engine.context.predicted if self.engine.context else {}

@@ -12,10 +12,15 @@ from autopar.ir.strategy import Strategy
 
 
 def hand_plan(
-    job: Job, mesh: ProcessMesh, strategy: Strategy, annotations: Annotations | None = None
+    job: Job,
+    mesh: ProcessMesh,
+    strategy: Strategy,
+    device_type: str,
+    annotations: Annotations | None = None,
 ) -> DistContext:
     """Where nothing at all is annotated, tp splits columns and then rows."""
-    graph = capture(job.model, job.compute_loss, job.batch, Precision.of(strategy.amp))
+    precision = Precision.of(strategy.amp)
+    graph = capture(job.model, job.compute_loss, job.batch, precision, device_type=device_type)
     tp = None
     if mesh.tp > 1:
         pins = pins_of(graph, job.model, annotations)

@@ -20,10 +20,16 @@ from typing import Any, TypeVar
 
 from autopar.ir.errors import AutoparError, CheckFailed
 from autopar.runtime import rank_main
-from autopar.runtime.process import group_timeout, under_launcher
+from autopar.runtime.process import (
+    DEVICE_VARIABLE,
+    available_cores,
+    group_timeout,
+    under_launcher,
+    usable_gpus,
+)
 from autopar.runtime.rank_main import Failure, Setup, pack, stack_file, unpack
 
-__all__ = ["RankFailed", "available_cores", "preload_in_ranks", "run_ranks", "under_launcher"]
+__all__ = ["RankFailed", "preload_in_ranks", "run_ranks", "under_launcher"]
 
 T = TypeVar("T")
 _GRACE_S = 0.2
@@ -70,10 +76,6 @@ def _identity(value: T) -> T:
     return value
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def preload_in_ranks(modules: Iterable[str]) -> None:
     """Import `modules` once for all ranks. It has effect only before the first `run_ranks`."""
     _preloaded.extend(name for name in modules if name not in _preloaded)
@@ -85,15 +87,17 @@ def run_ranks(
     *args: Any,
     timeout_s: float | None = None,
     preload: Iterable[str] = (),
+    share_gpus: bool = False,
 ) -> list[T]:
     """Call `fn(*args)` on each of `world_size` new ranks, and return the results by rank.
 
     `timeout_s` bounds the whole call, from when the ranks exist. Without it only each collective
-    is bounded, by $AUTOPAR_TIMEOUT_S.
+    is bounded, by $AUTOPAR_TIMEOUT_S. `share_gpus` allows more ranks than GPUs.
     """
     if world_size < 1:
         raise AutoparError(f"cannot start {world_size} ranks. Ask for 1 or more.")
     group_timeout()  # Reject a bad setting before any process starts.
+    environment = {**os.environ, DEVICE_VARIABLE: "cuda" if usable_gpus() else "cpu"}
     try:
         call = pack((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -107,7 +111,7 @@ def run_ranks(
     threads = max(1, available_cores() // world_size)
     ranks: list[_Rank] = []
     with tempfile.TemporaryDirectory(prefix="autopar-", ignore_cleanup_errors=True) as scratch:
-        setup = Setup(world_size, threads, Path(scratch), dict(os.environ), _module_files())
+        setup = Setup(world_size, threads, Path(scratch), environment, _module_files(), share_gpus)
         try:
             for index in range(world_size):
                 ours, theirs = context.Pipe()

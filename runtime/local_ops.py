@@ -1,7 +1,7 @@
 """What one op's arguments become on one rank: local shapes, global sizes, and its Part."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ from autopar.ir.placement import Place, Shard, chunk, depth, window
 from autopar.ir.sizes import Sym, evaluate
 from autopar.runtime.communication import Communicator, Group, Link
 from autopar.runtime.lowering import own_factor
-from autopar.runtime.partition import BlockProgram, Call
 
 
 class _AllToAll(torch.autograd.Function):
@@ -38,6 +37,10 @@ class FactorPart:
     group: Group
     links: Communicator
 
+    @property
+    def index(self) -> int:
+        return self.links[self.group].index
+
     @torch.compiler.disable
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked. No gradient flows through it."""
@@ -54,13 +57,6 @@ def own_lowering(op: OpAttr) -> Callable[..., Any] | None:
     own = op.node.rule.rule.own
     split = own_factor(op.options, own)
     return own[split[0]] if split else None
-
-
-def own_groups(blocks: Iterable[BlockProgram]) -> list[Group]:
-    """The groups within which ops' own lowerings exchange tensors."""
-    ops = [i.op for block in dict.fromkeys(blocks) for i in block.body if isinstance(i, Call)]
-    rules = [(op, op.node.rule.rule) for op in ops if op.node.rule.rule.exchanges]
-    return [split[1] for op, rule in rules if (split := own_factor(op.options, rule.own))]
 
 
 def part_of(op: OpAttr, place: Place, links: Communicator) -> FactorPart:

@@ -3,19 +3,19 @@
 import bisect
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from autopar.ir.context import DistContext
 from autopar.ir.errors import PlanError
 from autopar.ir.graph import Graph, Value
-from autopar.ir.placement import MICRO, Layout, Place, chunk, window
+from autopar.ir.placement import MICRO, ROW_AXES, Layout, Place, Shard, chunk, window
 from autopar.ir.rules.base import Option
 from autopar.ir.schedules import Action
 from autopar.ir.sizes import Env, evaluate
 from autopar.ir.strategy import Strategy
 from autopar.runtime.buckets import plan_buckets
-from autopar.runtime.communication import WORLD, Collective, Group, wire_op
+from autopar.runtime.communication import WORLD, Collective, Group, count_communicators, wire_op
 from autopar.runtime.partition import BlockProgram, Call, Move, joined_layout
 from autopar.runtime.passes import run_passes
 from autopar.runtime.passes.reshard import result_roles
@@ -80,6 +80,19 @@ def own_factor(options: Mapping[str, Option], own: Collection[str]) -> tuple[str
     """The factor with a lowering of its own that an op splits, and the axes that split it."""
     chosen = {axis: o.factor for axis, o in options.items() if o.factor in own}
     return (next(iter(chosen.values())), Group(tuple(chosen))) if chosen else None
+
+
+def own_groups(blocks: Iterable[BlockProgram]) -> list[Group]:
+    """The groups within which ops' own lowerings exchange tensors."""
+    ops = [i.op for block in dict.fromkeys(blocks) for i in block.body if isinstance(i, Call)]
+    rules = [(op, op.node.rule.rule) for op in ops if op.node.rule.rule.exchanges]
+    return [split[1] for op, rule in rules if (split := own_factor(op.options, rule.own))]
+
+
+def communicators(program: Program) -> int:
+    """The most that a rank holds."""
+    groups = {*own_groups(program.blocks), *(g for b in program.buckets for g in b.groups)}
+    return count_communicators(program.mesh, groups)
 
 
 def instruction_collectives(
@@ -147,17 +160,32 @@ def _size_steps(program: Program, place: Place) -> set[int]:
 
 
 def step_collectives(
-    program: Program, env: Env, rank: int, device_type: str, table: Table | None = None
+    program: Program,
+    env: Env,
+    rank: int,
+    device_type: str,
+    table: Table | None = None,
+    gathered: Collection[Value] = (),
 ) -> list[Collective]:
     """What one rank sends in one steady training step. Expert routing is taken as balanced.
 
-    `table` replaces the actions of the program's schedule.
+    `table` replaces the actions of the program's schedule. `gathered` are the inputs that a rank
+    needs whole, where a dataloader gives it only its own rows.
     """
     mesh, graph, count = program.mesh, program.graph, program.micro_batches
     first = program.place(env, rank)
     stage, steps = first.coordinates["pp"], sorted({0, count - 1, *_size_steps(program, first)})
     table = table or action_table(program.schedule, mesh.pp, program.virtual_stages, count)
     found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
+    for value in gathered:
+        own = window(
+            value.shape,
+            tuple((a, Shard(0, 1, value.shape[0])) for a in ROW_AXES),
+            program.place(env),
+        )
+        line_bytes = own.numel * value.dtype.itemsize * mesh.ep
+        sizes = {"ep": line_bytes, "dp": line_bytes * mesh.dp}
+        found += [Collective("allgather", Group((axis,)), n) for axis, n in sizes.items() if n]
     for task in program.held(program.before, stage):
         found += _bucket_collectives(program, task)
     known: dict[Action, list[Collective]] = {}

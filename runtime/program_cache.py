@@ -26,7 +26,10 @@ _WARN_AFTER = 12
 class ProgramCache:
     """For one function of the model and the batch. `mode` is train, evaluate or predict."""
 
-    def __init__(self, weights: Weights, function: Function, specs: Specs, mode: str) -> None:
+    def __init__(
+        self, weights: Weights, function: Function, specs: Specs, mode: str, device_type: str
+    ) -> None:
+        self.device_type = device_type
         self.weights, self.function, self.specs, self.mode = weights, function, specs, mode
         self.captures = 0
         self._executors: list[tuple[Executor, list[bool]]] = []  # The latest used comes first.
@@ -83,6 +86,7 @@ class ProgramCache:
             self.function,
             batch,
             precision,
+            device_type=self.device_type,
             mode=self.mode,
             specs=self.specs,
             varying=self._varying,

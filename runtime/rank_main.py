@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.ir.errors import AutoparError
-from autopar.runtime.faults import PeerLost
+from autopar.runtime import faults
 from autopar.runtime.process import loopback_environment, start_process_group
 
 
@@ -34,6 +34,7 @@ class Setup:
     scratch: Path
     environment: dict[str, str]
     module_files: dict[str, str]
+    share_gpus: bool
 
 
 @dataclass(frozen=True)
@@ -102,25 +103,33 @@ def _enter(rank: int, setup: Setup, streams: list[Any]) -> None:
     torch.set_num_threads(setup.threads)
 
 
+def _failure(error: BaseException) -> Failure:
+    ours = isinstance(error, AutoparError) and not isinstance(error, faults.PeerLost)
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Failure(
+        time.monotonic(),
+        str(error) if isinstance(error, AutoparError) else summary,
+        "".join(traceback.format_exception(error)),
+        pack(type(error)) if ours else None,
+    )
+
+
 def main(rank: int, setup: Setup, streams: list[Any], call: bytes, parent: Connection) -> None:
+    def tell_parent(report: bytes | Failure) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        parent.send(report)
+        # Leaving before the others would break their connections, and bury the first cause.
+        parent.poll(None)
+
     _enter(rank, setup, streams)
+    faults.leave = lambda error: tell_parent(_failure(error))
     report: bytes | Failure
     try:
-        start_process_group(store=dist.FileStore(str(setup.scratch / "store"), setup.world_size))
+        store = dist.FileStore(str(setup.scratch / "store"), setup.world_size)
+        start_process_group(store=store, share_gpus=setup.share_gpus)
         function, args = unpack(call)
         report = pack(function(*args))
     except BaseException as error:
-        ours = isinstance(error, AutoparError) and not isinstance(error, PeerLost)
-        report = Failure(
-            time.monotonic(),
-            str(error)
-            if isinstance(error, AutoparError)
-            else "".join(traceback.format_exception_only(error)).strip(),
-            traceback.format_exc(),
-            pack(type(error)) if ours else None,
-        )
-    sys.stdout.flush()
-    sys.stderr.flush()
-    parent.send(report)
-    # Leaving before the others would break their connections, and bury the first cause.
-    parent.poll(None)
+        report = _failure(error)
+    tell_parent(report)

@@ -1,17 +1,17 @@
 """The second half of a step: the norm, clipping, loss scaling and the user's optimizer."""
 
-import math
-import warnings
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, optim
+from torch._subclasses.fake_tensor import is_fake
 
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError, PlanError
 from autopar.ir.precision import Precision
 from autopar.runtime.buckets import sharding_degree
 from autopar.runtime.communication import WORLD
+from autopar.runtime.loss_scale import LossScale
 from autopar.runtime.weights import Weights
 
 _ELEMENTWISE: set[type] = {
@@ -27,7 +27,6 @@ _ELEMENTWISE: set[type] = {
     optim.RMSprop,
     optim.Rprop,
 }
-GROWTH_INTERVAL = 2000  # Steps without an overflow before the loss scale doubles, as in torch.
 
 
 def elementwise_optimizer(kind: type[optim.Optimizer]) -> type[optim.Optimizer]:
@@ -71,11 +70,18 @@ class Updater:
     def __init__(self, weights: Weights, optimizer: optim.Optimizer) -> None:
         self.weights, self.optimizer = weights, optimizer
         amp = weights.context.strategy.amp
-        self.scales_loss = Precision.of(amp).scales_loss
-        self.loss_scale = float(amp.init_loss_scaling) if self.scales_loss else 1.0
-        self.good_steps = 0  # Since the loss scale last changed.
-        self.skipped = False
+        self.scale: LossScale | None = None
+        if Precision.of(amp).scales_loss:
+            self.scale = LossScale(amp.init_loss_scaling, weights.device, weights.links.rank == 0)
         self.grad_norm: Tensor | None = None
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scale.latest()[0] if self.scale else 1.0
+
+    @property
+    def skipped(self) -> bool:
+        return self.scale is not None and self.scale.latest()[2]
 
     def update(self, loss_share: Tensor | None, max_grad_norm: float | None) -> Tensor:
         """Returns the sum of all ranks' `loss_share`, which rides along with the norm."""
@@ -87,29 +93,30 @@ class Updater:
         if states:
             totals[1] = torch.stack([state.squares() for state in states]).sum()
         weights.links[WORLD].all_reduce(totals)()
-        self.grad_norm = totals[1].sqrt() / self.loss_scale
-        self.skipped = self.scales_loss and not self._finite(self.grad_norm)
-        if not self.skipped:
-            self._step(self.grad_norm, max_grad_norm)
-        if self.scales_loss:
-            self._rescale()
+        self.grad_norm = totals[1].sqrt()
+        if self.scale is None:
+            self._step(self.grad_norm, max_grad_norm, None, None)
+        else:
+            self.grad_norm, overflowed = self.grad_norm / self.scale.factor, ~totals[1].isfinite()
+            # Only a fused optimizer can skip a step by itself. For any other the host must ask.
+            if self._fused or is_fake(overflowed) or not overflowed.item():
+                self._step(self.grad_norm, max_grad_norm, self.scale.factor, overflowed)
+            self.scale.update(overflowed)
         weights.drop_gradients()
         return totals[0]
 
-    @staticmethod
-    def _finite(norm: Tensor) -> bool:
-        """The one place where a step waits for the device: all ranks must skip together."""
-        return torch._subclasses.fake_tensor.is_fake(norm) or math.isfinite(norm.item())
+    @property
+    def _fused(self) -> bool:
+        """A fused Adam divides as it reads, which saves a pass over the gradients."""
+        groups = self.optimizer.param_groups
+        return type(self.optimizer) in (optim.Adam, optim.AdamW) and all(g["fused"] for g in groups)
 
-    def _step(self, norm: Tensor, max_norm: float | None) -> None:
-        weights, optimizer = self.weights, self.optimizer
-        divisor = torch.full_like(norm, self.loss_scale) if self.scales_loss else None
+    def _step(
+        self, norm: Tensor, max_norm: float | None, scale: Tensor | None, overflowed: Tensor | None
+    ) -> None:
+        weights, optimizer, fused, divisor = self.weights, self.optimizer, self._fused, scale
         if max_norm is not None:
-            divisor = ((norm + 1e-6) / max_norm).clamp(min=1) * self.loss_scale
-        # A fused Adam divides as it reads, which saves a pass over the gradients.
-        fused = type(optimizer) in (optim.Adam, optim.AdamW) and all(
-            g["fused"] for g in optimizer.param_groups
-        )
+            divisor = ((norm + 1e-6) / max_norm).clamp(min=1) * (1 if scale is None else scale)
         for state in weights.states.values():
             if not state.reduced or state.summed is None:
                 continue
@@ -118,24 +125,12 @@ class Updater:
                 shard.div_(divisor)
             for name in state.slots.keys() & weights.with_gradient:
                 weights.parameters[name].grad = state.shard_view(shard, name, weights.pieces[name])
+        told = {"grad_scale": divisor, "found_inf": overflowed} if fused else {}
         try:
-            if fused and divisor is not None:
-                vars(optimizer)["grad_scale"] = divisor.float()
+            vars(optimizer).update({name: t.float() for name, t in told.items() if t is not None})
             optimizer.step()
         finally:
-            vars(optimizer).pop("grad_scale", None)
+            for name in told:
+                vars(optimizer).pop(name, None)
             for name in weights.with_gradient:
                 weights.parameters[name].grad = None
-
-    def _rescale(self) -> None:
-        self.good_steps = 0 if self.skipped else self.good_steps + 1
-        if self.skipped:
-            self.loss_scale /= 2
-            if self.weights.links.rank == 0:
-                warnings.warn(
-                    f"fp16 gradients overflowed: this step was skipped, "
-                    f"and the loss scale is now {self.loss_scale:g}.",
-                    stacklevel=4,
-                )
-        elif self.good_steps == GROWTH_INTERVAL:
-            self.loss_scale, self.good_steps = self.loss_scale * 2, 0

@@ -13,10 +13,12 @@ from autopar.ir.context import DistContext
 from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
 from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
+from autopar.runtime.checkpoint_chunks import Chunk, chunks_of_piece, chunks_of_whole, copy_overlap
 from autopar.runtime.communication import WORLD, Communicator
 from autopar.runtime.host_memory import release_host_memory
 from autopar.runtime.ownership import refuse_shared_memory
 
+_SLAB_BYTES = 64 << 20
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
@@ -24,6 +26,14 @@ def is_per_element(key: str, held: Any, parameter: Tensor) -> bool:
     """Whether this optimizer state is split like its parameter, even if that is a scalar."""
     shaped_alike = isinstance(held, Tensor) and held.shape == parameter.shape
     return shaped_alike and (held.ndim > 0 or key not in _COUNTERS)
+
+
+def placed(key: str, held: Any, group: Mapping[str, Any], device: torch.device) -> Any:
+    """Optimizer state that is not per element, where torch would make it."""
+    on_host = key in ("step", "mu_product") and not (group.get("fused") or group.get("capturable"))
+    return pytree.tree_map_only(
+        Tensor, lambda tensor: tensor.to("cpu" if on_host else device), held
+    )
 
 
 class Weights:
@@ -37,7 +47,7 @@ class Weights:
             context.weights, context.stages, self.frozen, context.mesh, context.strategy
         )
         self.bucket_of = {name: at for at, b in enumerate(self.buckets) for name in b.offsets}
-        links.create(g for b in self.buckets for g in (b.reduce_group, *b.final_groups, *b.copies))
+        links.create(group for bucket in self.buckets for group in bucket.groups)
         self.pieces = {name: self.piece(name, links.rank) for name in self.parameters}
         self.states: dict[int, BucketState] = {}  # Of the buckets that this rank holds.
         self.slots: dict[str, Slot] = {}
@@ -82,13 +92,16 @@ class Weights:
             world.broadcast(whole, world.members.index(0))
             return whole
 
+        groups = optimizer.param_groups if optimizer else []
+        group_of = {id(parameter): group for group in groups for parameter in group["params"]}
         for at, bucket in enumerate(self.buckets):
             if self.links.coordinates["pp"] in bucket.holders:
                 self.states[at] = BucketState(bucket, self.pieces, self.links, self.device)
                 self.slots |= self.states[at].slots
             for name in bucket.offsets:
                 size_bytes = tensors[name].numel() * tensors[name].element_size()
-                self._take_parameter(name, initial, optimizer)
+                state = optimizer.state.get(tensors[name], {}) if optimizer else {}
+                self._take_parameter(name, initial, state, group_of.get(id(tensors[name]), {}))
                 release_host_memory(0 if fake else size_bytes)
         buffers = dict(self.model.named_buffers())
         for name, tensor in tensors.items():
@@ -105,7 +118,11 @@ class Weights:
             _share_attributes({name: t for name, t in tensors.items() if name not in known})
 
     def _take_parameter(
-        self, name: str, initial: Callable[[str, bool], Tensor | None], optimizer: Optimizer | None
+        self,
+        name: str,
+        initial: Callable[[str, bool], Tensor | None],
+        state: dict[str, Any],
+        group: Mapping[str, Any],
     ) -> None:
         parameter, piece = self.parameters[name], self.pieces[name]
         at = self.bucket_of[name]
@@ -116,13 +133,13 @@ class Weights:
             own = torch.empty(0, dtype=self.buckets[at].master_dtype, device=self.device)
         if whole is not None:
             own.copy_(self.own_piece(name, whole))
-        state = optimizer.state.get(parameter, {}) if optimizer else {}
         for key, held in state.items():
-            if isinstance(held, Tensor):
-                held = materialize(held, f"{name}.{key}") if is_lazy(held) else held
-                if is_per_element(key, held, parameter):
-                    held = self.own_piece(name, held).to(own, copy=True)
-                state[key] = held
+            if isinstance(held, Tensor) and is_lazy(held):
+                held = materialize(held, f"{name}.{key}")
+            if is_per_element(key, held, parameter):
+                state[key] = self.own_piece(name, held).to(own, copy=True)
+            else:
+                state[key] = placed(key, held, group, self.device)
         adopt(parameter, own)
         self.memory[name] = own.untyped_storage()
 
@@ -154,30 +171,23 @@ class Weights:
         return state_dict_with(self.model, whole) if self.links.rank == 0 else {}
 
     def whole(self, name: str, own: Any, dtype: torch.dtype) -> Tensor | None:
-        """Put a tensor together on rank 0's host from each rank's piece. All ranks must call."""
-        world = self.links[WORLD]
-        if self.links.rank != 0:
-            piece = self.pieces[name]
-            if piece.primary and piece.stop > piece.start:
-                world.send(own.detach().to(dtype).reshape(-1), world.members.index(0))()
-            return None
-        windows: dict[Any, Tensor] = {}
-        for index, rank in enumerate(world.members):
-            piece = self.piece(name, rank)
-            if not piece.primary or piece.stop == piece.start:
-                continue
-            if rank == 0:
-                part = own.detach().reshape(-1)
-            else:
-                part = torch.empty(piece.stop - piece.start, dtype=dtype, device=self.device)
-                world.receive(part, index)()
-            if piece.window not in windows:
-                windows[piece.window] = torch.empty(piece.window.numel, dtype=dtype)
-            windows[piece.window][piece.start : piece.stop] = part
-        result = torch.empty(self.context.weights[name].shape, dtype=dtype)
-        for window, flat in windows.items():
-            window.put(result, flat)
-        return result
+        """Put a tensor together on rank 0's host from each rank's piece. All ranks must call.
+
+        Ranks add their bytes into zeros, slab by slab. Messages would need rank 0 to work out
+        every rank's piece, and to hold a connection to each.
+        """
+        piece, shape = self.pieces[name], self.context.weights[name].shape
+        speaks = piece.primary and piece.stop > piece.start
+        chunks = chunks_of_piece(piece, own.detach().to(dtype).contiguous()) if speaks else []
+        result = torch.empty(shape, dtype=dtype, device="cpu" if self.links.rank == 0 else "meta")
+        for corner, target in chunks_of_whole(result, limit_bytes=_SLAB_BYTES):
+            slab = Chunk(corner, torch.zeros_like(target, device=self.device))
+            for chunk in chunks:
+                copy_overlap(slab, chunk)
+            self.links[WORLD].all_reduce(slab.data.view(-1).view(torch.uint8))()
+            if self.links.rank == 0:
+                target.copy_(slab.data)
+        return result if self.links.rank == 0 else None
 
 
 def state_dict_with(model: nn.Module, values: Mapping[int, Any]) -> dict[str, Any]:

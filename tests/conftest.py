@@ -1,9 +1,13 @@
+import inspect
 import os
+import shutil
 from collections.abc import Iterator
 
+import pretend_gpu
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from pretend_gpu import worker
 
 from autopar.runtime.launch import preload_in_ranks
 
@@ -35,6 +39,33 @@ def _isolated_environment(tmp_path_factory: pytest.TempPathFactory) -> Iterator[
         yield
 
 
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def _wants_gpu(item):
+    return any(map(item.get_closest_marker, ("gpu", "pretend_gpu")))
+
+
+@pytest.fixture(autouse=True)
+def _cpu_ranks_unless_marked(request, monkeypatch):
+    if torch.cuda.is_available() and not _wants_gpu(request.node):
+        monkeypatch.setenv("AUTOPAR_DEVICE", "cpu")
+
+
+def pytest_runtest_setup(item):
+    has_real = torch.cuda.is_available() and not pretend_gpu.is_installed()
+    if has_real and item.get_closest_marker("pretend_gpu"):
+        pytest.skip("the pretend GPU needs a machine without a real one")
+    if _wants_gpu(item) and not torch.cuda.is_available() and not shutil.which("g++"):
+        pytest.skip("needs a GPU, or g++ to build the pretend one")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Without a GPU, a marked test's body runs in a process that has the pretend one."""
+    if not _wants_gpu(pyfuncitem) or torch.cuda.is_available():
+        return None
+    names = inspect.signature(pyfuncitem.function).parameters
+    worker.run(pyfuncitem.function, {name: pyfuncitem.funcargs[name] for name in names})
+    return True
+
+
+def pytest_sessionfinish():
+    worker.stop()

@@ -25,21 +25,28 @@ from autopar.runtime.collective_log import CollectiveLog
 from autopar.runtime.engine import Engine
 from autopar.runtime.launch import run_ranks
 from autopar.runtime.lowering import step_collectives
+from autopar.runtime.process import usable_gpus, uses_gloo
 
 TOLERANCE = 1e-4
+
+
+def capture_here(*args):
+    return capture(*args, device_type="cuda" if usable_gpus() else "cpu")
 
 
 def hand_plan(model, batch, mesh, strategy=None, compute_loss=None, seed=None):
     """Textbook dist attrs and even cuts on `mesh`; with a `seed`, random dist attrs and cuts."""
     precision = Precision.of(Strategy.of(strategy).amp)
-    graph = capture(model, compute_loss or default_loss, batch, precision)
+    graph = capture_here(model, compute_loss or default_loss, batch, precision)
     return plan_for(model, graph, mesh, strategy, seed)
 
 
 def planner(build, batch, compute_loss=None):
     """`hand_plan(mesh, strategy, seed)` for one model, which is captured once a precision."""
     model = built(build)
-    captured = functools.cache(lambda p: capture(model, compute_loss or default_loss, batch, p))
+    captured = functools.cache(
+        lambda p: capture_here(model, compute_loss or default_loss, batch, p)
+    )
 
     def plan(mesh, strategy=None, seed=None):
         graph = captured(Precision.of(Strategy.of(strategy).amp))
@@ -179,7 +186,7 @@ def assert_collectives_as_predicted(engine, batch):
     mesh, rank = engine.context.mesh, dist.get_rank()
     predicted = Counter(
         (c.op, tuple(sorted(c.group.members(mesh, rank))), c.bytes)
-        for c in step_collectives(executor.program, env, rank, engine.device.type)
+        for c in step_collectives(executor.program, env, rank, "cpu" if uses_gloo() else "cuda")
     )
     with CollectiveLog() as log:
         engine.step(batch)
@@ -192,6 +199,7 @@ def assert_collectives_as_predicted(engine, batch):
 
 def check_contexts(build, batches, contexts, compute_loss=None, collectives=True):
     """For `run_ranks`: each plan is exact, runs as it was planned, and sends what it predicts."""
+    torch.backends.cudnn.allow_tf32 = False  # The reference runs on the CPU.
     with shared_captures(), warnings.catch_warnings():
         warnings.filterwarnings("error", "micro-batches would change")
         for index, context in enumerate(contexts):
@@ -209,7 +217,9 @@ def assert_exact(build, batches, contexts, compute_loss=None, collectives=True):
     """In the parent. Starts the ranks once for each world size."""
     for size in sorted({context.mesh.world_size for context in contexts}):
         group = [context for context in contexts if context.mesh.world_size == size]
-        done = run_ranks(check_contexts, size, build, batches, group, compute_loss, collectives)
+        done = run_ranks(
+            check_contexts, size, build, batches, group, compute_loss, collectives, share_gpus=True
+        )
         assert done == [len(group)] * size
 
 

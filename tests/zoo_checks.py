@@ -3,9 +3,8 @@
 import math
 from dataclasses import replace
 
-from exactness import assert_exact, built, plan_for, random_plan
+from exactness import assert_exact, built, capture_here, plan_for, random_plan
 
-from autopar.ir.capture import capture
 from autopar.ir.data_axes import mentions_batch, split_rows
 from autopar.ir.job import Job, default_loss
 from autopar.ir.placement import Place, Shard, window
@@ -24,7 +23,7 @@ class Subject:
     def __init__(self, entry):
         self.entry, self.model = entry, built(entry.build)
         self.batches = [entry.batch(seed) for seed in range(2)]
-        self.graph = capture(self.model, default_loss, self.batches[0])
+        self.graph = capture_here(self.model, default_loss, self.batches[0])
 
     def plan(self, mesh, strategy=None, seed=None):
         return plan_for(self.model, self.graph, mesh, strategy, seed)

@@ -43,6 +43,14 @@ def _facts(cluster: Cluster) -> Rows:
         "launch": f"{cluster.launch_s * 1e6:.1f} us an op",
         "overlap": f"{cluster.overlap:.0%} of a collective hides behind compute",
     }
+    if cluster.device_type == "cuda":
+        device = cluster.device
+        facts["NCCL"] = f"{device.communicator_bytes / gib:.2f} GiB for each communicator"
+        others = {"flash": device.flash_slowdown} if device.fast_cudnn else {}
+        others["efficient"] = device.efficient_slowdown
+        facts["attention"] = f"{device.attention_kernel}; " + ", ".join(
+            f"{kernel} takes {factor:.2g}× as long" for kernel, factor in others.items()
+        )
     if cluster.topology:
         kinds = {kind for row in cluster.topology.kinds for kind in row} - {"X"}
         facts["links"] = ", ".join(sorted(kinds))

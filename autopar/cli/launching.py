@@ -36,12 +36,16 @@ def positive(text: str) -> float:
 
 def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T | None:
     """Rank 0's result of `work(job, context, *rest)`. Under a launcher, None on the other ranks."""
-    import torch
     import torch.distributed as dist
 
     from autopar.runtime.faults import reporting_once
     from autopar.runtime.launch import run_ranks
-    from autopar.runtime.process import start_process_group, under_launcher
+    from autopar.runtime.process import (
+        asked_device,
+        start_process_group,
+        under_launcher,
+        usable_gpus,
+    )
 
     if under_launcher():
         start_process_group()
@@ -50,14 +54,14 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
             result = work(job, context, *rest)
         return result if dist.get_rank() == 0 else None
     job, context = read_job_and_plan(args)
-    ranks, gpus = context.mesh.world_size, torch.cuda.device_count()
+    ranks, gpus = context.mesh.world_size, usable_gpus()
     if 0 < gpus < ranks or (not gpus and ranks > _most_cpu_ranks()):
         raise AutoparError(
             f"this plan ({context.mesh}) is for {ranks} devices, and this machine has "
             f"{gpus or 'no'} GPU(s). Launch it with torchrun on each node, try it with "
             "autopar dry-run, or tune for this machine."
         )
-    if not gpus and context.predicted.get("device_type") == "cuda":
+    if not gpus and not asked_device() and context.predicted.get("device_type") == "cuda":
         planned = context.predicted.get("cluster", "GPUs")
         warn([f"this plan is for {planned}, but there is no GPU here: it runs on CPU ranks."])
     return run_ranks(work, ranks, job, context, *rest, preload=_libraries(job.model))[0]

@@ -44,6 +44,8 @@ def show_plan(context: DistContext) -> None:
         + (f" in {format_bytes(cap)}." if cap else ".")
     )
     say(phrases.basis_text(predicted["basis"]))
+    for line in phrases.attention_text(predicted):
+        say(line[0].upper() + line[1:])
     if measured_s := predicted.get("measured", {}).get("step_time_s"):
         say(f"Measured: {format_seconds(measured_s)} a step.")
     show_rows(phrases.time_rows(predicted), "Time in a step (communication that is not hidden)")

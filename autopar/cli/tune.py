@@ -120,9 +120,9 @@ def _progress() -> Iterator[Any]:
 
 
 def _check_at_hand(cluster: "Cluster") -> None:
-    import torch
+    from autopar.runtime.process import usable_gpus
 
-    gpus = torch.cuda.device_count()
+    gpus = usable_gpus()
     if cluster.nodes > 1 or (cluster.device_type == "cuda" and gpus < cluster.devices):
         raise AutoparError(
             f"--measure runs plans on this machine, which is not {cluster.name}. "

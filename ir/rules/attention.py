@@ -1,12 +1,15 @@
 """Scaled dot-product attention, with grouped KV heads, and rotary position embedding."""
 
+import contextlib
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from autopar.ir.attention_kernels import attention_on_gpu, enabled_kernels
 from autopar.ir.graph import Value
 from autopar.ir.primitives import is_traced, primitive
 from autopar.ir.rules.base import Part, Rule, aten, rewrite, rule
@@ -17,9 +20,19 @@ CAUSAL, UNMASKED = "causal", "unmasked"
 
 @primitive
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, causal: bool, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    kernels: tuple[str, ...],
 ) -> Tensor:
-    """All are [batch, heads, length, width]; `k` and `v` may have fewer heads."""
+    """All are [batch, heads, length, width]; `k` and `v` may have fewer heads.
+
+    `kernels` are those that the model allows at this call.
+    """
     if isinstance(mask, str):
         mask, causal = None, causal or mask == CAUSAL
     if is_traced(q):
@@ -27,13 +40,14 @@ def attention(
     if q.numel() == 0:  # Kernels reject an empty shard; its gradients must still flow.
         nothing = k.sum() + v.sum() + (mask.sum() if mask is not None else 0)
         return (q.sum(-1, keepdim=True) + nothing).expand(*q.shape[:-1], v.shape[-1]).to(q.dtype)
-    k, v, groups = k.to(q.dtype), v.to(q.dtype), q.shape[1] // k.shape[1]
-    if groups > 1 and q.is_cuda and (mask is not None or q.dtype == torch.float32):
-        # Only the flash kernel takes grouped heads, and it takes neither a mask nor fp32.
-        k, v, groups = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1), 1
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, dropout, causal, scale=scale, enable_gqa=groups > 1
-    )
+    k, v = k.to(q.dtype), v.to(q.dtype)
+    if q.is_cuda:
+        return attention_on_gpu(q, k, v, mask, dropout, causal, scale, kernels)
+    # A CPU has two kernels, and takes the fused one wherever it can.
+    with contextlib.nullcontext() if "flash" in kernels else sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, causal, scale=scale, enable_gqa=q.shape[1] > k.shape[1]
+        )
 
 
 attention.random = lambda q, k, v, mask, dropout, *args: dropout > 0  # type: ignore[attr-defined]
@@ -71,18 +85,6 @@ def attention_mask_rule(mask: Value, dtype: torch.dtype) -> Rule:
     return Rule("b h _ _ -> b h _ _")
 
 
-def mask_form(mask: Tensor) -> str | None:
-    """CAUSAL or UNMASKED if an additive mask is exactly that."""
-    visible = mask == 0
-    if bool(visible.all()):
-        return UNMASKED
-    if mask.shape[-1] == mask.shape[-2]:
-        past = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril()
-        if bool(torch.where(past, visible, mask <= torch.finfo(mask.dtype).min).all()):
-            return CAUSAL
-    return None
-
-
 @rewrite(aten.scaled_dot_product_attention.default)
 def as_attention(
     q: Tensor,
@@ -113,7 +115,7 @@ def as_attention(
             if statically_known_true(mask.stride(dim) == 0):  # Expanded: let the kernel broadcast.
                 mask = mask.narrow(dim, 0, 1)
         mask = attention_mask(mask, q.dtype)
-    return attention(q, k, v, mask, dropout, causal, scale)
+    return attention(q, k, v, mask, dropout, causal, scale, enabled_kernels())
 
 
 def _rotate(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:

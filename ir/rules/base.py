@@ -26,6 +26,10 @@ class Part(Protocol):
     size: int
     ranks: int
 
+    @property
+    def index(self) -> int:
+        """Where this rank's tensor lies among those that `all_gather` stacks."""
+
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor: ...
 
     def all_to_all(

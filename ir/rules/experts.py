@@ -26,10 +26,17 @@ class ExpertForm:
     interleaved: bool = False  # The halves are the even and the odd columns.
 
 
-def _counts(ids: Tensor, experts: int) -> list[int]:
-    if is_fake(ids):  # A dry run has no routing to read, and assumes that it is balanced.
-        return [chunk(ids.numel(), experts, expert)[1] for expert in range(experts)]
-    return torch.bincount(ids, minlength=experts).tolist()
+def _counts(ids: Tensor, experts: int) -> Tensor:
+    """Not `bincount`, for which the host waits twice."""
+    return ids.new_zeros(experts).scatter_add_(0, ids, torch.ones_like(ids))
+
+
+def _read(counts: Tensor, tokens: int) -> Any:
+    """The one wait of a layer. A dry run has no routing to read, and assumes it is balanced."""
+    if not is_fake(counts):
+        return counts.tolist()
+    balanced = [chunk(tokens, counts.shape[-1], at)[1] for at in range(counts.shape[-1])]
+    return balanced if counts.ndim == 1 else [balanced] * len(counts)
 
 
 def _apply(rows: Tensor, counts: list[int], form: ExpertForm, *matrices: Any) -> Tensor:
@@ -62,7 +69,7 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, form: ExpertForm, *matrices
         return torch.empty_like(x)
     order = ids.flatten().argsort(stable=True)
     rows = x.index_select(0, order // ids.shape[1])
-    counts = _counts(ids.flatten(), len(matrices[0]))
+    counts = _read(_counts(ids.flatten().long(), len(matrices[0])), ids.numel())
     return _combine(_apply(rows, counts, form, *matrices), order, weights)
 
 
@@ -71,10 +78,9 @@ def _some_experts(
 ) -> Tensor:
     flat = ids.flatten()
     order = flat.argsort(stable=True)
-    own = torch.zeros(part.size, dtype=torch.int64, device=x.device)
-    gathered = part.all_gather(own.scatter_add_(0, flat, torch.ones_like(flat)))
-    mine = _counts(flat, part.size)
-    table = [mine] * part.ranks if is_fake(gathered) else gathered.tolist()
+    gathered = part.all_gather(_counts(flat.long(), part.size))
+    table = _read(gathered, len(flat))
+    mine = table[part.index]
     owners = [chunk(part.size, part.ranks, rank) for rank in range(part.ranks)]
     sent = [sum(mine[start : start + length]) for start, length in owners]
     arriving = [counts[part.offset : part.offset + part.length] for counts in table]

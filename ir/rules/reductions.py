@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.rules.base import Rule, aten, named, rewrite, rule
+from autopar.ir.rules.base import Part, Rule, aten, named, rewrite, rule
 
 Dims = Sequence[int] | int | None
 
@@ -130,6 +130,12 @@ def top_k(x: Value, k: Any, dim: Dims, *args: Any) -> Rule:
     return along(x, dim)
 
 
-@rule(aten.tril.default, aten.triu.default)
-def triangle(x: Value, diagonal: Any) -> Rule:
-    return Rule("... _ _ -> ... _ _", linear=(0,))
+def _triangle(op: Any) -> None:
+    def some_rows(part: Part, x: Tensor, diagonal: int) -> Tensor:
+        return op(x, diagonal + part.offset)
+
+    rule(op)(lambda *args: Rule("... r _ -> ... r _", linear=(0,), own={"r": some_rows}))
+
+
+_triangle(aten.tril.default)
+_triangle(aten.triu.default)

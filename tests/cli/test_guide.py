@@ -31,7 +31,6 @@ def follow(text, folder):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {
         "PATH": path,
-        "CUDA_VISIBLE_DEVICES": "",
         "AUTOPAR_TIMEOUT_S": "600",
     }
     printed = ""

@@ -17,8 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_on_cpu(monkeypatch, tmp_path):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def _in_a_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 

@@ -36,8 +36,7 @@ TINY = "from tiny_gpt import compute_loss, example_batch, with_dropout as build_
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_on_cpu(monkeypatch, tmp_path):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def _in_a_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 

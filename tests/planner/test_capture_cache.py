@@ -20,7 +20,7 @@ def test_a_capture_is_reused_only_for_the_same_job(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOPAR_CACHE", str(tmp_path / "cache"))
     captures, capture = [], capture_cache.capture
     monkeypatch.setattr(
-        capture_cache, "capture", lambda *args: captures.append(1) or capture(*args)
+        capture_cache, "capture", lambda *a, **k: captures.append(1) or capture(*a, **k)
     )
     path = tmp_path / "config.json"
     path.write_text(
@@ -28,7 +28,7 @@ def test_a_capture_is_reused_only_for_the_same_job(kind, tmp_path, monkeypatch):
     )
 
     def graph(seq=8, dtype=None):
-        return cached_capture(autopar.Job.from_file(f"hf:{path}", 4, seq), Precision(dtype))
+        return cached_capture(autopar.Job.from_file(f"hf:{path}", 4, seq), Precision(dtype), "cuda")
 
     first, again = graph(), graph()
     assert len(captures) == 1

@@ -33,11 +33,6 @@ BATCHES = [tiny_gpt.example_batch(seed) for seed in range(4)]
 STAGE_3 = {"sharding.stage": 3}
 
 
-@pytest.fixture(autouse=True)
-def _cpu_ranks(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 def plan(mesh, strategy=None, seed=None, build=tiny_gpt.build_model):
     return hand_plan(built(build), BATCHES[0], mesh, strategy, tiny_gpt.compute_loss, seed)
 
@@ -207,7 +202,7 @@ def test_a_resumed_run_with_dropout_is_bit_equal(tmp_path):
 def resumes_loss_scale(context, folder):
     engine = engine_for(context)
     with pytest.warns() if engine.rank == 0 else torch.no_grad():
-        while not engine.updater.good_steps:
+        while not engine.updater.scale.latest()[1]:
             engine.step(BATCHES[0])
     engine.save(folder)
     resumed = engine_for(context, seed=1)

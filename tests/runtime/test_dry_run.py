@@ -60,8 +60,7 @@ def peaks(report):
     return [stage["peak_memory_bytes"] for stage in report["stages"]]
 
 
-def test_dry_runs_match_real_ranks(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_dry_runs_match_real_ranks():
     batch = tokens(rows=24, length=32, mask=False)
     plan = planner(llama, batch)
     contexts = [

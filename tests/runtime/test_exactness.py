@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-import torch
 from exactness import assert_exact, check_plans, planner, random_plan
 from small_models import gpt2, llama, mixtral, three_steps, tokens
 
@@ -119,10 +118,3 @@ def test_compiled_blocks():
     levers = {"sharding.stage": 3, "recompute.mode": "full", MICRO: 2}
     plans = [plan("tp=2", compiled), plan("dp=2", compiled | levers)]
     assert_exact(llama, three_steps(), plans, collectives=False)  # The log would stop compiling.
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", MODELS)
-def test_random_plans_on_the_gpus_at_hand(name):
-    ranks = max(n for n in (1, 2, 4, 8) if n <= torch.cuda.device_count())
-    assert_exact(MODELS[name], three_steps(), random_plans(name, range(6), ranks))

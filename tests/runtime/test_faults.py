@@ -39,11 +39,6 @@ def build_dataset():
 """
 
 
-@pytest.fixture(autouse=True)
-def _cpu_ranks(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 def plan(mesh):
     return hand_plan(built(tiny_gpt.build_model), BATCH, mesh, None, tiny_gpt.compute_loss)
 

@@ -14,11 +14,6 @@ from autopar.runtime.launch import RankFailed, run_ranks, under_launcher
 from autopar.runtime.process import group_timeout, start_process_group
 
 
-@pytest.fixture(autouse=True)
-def _cpu_ranks(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 def add_ranks(start):
     start += dist.get_rank()
     dist.all_reduce(start)

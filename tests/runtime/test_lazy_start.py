@@ -12,11 +12,6 @@ from autopar.runtime.launch import run_ranks
 STAGE_3 = {"sharding.stage": 3}
 
 
-@pytest.fixture(autouse=True)
-def _cpu_ranks(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 def lazily(build, seed=0):
     torch.manual_seed(seed)
     with autopar.lazy_init():

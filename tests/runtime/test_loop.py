@@ -21,11 +21,6 @@ BATCH = tiny_gpt.example_batch()
 TWO_PARTS = {"gradient_merge.micro_batches": 2}
 
 
-@pytest.fixture(autouse=True)
-def _cpu_ranks(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 def plan(mesh, strategy=None, loss=tiny_gpt.compute_loss, build=tiny_gpt.build_model):
     return hand_plan(built(build), BATCH, mesh, strategy, loss)
 

@@ -46,7 +46,6 @@ def job(tmp_path):
 
 
 def test_a_crash_or_a_stall_fails_only_its_own_plan(job, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("AUTOPAR_TIMEOUT_S", "10")
     plan = planner(job.build_real_model, job.batch, job.compute_loss)
     plans = [plan("dp=2", {"sharding.stage": 1}), plan("pp=2"), plan("dp=2"), plan("tp=2")]

@@ -25,11 +25,6 @@ ATTENTION = {"blocks.*.qkv": ColWiseParallel(), "blocks.*.out": RowWiseParallel(
 BATCH = tiny_gpt.example_batch()
 
 
-@pytest.fixture(autouse=True)
-def _cpu_ranks(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 def assert_trains_like(engine, serial, batches, loss_of, tolerance=1e-4):
     for batch in batches:
         state = engine.full_state_dict()
@@ -91,7 +86,7 @@ def test_llama_on_every_mesh(ranks, meshes):
 
 def planned(model, annotations, strategy=None, batch=BATCH, loss=tiny_gpt.compute_loss):
     job = autopar.Job(model, batch, loss)
-    return hand_plan(job, ProcessMesh(tp=2), autopar.Strategy(strategy), annotations)
+    return hand_plan(job, ProcessMesh(tp=2), autopar.Strategy(strategy), "cpu", annotations)
 
 
 def splits(context):

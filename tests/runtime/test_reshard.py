@@ -53,7 +53,7 @@ def spread(whole, layout, place):
 
 
 def check_pairs(mesh):
-    links = Communicator(mesh)
+    links = Communicator(mesh, torch.device("cpu"))
     place = Place(ENV, mesh.degrees, links.coordinates)
     whole = torch.arange(1.0, 19).view(3, 6)
     pairs = list(itertools.product(layouts([a for a in ("sep", "tp") if mesh[a] > 1]), repeat=2))
@@ -91,8 +91,7 @@ def check_pairs(mesh):
     ],
     ids=str,
 )
-def test_every_pair_of_layouts(mesh, pairs, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_every_pair_of_layouts(mesh, pairs):
     assert run_ranks(check_pairs, mesh.world_size, mesh) == [pairs] * mesh.world_size
 
 

@@ -1,0 +1,95 @@
+"""`torch.cuda` for a node of H100s. $PRETEND_GPUS says how many (8)."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import torch
+
+from pretend_gpu import nccl
+from pretend_gpu.rules import CALLS, UNREAD, deliver, host_waits
+from pretend_gpu.tensor import Gpu
+
+MEMORY_BYTES, CONTEXT_BYTES, COMMUNICATOR_BYTES = 80 << 30, 500 << 20, 300 << 20
+
+
+class Event:
+    """The device lags: an event is reached when later work is queued, or when it is waited for."""
+
+    def __init__(self, enable_timing=False, blocking=False):
+        self.copies, self.kernels, self.at_s = [], -1, 0.0
+
+    def record(self, stream=None):
+        self.copies, self.kernels, self.at_s = list(UNREAD), CALLS["kernels"], time.perf_counter()
+
+    def query(self):
+        if reached := CALLS["kernels"] > self.kernels or time.perf_counter() > self.at_s + 0.5:
+            deliver(self.copies)
+        return reached
+
+    def synchronize(self):
+        if CALLS["kernels"] == self.kernels:  # Otherwise the device still has work when this ends.
+            host_waits("an event")
+        self.kernels = -1
+        deliver(self.copies)
+
+    def elapsed_time(self, end):
+        return (end.at_s - self.at_s) * 1e3
+
+
+def _device_count():
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return 0 if hidden else int(os.environ.get("PRETEND_GPUS", 8))
+
+
+def _properties(device=None):
+    return SimpleNamespace(
+        name="Pretend H100", total_memory=MEMORY_BYTES, multi_processor_count=132, major=9, minor=0
+    )
+
+
+def _memory_info(device=None):
+    used = CONTEXT_BYTES + COMMUNICATOR_BYTES * len(nccl.CONNECTED) + Gpu.live_bytes
+    return MEMORY_BYTES - used, MEMORY_BYTES
+
+
+def _reset_peak(device=None):
+    Gpu.peak_bytes = Gpu.live_bytes
+
+
+def install(hooks):
+    def set_device(device):
+        Gpu.device = torch.device("cuda", device if isinstance(device, int) else device.index)
+        hooks.set_device(Gpu.device.index)
+
+    vars(torch.cuda).update(
+        _lazy_init=lambda: None,
+        is_available=lambda: _device_count() > 0,
+        device_count=_device_count,
+        current_device=lambda: Gpu.device.index,
+        set_device=set_device,
+        get_device_properties=_properties,
+        get_device_name=lambda device=None: _properties().name,
+        get_device_capability=lambda device=None: (9, 0),
+        is_bf16_supported=lambda *args, **kwargs: True,
+        is_current_stream_capturing=lambda: False,
+        Event=Event,
+        current_stream=lambda device=None: SimpleNamespace(query=lambda: not nccl.BLOCKED),
+        synchronize=lambda device=None: host_waits("synchronize"),
+        # The CPU's kernels run, so its generator stands for each GPU's.
+        default_generators=[torch.default_generator] * 8,
+        get_rng_state=lambda device=0: torch.get_rng_state(),
+        set_rng_state=lambda state, device=0: torch.set_rng_state(state),
+        manual_seed_all=lambda seed: None,
+        empty_cache=lambda: None,
+        mem_get_info=_memory_info,
+        memory_allocated=lambda device=None: Gpu.live_bytes,
+        memory_reserved=lambda device=None: Gpu.live_bytes,
+        max_memory_allocated=lambda device=None: Gpu.peak_bytes,
+        max_memory_reserved=lambda device=None: Gpu.peak_bytes,
+        reset_peak_memory_stats=_reset_peak,
+    )
+    torch.cuda.nccl.version = lambda: (0, 0, 0)
+    torch.backends.cudnn.version = lambda: 91900
+    torch.backends.cudnn.is_acceptable = lambda tensor: False
+    torch._subclasses.fake_tensor.init_gpu_context = lambda device: None
