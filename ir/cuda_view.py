@@ -32,8 +32,12 @@ class CudaView:
         self._autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
         self.casting = False  # An autocast kernel is asking where its operands are.
 
+    @property
+    def autocasts(self) -> bool:
+        return self._autocast["cuda"]
+
     def casts(self, op: Any) -> bool:
-        return self._autocast["cuda"] and _is_cast(op)
+        return self.autocasts and _is_cast(op)
 
     def cast_and_call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self.below_autocast(casting=True):

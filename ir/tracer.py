@@ -48,9 +48,9 @@ def _schema(op: Any) -> tuple[str, list[Any], list[int], bool]:
     return schema.name.partition("::")[2], positional, writes, makes_tensors
 
 
-def _decomposes(op: Any) -> bool:
-    """Whether the op is captured as those that torch itself runs for it."""
-    if op in REWRITES or op in RULES or is_pointwise(op):
+def _decomposes(op: Any, gpu: CudaView | None) -> bool:
+    """Whether the op is captured as those that torch runs for it, which autocast may widen."""
+    if op in REWRITES or op in RULES or (is_pointwise(op) and not (gpu and gpu.autocasts)):
         return False
     _, _, writes, makes_tensors = _schema(op)
     return makes_tensors and not writes and op.has_kernel_for_dispatch_key(_COMPOSITE)
@@ -137,7 +137,7 @@ class Tracer(TorchDispatchMode):
                 return gpu.cast_and_call(op, args, kwargs)
         if self.touched is not None:
             args, kwargs = map_leaves((args, kwargs), _on_host)
-        with gpu.below_autocast(enabled=_decomposes(op)):
+        with gpu.below_autocast(enabled=_decomposes(op, gpu)):
             return self._dispatch(op, args, kwargs)
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -170,7 +170,7 @@ class Tracer(TorchDispatchMode):
                 return self.record(result.op or op, result.args, {} if result.op else kwargs)
             if result is not NotImplemented:
                 return result
-        elif _decomposes(op):
+        elif _decomposes(op, self.gpu):
             with self:
                 return op.decompose(*args, **kwargs)
         return self.record(op if op.namespace == "aten" else LibraryOp(op), args, kwargs)

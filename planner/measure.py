@@ -1,5 +1,6 @@
 """Runs plans for real, each in processes of its own, so that one that fails harms no other."""
 
+import gc
 import statistics
 import time
 from collections.abc import Sequence
@@ -42,7 +43,9 @@ def measure_plans(
                 continue
             size, arguments = context.mesh.world_size, (job, context, turn == 0)
             try:
-                ranks = run_ranks(_one_turn, size, *arguments, timeout_s=timeout_s, preload=preload)
+                ranks = run_ranks(
+                    measure_here, size, *arguments, timeout_s=timeout_s, preload=preload
+                )
             except AutoparError as error:
                 results[at] = {"failed": "\n".join([str(error), *getattr(error, "__notes__", ())])}
                 continue
@@ -52,7 +55,9 @@ def measure_plans(
     return results
 
 
-def _one_turn(job: Job, context: DistContext, with_memory: bool) -> tuple[float, int]:
+def measure_here(job: Job, context: DistContext, with_memory: bool = True) -> tuple[float, int]:
+    """On every rank: its seconds for a step, and its tensors' peak bytes."""
+    gc.collect()  # Earlier Engines of this process must not count.
     engine = Engine(job.model.train(), job.compute_loss, job.optimizer, context)
     on_gpu = engine.device.type == "cuda"
 

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import nn
 
 from autopar.ir.errors import AutoparError
@@ -32,6 +30,8 @@ def load_state_dict(checkpoint: str | Path) -> dict[str, Any]:
 
 def write_export(model: nn.Module, state: dict[str, Any], path: Path) -> None:
     """By `path`'s suffix a torch or safetensors file, and otherwise a folder."""
+    from safetensors import SafetensorError
+
     is_file = path.suffix in (".pt", ".pth", ".bin", ".safetensors")
     home = path.parent if is_file else path
     try:
@@ -64,6 +64,8 @@ def _write_file(state: dict[str, Any], path: Path) -> None:
         except RuntimeError as error:  # torch buries a failed write under an error of its own.
             raise error.__context__ or error from None
         return
+    from safetensors.torch import save_file
+
     seen: set[int] = set()
     tensors = {}
     for name, tensor in state.items():

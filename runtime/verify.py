@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from autopar.ir.context import DistContext
@@ -44,9 +45,10 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
     torch.manual_seed(0)
     model, compute_loss = job.model.train(), without_dropout(job.compute_loss)
     optimizer = torch.optim.SGD(model.parameters(), lr=_LEARNING_RATE)
+    plain = job.build_real_model() if dist.get_rank() == 0 else None  # While it can be copied.
     engine = Engine(model, compute_loss, optimizer, context, _MAX_NORM)
     in_eval = remove_randomness(model, lambda: engine.programs["train"].find(job.batch)[0].graph)
-    reference = _OneDevice(job, engine) if engine.rank == 0 else None
+    reference = None if plain is None else _OneDevice(plain, job.batch, engine)
     checks, losses = [], []
     before = engine.full_state_dict()
     for step in range(1, steps + 1):
@@ -78,8 +80,8 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
 class _OneDevice:
     """The model as its file builds it, stepped in plain PyTorch from the plan's own weights."""
 
-    def __init__(self, job: Job, engine: Engine) -> None:
-        self.model, self.batch = job.build_real_model().to(engine.device), job.batch
+    def __init__(self, model: nn.Module, batch: Any, engine: Engine) -> None:
+        self.model, self.batch = model.to(engine.device), batch
         self.device, self.compute_loss = engine.device, engine.compute_loss
         self.precision = Precision.of(engine.weights.context.strategy.amp)
         for ours, theirs in zip(engine.model.modules(), self.model.modules()):

@@ -21,6 +21,7 @@ COMMANDS = {
     "dry-run": "one step of each stage on fake tensors",
     "predict": "score a hand-written layout",
     "calibrate": "time matmuls and collectives on the devices at hand",
+    "selftest": "check this machine with small jobs under every kind of plan",
     "perf": "check the health of a mesh's collectives",
     "cluster": "build and read cluster profiles",
 }

@@ -1,4 +1,4 @@
-"""`torch.cuda` for a node of H100s. $PRETEND_GPUS says how many (8)."""
+"""`torch.cuda` for a node of eight H100s, or of those in $CUDA_VISIBLE_DEVICES."""
 
 import os
 import time
@@ -38,8 +38,8 @@ class Event:
 
 
 def _device_count():
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
-    return 0 if hidden else int(os.environ.get("PRETEND_GPUS", 8))
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+    return len([index for index in shown.split(",") if index])
 
 
 def _properties(device=None):

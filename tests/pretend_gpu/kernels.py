@@ -18,6 +18,7 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 _FACTORIES = (
     aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start,
     aten.arange.start_step, aten.eye.default, aten.linspace.default,
+    aten.triu_indices.default, aten.tril_indices.default, aten.randperm.default,
 )  # fmt: skip
 
 

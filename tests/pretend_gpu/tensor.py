@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from pretend_gpu.rules import CALLS, UNREAD, GpuFault, check_access, host_waits, span, where
+from pretend_gpu.rules import CALLS, UNREAD, GpuFault, check_access, host_waits, where
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 OWN_KERNELS = {}  # By namespace or op: what runs in place of the CPU's kernel.
@@ -161,10 +161,7 @@ def _follow_inner(tensor):
     inner = tensor.inner
     form = (inner.storage_offset(), inner.shape, inner.stride())
     if form != (tensor.storage_offset(), tensor.shape, tensor.stride()):
-        Gpu.note(inner.untyped_storage())
-        with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
-            torch._C._set_meta_in_tls_dispatch_include(True)
-            tensor.set_(torch.UntypedStorage(span(inner)[2], device="meta"), *form)
+        tensor.data = OnGpu(inner)
 
 
 def copy_(op, target, source, non_blocking=False):

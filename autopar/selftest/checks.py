@@ -1,0 +1,214 @@
+"""The checks. All ranks run each. It returns its figures, and whether it passed, on rank 0."""
+
+import functools
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autopar.costmodel.calibrate import calibrate
+from autopar.costmodel.cluster import Cluster
+from autopar.costmodel.simulate import Prediction, simulate
+from autopar.costmodel.state_cost import OptimizerModel
+from autopar.ir.capture import capture
+from autopar.ir.context import DistContext
+from autopar.ir.job import Job, default_optimizer
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.precision import Precision
+from autopar.ir.strategy import Strategy
+from autopar.planner.measure import measure_here
+from autopar.runtime.agreement import from_rank_zero, gather_on_rank_zero
+from autopar.runtime.checkpoint_folder import writing
+from autopar.runtime.engine import Engine
+from autopar.runtime.hand_plan import hand_plan
+from autopar.runtime.lowering import lower
+from autopar.runtime.process import start_process_group
+from autopar.runtime.verify import verify
+from autopar.selftest.collectives import TRIALS, check_collective
+from autopar.selftest.jobs import decoder_job
+
+Figures = dict[str, Any]
+Check = Callable[[], Figures]
+COLLECTIVE = "collective "
+_MICRO = "gradient_merge.micro_batches"
+_MEMORY_ERROR = 0.15
+_TIME_FACTOR = 3.0  # A short step on a shared machine can differ by half from run to run.
+_LONGEST_STEP_S = 0.4
+# Width, length, and rows for each rank.
+_TIMED_SIZES = ((128, 128, 4), (256, 128, 8), (512, 512, 8), (512, 2048, 16))
+
+
+def checks_for(ranks: int, share_a_gpu: bool, scratch: Path) -> dict[str, Check]:
+    """In order. Ranks that share a GPU are not timed."""
+    found: dict[str, Check] = {
+        COLLECTIVE + name: functools.partial(check_collective, name)
+        for name in TRIALS
+        if ranks > 1 or name not in ("send", "reduce_scatter")
+    }
+    for name, degrees, settings, options in _plans(ranks):
+        found[name] = functools.partial(_beside_one_device, degrees, settings, options)
+    found["checkpoint"] = functools.partial(_checkpoint, scratch)
+    if not share_a_gpu:
+        found |= {"calibration": _calibration, "predicted time": _time, "predicted memory": _memory}
+    return found
+
+
+def _degree(ranks: int) -> int:
+    """Of the axis that a check is about. The ranks that are left over go to dp."""
+    return next((n for n in range(2, ranks + 1) if ranks % n == 0), 1)
+
+
+def _plans(ranks: int) -> Iterator[tuple[str, dict[str, int], dict[str, Any], dict[str, Any]]]:
+    """Each one's name, degrees, Strategy fields and options of the job."""
+    n = _degree(ranks)
+    yield "data parallel" if ranks > 1 else "one device", {}, {}, {}
+    yield "micro-batches", {}, {_MICRO: 2}, {"padded": True}
+    for mode in ("selective", "full"):
+        yield f"{mode} recompute", {"tp": n}, {"recompute.mode": mode}, {}
+    yield "experts", {"ep": n}, {}, {"expert_count": 2 * n, "length": 16}
+    if ranks > 1:
+        for stage in (1, 2, 3):
+            yield f"sharding {stage}", {}, {"sharding.stage": stage, _MICRO: 2}, {}
+        overlap = {"mp_optimization.allreduce_matmul_grad_overlapping": True}
+        yield "tensor parallel", {"tp": n}, overlap, {"padded": True}
+        yield "sequence parallel", {"tp": n}, {"mp_optimization.sequence_parallel": True}, {}
+        yield "sep", {"sep": n}, {}, {}
+        for schedule in ("1f1b", "gpipe", "interleaved", "zero_bubble"):
+            virtual = 1 + (schedule == "interleaved")
+            settings = {"pipeline": {"schedule": schedule, "virtual_stages": virtual}, _MICRO: 4}
+            yield f"pipeline {schedule}", {"pp": n}, settings, {"layers": virtual * n}
+    if ranks % 4 == 0:
+        yield "several axes", {"tp": 2, "pp": 2}, {"sharding.stage": 1, _MICRO: 2}, {}
+    for dtype, level, axis in (
+        ("bf16", "O1", "tp"),
+        ("bf16", "O2", "dp"),
+        ("fp16", "O1", "dp"),
+        ("fp16", "O2", "pp"),
+    ):
+        settings = {"amp": {"dtype": dtype, "level": level, "init_loss_scaling": 1024}}
+        options = {"layers": max(n, 2), "padded": level == "O1"}
+        yield f"{dtype} {level}", {} if axis == "dp" else {axis: n}, settings, options
+
+
+def _rows() -> int:
+    return min(4 * dist.get_world_size(), 512)
+
+
+def _plan(job: Job, degrees: Mapping[str, int], settings: Mapping[str, Any]) -> DistContext:
+    mesh: dict[str, Any] = {"dp": dist.get_world_size() // math.prod(degrees.values()), **degrees}
+    return hand_plan(job, ProcessMesh(**mesh), Strategy(settings), start_process_group().type)
+
+
+def _beside_one_device(
+    degrees: Mapping[str, int], settings: Mapping[str, Any], options: Mapping[str, Any]
+) -> Figures:
+    job = decoder_job(_rows(), **options)
+    context = _plan(job, degrees, settings)
+    checks = verify(job, context, steps=2, tolerance=None)["checks"]
+    if not checks:
+        return {}
+    worst = max(checks, key=lambda check: check.error / check.limit)
+    text = f"{context.mesh}: {worst.what} off by {worst.error:.1e}, limit {worst.limit:.1e}"
+    ok = all(check.ok for check in checks)
+    return {"ok": ok, "detail": text, "relative_error": worst.error, "limit": worst.limit}
+
+
+def _checkpoint(scratch: Path) -> Figures:
+    """Saved under one plan, it must give another the same weights, and the same next steps."""
+
+    def started(degrees: Mapping[str, int], settings: Mapping[str, Any]) -> tuple[Engine, Any]:
+        job = decoder_job(_rows(), length=16)
+        return Engine(job.model, context=_plan(job, degrees, settings)), job.batch
+
+    def new_folder() -> str:
+        with writing(scratch):
+            return tempfile.mkdtemp(prefix="autopar-selftest-", dir=scratch)
+
+    first, batch = started({}, {"sharding.stage": 1})
+    second = started({"tp": _degree(dist.get_world_size())}, {})[0]
+    first.step(batch)
+    folder = from_rank_zero(new_folder)
+    try:
+        first.save(folder)
+        second.load(folder)
+    finally:
+        if first.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+    saved, loaded = first.full_state_dict(), second.full_state_dict()
+    changed = [name for name in saved if not torch.equal(saved[name], loaded[name])]
+    ours, theirs = ([float(engine.step(batch)) for _ in range(2)][-1] for engine in (first, second))
+    error = abs(theirs / ours - 1)
+    text = (
+        f"{changed[0]} has changed" if changed else f"the loss two steps on is off by {error:.1e}"
+    )
+    return {"ok": not changed and error <= 1e-4, "detail": text, "relative_error": error}
+
+
+@functools.cache
+def _cluster() -> Cluster:
+    return calibrate(effort=0.5, progress=False)
+
+
+def _calibration() -> Figures:
+    cluster = _cluster()
+    dtype, size = ("bf16", 4096) if cluster.device_type == "cuda" else ("fp32", 512)
+    rates = {
+        f"{dtype} matmul TFLOP/s": 2 * size**3 / cluster.matmul_s(size, size, size, dtype) / 1e12,
+        "memory GB/s": cluster.device.memory_bytes_per_s / 1e9,
+    }
+    if cluster.devices > 1:
+        everyone = tuple(range(cluster.devices))
+        rates["all-reduce GB/s"] = 2**24 / cluster.collective_s("allreduce", 2**24, everyone) / 1e9
+    text = ", ".join(f"{rate:.3g} {name}" for name, rate in rates.items())
+    ok = all(0 < rate < math.inf for rate in rates.values())
+    return {"ok": ok, "detail": text, "rates": rates, "warnings": list(cluster.warnings)}
+
+
+@functools.cache
+def _predicted_and_measured() -> tuple[Prediction, float, int]:
+    """The largest of a few jobs whose step is short, under plain data parallelism."""
+    cluster = _cluster()
+    settings = {"amp": {"dtype": "bf16", "level": "O2"}} if cluster.device_type == "cuda" else {}
+    chosen = None
+    for width, length, rows in _TIMED_SIZES:
+        job = decoder_job(rows * cluster.devices, 4, width, length)
+        job.optimizer, context = default_optimizer(job.model), _plan(job, {}, settings)
+        precision = Precision.of(context.strategy.amp)
+        graph = capture(
+            job.model, job.compute_loss, job.batch, precision, device_type=cluster.device_type
+        )
+        predicted = simulate(lower(graph, context), cluster, OptimizerModel.of(job.optimizer))
+        too_large = predicted.peak_memory_bytes > cluster.memory_bytes / 2
+        if chosen and (too_large or predicted.step_time_s > _LONGEST_STEP_S):
+            break
+        chosen = job, context, predicted
+    assert chosen is not None
+    measured = gather_on_rank_zero(measure_here(*chosen[:2])) or [(math.nan, 0)]
+    return chosen[2], max(seconds for seconds, _ in measured), max(peak for _, peak in measured)
+
+
+def _time() -> Figures:
+    prediction, measured_s, _ = _predicted_and_measured()
+    predicted_s = prediction.step_time_s
+    return {
+        "ok": 1 / _TIME_FACTOR <= measured_s / predicted_s <= _TIME_FACTOR,
+        "detail": f"{predicted_s * 1e3:.3g} ms predicted, {measured_s * 1e3:.3g} ms measured",
+        "predicted_s": predicted_s,
+        "measured_s": measured_s,
+    }
+
+
+def _memory() -> Figures:
+    prediction, _, measured = _predicted_and_measured()
+    predicted = prediction.peak_memory_bytes - prediction.stages[0].memory_bytes.get("reserve", 0)
+    return {
+        "ok": abs(measured / predicted - 1) <= _MEMORY_ERROR,
+        "detail": f"{predicted / 2**20:,.1f} MiB predicted, {measured / 2**20:,.1f} MiB measured",
+        "predicted_bytes": predicted,
+        "measured_bytes": measured,
+    }
