@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from autopar.costmodel.timing import Call, is_out_of_memory, summarise, synchronize
+from autopar.costmodel.timing import Call, busy_matrix, is_out_of_memory, summarise, synchronize
 from autopar.runtime.communication import all_gather_single, reduce_scatter_single
 from autopar.runtime.process_groups import split_world
 
@@ -123,8 +123,8 @@ def measure_overlap(member: Member, nbytes: int, repeats: int) -> float:
     """Run an all-reduce beside matmuls that outlast it, and see how much of its time vanishes."""
     device = member.device
     buffer = torch.zeros(whole_bytes("allreduce", nbytes, 1) // 4, device=device)
-    size, dtype = (4096, torch.float16) if device.type == "cuda" else (256, torch.float32)
-    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    on_gpu = device.type == "cuda"
+    matrix = busy_matrix(4096, torch.float16, device) if on_gpu else torch.randn(256, 256)
 
     def timed(matmuls: int, reduce: bool) -> float:
         def run() -> None:

@@ -10,6 +10,7 @@ import torch
 
 Call = Callable[[], object]
 _SAMPLE_S = 3e-4
+_BUSY_S = 2e-3
 _MAX_SAMPLES = 15
 _MAX_CALLS = 20  # To a sample. More would outlast the GPU's head start, below.
 
@@ -46,13 +47,31 @@ def host_clock() -> Callable[[], float]:
     return time.thread_time if alone and _thread_clock_is_fine() else time.perf_counter
 
 
+def busy_matrix(largest: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A square whose product keeps a GPU busy: the largest, unless that would take it long."""
+
+    def product_s() -> float:
+        synchronize(device)
+        began = time.perf_counter()
+        torch.mm(matrix, matrix)
+        synchronize(device)
+        return time.perf_counter() - began
+
+    matrix = torch.randn(128, 128, dtype=dtype, device=device)
+    while len(matrix) < largest and min(product_s() for _ in range(3)) < _BUSY_S:
+        matrix = matrix.repeat(2, 2)
+    return matrix
+
+
 class Timer:
     """The device time of a call that involves no other rank."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        size = 2048 if device.type == "cuda" else 192
-        self._ballast = torch.ones(size, size, device=device)
+        if device.type == "cuda":
+            self._ballast = busy_matrix(2048, torch.float32, device)
+        else:
+            self._ballast = torch.ones(192, 192)
         # For each call timed on a CPU, how long one fixed matmul took just then.
         self._paces_s: list[float] = []
 

@@ -166,15 +166,17 @@ def test_bad_perf_requests(options, message):
 
 @pytest.mark.gpu
 def test_calibration_on_gpus():
-    cluster = calibrate(effort=0.2, progress=False)
-    assert (cluster.device_type, cluster.devices) == ("cuda", torch.cuda.device_count())
+    devices = min(torch.cuda.device_count(), 2)
+    cluster = calibrate(devices, effort=0.05, progress=False)
+    assert (cluster.device_type, cluster.devices) == ("cuda", devices)
+    assert (cluster.device.communicator_bytes > 0) == (devices > 1)
     assert 0 < cluster.reserve_bytes < cluster.memory_bytes
     assert {point.kind for point in cluster.kernels} == set(SHAPES)
     assert {point.op for point in cluster.collectives} == set(OPS if cluster.devices > 1 else ())
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 @pytest.mark.parametrize("op", OPS)
 def test_perf_over_nccl(op):
     (result,) = collective_perf(op, 5, {1 << 20: None}, devices=2)

@@ -29,6 +29,14 @@ def environment():
     return {LIBRARY: str(_compiled()), "PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
+def without(variables):
+    paths = variables.get("PYTHONPATH", "").split(os.pathsep)
+    kept = os.pathsep.join(path for path in paths if path != str(HERE / "startup"))
+    return {name: text for name, text in variables.items() if name != LIBRARY} | {
+        "PYTHONPATH": kept
+    }
+
+
 def _compiled():
     home, source = Path(importlib.util.find_spec("torch").origin).parent, HERE / "hooks.cpp"
     key = repr((home, importlib.metadata.version("torch"), source.read_text()))
