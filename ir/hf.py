@@ -48,6 +48,13 @@ def is_config(value: Any) -> bool:
     return isinstance(value, getattr(configuration, "PreTrainedConfig", ()))
 
 
+def keep_to_torch_ops(model: nn.Module) -> None:
+    """On a GPU, `train()` and `eval()` would download kernels that no plan was made for."""
+    for module in model.modules():
+        if isinstance(module, _base_class() or ()) and getattr(module, "use_kernels", False):
+            module.use_kernels = False
+
+
 @contextlib.contextmanager
 def prepare(model: nn.Module) -> Iterator[None]:
     """Put transformers models within `model` in the form that can be captured, for a while."""

@@ -75,6 +75,7 @@ class Job:
                 f"the example batch is {_kind(batch)}, with no tensor in it. "
                 "Give one global batch: a tensor, or a tuple or dict of tensors."
             )
+        hf.keep_to_torch_ops(model)
         self.model = model
         self.batch = batch
         self.compute_loss: LossFunction = compute_loss or default_loss

@@ -17,6 +17,7 @@ from autopar.ir.capture import Function, parameter_specs
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError, PlanError
 from autopar.ir.graph import Graph
+from autopar.ir.hf import keep_to_torch_ops
 from autopar.ir.job import call_model, default_loss, default_optimizer
 from autopar.ir.signature import map_tensors
 from autopar.runtime.agreement import agree, from_rank_zero, together
@@ -57,6 +58,7 @@ class Engine:
         check_unclaimed(model)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise AutoparError(f"max_grad_norm must be above 0, or None, not {max_grad_norm!r}.")
+        keep_to_torch_ops(model)
         self.model, self.compute_loss = model, compute_loss or default_loss
         self.optimizer = optimizer or default_optimizer(model)
         self.max_grad_norm = max_grad_norm

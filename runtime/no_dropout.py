@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from autopar.ir.capture import Function
 from autopar.ir.errors import AutoparError
 from autopar.ir.graph import Graph
+from autopar.ir.primitives import is_traced
+from autopar.ir.rules.pointwise import dropout
 
 # The position and name of each function's probability.
 _PROBABILITY: dict[Any, tuple[int, str]] = {
@@ -32,9 +34,15 @@ _PROBABILITY: dict[Any, tuple[int, str]] = {
 }
 
 
+def _drops_into_a_copy(p: float, training: bool, inplace: bool) -> bool:
+    return p > 0 and training and not inplace
+
+
 class _NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is F.dropout and is_traced(args[0]) and _drops_into_a_copy(**kwargs):
+            return dropout(args[0], 0.0)  # Still an op, so that the graph is the planned one.
         if func in _PROBABILITY:
             at, name = _PROBABILITY[func]
             if len(args) > at:

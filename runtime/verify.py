@@ -1,6 +1,7 @@
 """Runs a plan beside the unmodified model on one device, and measures how far they differ."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from autopar.ir.context import DistContext
+from autopar.ir.hf import keep_to_torch_ops
 from autopar.ir.job import Job
 from autopar.ir.lazy import named_tensors
 from autopar.ir.precision import Precision
@@ -48,6 +50,8 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
     plain = job.build_real_model() if dist.get_rank() == 0 else None  # While it can be copied.
     engine = Engine(model, compute_loss, optimizer, context, _MAX_NORM)
     in_eval = remove_randomness(model, lambda: engine.programs["train"].find(job.batch)[0].graph)
+    is_planned = engine.programs["train"].find(job.batch)[0].graph.fingerprint == context.graph
+    warnings.filterwarnings("ignore", "this plan was made for another graph")  # A note says so.
     reference = None if plain is None else _OneDevice(plain, job.batch, engine)
     checks, losses = [], []
     before = engine.full_state_dict()
@@ -74,6 +78,10 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
     notes = ["Dropout is off on both sides."]
     if in_eval:
         notes.append(f"So are the random ops of {', '.join(in_eval[:3])}, through eval mode.")
+    if not is_planned:
+        notes.append(
+            "The ops are not just those that were planned for, so some may be split otherwise."
+        )
     return {"checks": checks, "losses": losses, "notes": notes}
 
 
@@ -81,6 +89,7 @@ class _OneDevice:
     """The model as its file builds it, stepped in plain PyTorch from the plan's own weights."""
 
     def __init__(self, model: nn.Module, batch: Any, engine: Engine) -> None:
+        keep_to_torch_ops(model)
         self.model, self.batch = model.to(engine.device), batch
         self.device, self.compute_loss = engine.device, engine.compute_loss
         self.precision = Precision.of(engine.weights.context.strategy.amp)

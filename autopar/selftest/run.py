@@ -39,9 +39,8 @@ def selftest(devices: int | None, scratch: Path | None) -> dict[str, Any] | None
     if under_launcher():
         ranks, on_gpu = rank_count(devices), start_process_group().type == "cuda"
         about = _about(ranks, on_gpu, not uses_gloo(), speaks=dist.get_rank() == 0)
-        place = scratch or Path.cwd()
         with reporting_once():
-            checks = list(_outcomes(list(checks_for(ranks, False, place)), False, place))
+            checks = _on_this_rank(scratch or Path.cwd())
         if dist.get_rank() > 0:
             return None
     else:
@@ -106,12 +105,22 @@ def _outcomes(names: Sequence[str], shared: bool, scratch: Path) -> Iterator[Out
             figures = _NOT_RUN if broken and not is_collective else checks[name]()
         except (WrongNumbers, CheckpointError) as error:
             figures, broken = {"ok": False, "detail": str(error)}, broken or is_collective
-        except Exception as error:
-            trace = "".join(traceback.format_exception(error, limit=-_SHOWN_FRAMES)).rstrip()
-            raise CheckFailed(f"{name} failed on rank {dist.get_rank()}:\n{trace}") from None
         outcome = _outcome(name, shared, ranks, figures)
         outcome["seconds"] = round(time.perf_counter() - began_s, 2)
         yield _shown(outcome) if dist.get_rank() == 0 else outcome
+
+
+def _on_this_rank(scratch: Path) -> list[Outcome]:
+    """A launcher's ranks cannot be started again, so the first crash ends the checks."""
+    names, found = list(checks_for(dist.get_world_size(), False, scratch)), []
+    try:
+        for outcome in _outcomes(names, False, scratch):
+            found.append(outcome)
+    except Exception as error:
+        trace = "".join(traceback.format_exception(error, limit=-_SHOWN_FRAMES)).rstrip()
+        name = names[len(found)]
+        raise CheckFailed(f"{name} failed on rank {dist.get_rank()}:\n{trace}") from None
+    return found
 
 
 def _logged(names: Sequence[str], shared: bool, scratch: Path, log: Path) -> None:

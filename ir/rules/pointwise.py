@@ -133,10 +133,11 @@ def to_copy(x: Tensor, dtype: Any = None, **kwargs: Any) -> Tensor:
 
 @primitive
 def dropout(x: Tensor, p: float) -> Tensor:
-    return x * 1 if is_traced(x) or x.numel() == 0 else torch.native_dropout(x, p, True)[0]
+    draws = p > 0 and not is_traced(x) and x.numel() > 0
+    return torch.native_dropout(x, p, True)[0] if draws else x * 1
 
 
-dropout.random = True  # type: ignore[attr-defined]
+dropout.random = lambda x, p: p > 0  # type: ignore[attr-defined]
 
 
 @rule(dropout)

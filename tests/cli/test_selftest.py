@@ -66,7 +66,7 @@ def test_two_cpu_ranks_pass_with_no_library_but_torch(tmp_path):
         ("tensor.view(-1)[7] += 1", (), "1 wrong numbers"),
         pytest.param("tensor.view(-1)[7] += 1", TORCHRUN, "1 wrong", marks=pytest.mark.slow),
         pytest.param("__import__('os').abort()", (), "rank 1 was killed", marks=pytest.mark.slow),
-        pytest.param("__import__('time').sleep(99)", (), "rank 1", marks=pytest.mark.slow),
+        pytest.param("__import__('time').sleep(99)", (), "rank 1 stalled", marks=pytest.mark.slow),
     ],
     ids=["wrong", "wrong under torchrun", "crash", "hang"],
 )

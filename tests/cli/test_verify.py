@@ -55,6 +55,12 @@ def test_a_model_with_dropout_and_batch_norm_matches(capfd):
     kinds = {"loss", "gradient norm", "gradients", "updated weights", "buffers"}
     assert {check["what"] for check in report["checks"]} == kinds
     assert report["notes"][0].startswith("Dropout is off") and "skip" in report["notes"][1]
+    assert "not just those that were planned for" in report["notes"][2]
+
+
+def test_without_dropout_the_graph_is_still_the_planned_one(capfd):
+    status, report = verify(capfd, TINY, "tp=2")
+    assert (status, report["notes"]) == (0, ["Dropout is off on both sides."])
 
 
 @pytest.mark.parametrize(("dtype", "level"), [("bf16", "O1"), ("fp16", "O2")])

@@ -1,13 +1,16 @@
 """A machine without a GPU captures the graph that a GPU runs."""
 
 import copy
+import os
 import re
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from exactness import built, plan_for
+from exactness import built, hand_plan, plan_for
+from small_models import llama, tokens
 from torch import nn
 from zoo import ZOO
 
@@ -196,3 +199,23 @@ def test_a_cast_is_not_reused_after_its_source_has_changed():
 
     graph = capture(nn.Linear(8, 8), compute_loss, torch.ones(4, 8))
     assert "mul.Tensor" in {node.op_name for node in graph.nodes()}
+
+
+def train_and_evaluate(folder, context):
+    from transformers import LlamaForCausalLM
+
+    engine = Engine(LlamaForCausalLM.from_pretrained(folder), context=context)
+    engine.model.train()
+    engine.step(tokens())
+    engine.evaluate(tokens())
+    assert not engine.model.use_kernels
+    return engine.programs["train"].find(tokens())[0].graph.fingerprint
+
+
+@pytest.mark.gpu
+def test_a_pretrained_model_fetches_no_other_kernels_on_a_gpu(tmp_path):
+    model = built(llama)
+    model.save_pretrained(tmp_path)
+    context = hand_plan(model, tokens(), "dp=1")
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        assert run_ranks(train_and_evaluate, 1, tmp_path, context) == [context.graph]

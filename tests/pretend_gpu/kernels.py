@@ -37,6 +37,14 @@ def _softmax_backward(op, grad, output, dim, dtype):
     return run_on_host(op, grad, output, dim, grad.dtype).to(dtype)
 
 
+def _product(op, *args, **kwargs):
+    """Sums in fp32, as tensor cores do. Many CPUs are also far slower in half precision."""
+    dtypes = {arg.dtype for arg in args}
+    if dtypes not in ({torch.bfloat16}, {torch.float16}):
+        return run_on_host(op, *args, **kwargs)
+    return run_on_host(op, *args, widened=True, **kwargs)
+
+
 def _same_dtypes(op, x, shape, weight, *args):
     if weight is not None and weight.dtype != x.dtype:  # The CPU's kernel would take it.
         raise GpuFault(f"{op} got {x.dtype} and {weight.dtype}, at {where()}")
@@ -140,6 +148,8 @@ def install():
     OWN_KERNELS.update(dict.fromkeys((aten._softmax.default, aten._log_softmax.default), _softmax))
     for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
         OWN_KERNELS[op] = _softmax_backward
+    for op in (aten.mm, aten.addmm, aten.addmm_, aten.bmm):
+        OWN_KERNELS[op.default] = _product
     OWN_KERNELS[aten.native_layer_norm.default] = _same_dtypes
     for kind in ("flash", "efficient", "cudnn"):
         backend = getattr(SDPBackend, f"{kind.upper()}_ATTENTION")

@@ -116,7 +116,7 @@ def _check_devices(name, args, hosts, targets):
             raise GpuFault(f"{name} got tensors on the GPU and on the host, at {where()}")
 
 
-def run_on_host(op, *args, **kwargs):
+def run_on_host(op, *args, widened=False, **kwargs):
     name, names, written, touches = _described(op)
     tensors = [t for t in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(t, Tensor)]
     named = dict(zip(names, args)) | kwargs if written else {}
@@ -137,7 +137,11 @@ def run_on_host(op, *args, **kwargs):
     outer = {id(t.inner): t for t in targets if isinstance(t, OnGpu)}
     inner_args, inner_kwargs = pytree.tree_map_only(OnGpu, lambda t: t.inner, (args, kwargs))
     with torch._C._DisableAutocast():
-        result = op(*inner_args, **inner_kwargs)
+        if widened:
+            result = op(*(tensor.float() for tensor in inner_args), **inner_kwargs)
+            result = inner_args[0].copy_(result) if written else result.to(args[0].dtype)
+        else:
+            result = op(*inner_args, **inner_kwargs)
     if "empty" in name:
         poison(result)
     for tensor in outer.values():

@@ -9,12 +9,13 @@ import traceback
 from unittest import mock
 
 from autopar.runtime import launch
-from pretend_gpu import environment
+from pretend_gpu import HERE, environment
 
 _RUNNING = []
 
 
 def _serve(pipe, preloaded):
+    sys.path.append(str(HERE.parent.parent))  # Pickle imports the packages above a test's module.
     launch.preload_in_ranks(preloaded)
     while task := pipe.recv():
         name, file, variables, call = task
