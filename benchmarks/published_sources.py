@@ -134,6 +134,7 @@ def _cluster(
     cluster = preset(gpu, count, per_node, gbps)
     device = cluster.device.with_memory_rate(cluster.device.memory_bytes_per_s * memory_rate)
     device = replace(device, memory_bytes=int(memory_gib * 2**30) or device.memory_bytes)
+    device = replace(device, flash_slowdown=1.0)  # These trainers choose their own kernel.
     if gpu.startswith(("a100", "h100")) and framework.flash_version < 3:
         rate = preset("a100", 1).device.attention["bf16"].flops
         rate *= _FLASH_2_ON_H100 if gpu == "h100" else 1
