@@ -32,7 +32,8 @@ class Member:
 @contextmanager
 def joined(groups: Groups, device: torch.device) -> Iterator[Member]:
     mine = next((ranks for ranks in groups if dist.get_rank() in ranks), ())
-    member = Member(split_world(groups), tuple(sorted(mine)), len(mine or groups[0]), device)
+    made = split_world(groups)
+    member = Member(made if mine else None, tuple(sorted(mine)), len(mine or groups[0]), device)
     if member.group is not None:
         # NCCL needs all members in a group's first call, which a batch of sends may not have.
         dist.all_reduce(torch.zeros(1, device=device), group=member.group)
@@ -40,8 +41,8 @@ def joined(groups: Groups, device: torch.device) -> Iterator[Member]:
     yield member
     # Not after a failure: the peers may be stuck in a call, and destroying would wait for them.
     largest([0.0], device)
-    if member.group is not None:
-        dist.destroy_process_group(member.group)
+    if made is not None:
+        dist.destroy_process_group(made)
 
 
 def largest(values: Sequence[float], device: torch.device) -> list[float]:

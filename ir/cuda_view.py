@@ -63,10 +63,12 @@ class CudaView:
         replaced: list[tuple[Any, str, Any]] = [
             (torch, "is_autocast_enabled", is_enabled),
             (torch, "set_autocast_enabled", set_enabled),
+            (torch._C, "_is_any_autocast_enabled", lambda: any(self._autocast.values())),
             (torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
             (torch.cuda, "is_bf16_supported", lambda *args, **kwargs: True),
         ]
-        for name, answer in {"device": self.device, "is_cuda": True, "is_cpu": False}.items():
+        answers = {"device": self.device, "is_cuda": True, "is_cpu": False}
+        for name, answer in (answers | {"get_device": lambda: self.device.index}).items():
             replaced.append((FakeTensor, name, _to_the_model(name, answer)))
         with contextlib.ExitStack() as scope:
             for kind in self._autocast:

@@ -56,7 +56,9 @@ class _Peers:
         self.settle(wait)
         digest = int.from_bytes(hashlib.blake2b(description.encode(), digest_size=5).digest())
         # The largest and the smallest digest, each with the first rank that has it.
-        mine = torch.tensor([(sign * digest << _RANK_BITS) - self.rank for sign in (1, -1)])
+        mine = torch.tensor(
+            [(sign * digest << _RANK_BITS) - self.rank for sign in (1, -1)], device="cpu"
+        )
         extremes = upload(mine, self.device)
         self.link.all_reduce(extremes, dist.ReduceOp.MAX)()
         claim = _Claim(next(self.numbers), description, way_out, Readback(extremes))

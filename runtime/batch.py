@@ -74,7 +74,9 @@ def gather_rows(leaf: Tensor, share: RowShare, links: Communicator) -> Tensor:
     held = [
         at * longest + row for at, span in enumerate(spans) for row in range(span.stop - span.start)
     ]
-    return parts.flatten(0, 1).index_select(0, upload(torch.tensor(held), links.device))
+    return parts.flatten(0, 1).index_select(
+        0, upload(torch.tensor(held, device="cpu"), links.device)
+    )
 
 
 def describe_batch(batch: Any, with_content: bool) -> str:

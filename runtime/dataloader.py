@@ -116,7 +116,11 @@ class DataLoader:
     def _indexed(self, epoch: int, row: int) -> Iterator[tuple[Batch, bool]]:
         total, size = len(self.dataset), self.batch_size
         chance = torch.Generator().manual_seed(_mixed(self.seed, epoch))
-        order = torch.randperm(total, generator=chance).numpy() if self.shuffle else range(total)
+        order = (
+            torch.randperm(total, generator=chance, device="cpu").numpy()
+            if self.shuffle
+            else range(total)
+        )
         starts = range(row, total - size + 1 if self.drop_last else total, size)
         tasks = (
             _Task(epoch, list(map(int, order[start : start + size])), self._sharing())

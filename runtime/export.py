@@ -19,7 +19,7 @@ def load_state_dict(checkpoint: str | Path) -> dict[str, Any]:
     reader = Reader(checkpoint)
     aliases = reader.state["aliases"]
     state = {
-        name: torch.empty(shape, dtype=dtype)
+        name: torch.empty(shape, dtype=dtype, device="cpu")
         for (_, name), (shape, dtype) in reader.tensors("model").items()
         if name not in aliases
     }

@@ -10,7 +10,7 @@ from torch import Tensor
 from autopar.ir.attention_kernels import AttentionCall
 from autopar.ir.graph import Graph, Node, Value, ancestors
 from autopar.ir.placement import STRIP, Layout, Place, Shard, chunk, layout_of, window
-from autopar.ir.rules.attention import CAUSAL, UNMASKED, attention, attention_mask
+from autopar.ir.rules.attention import CAUSAL, UNMASKED, attention, attention_mask, empty_mask
 from autopar.ir.sizes import concrete
 from autopar.runtime.demand import Evaluator, Wanted, demands
 
@@ -53,7 +53,7 @@ def dense_mask(evaluator: Evaluator, mask: Value, layout: Layout, place: Place) 
     if count == 1:
         return evaluator.compute(mask, layout, place)
     shape = window(mask.shape, layout, place).local_shape
-    whole = torch.empty(shape, dtype=mask.dtype, device=evaluator.device)
+    whole = empty_mask(shape, mask.dtype, evaluator.device)
     for first, strip in _strips(evaluator, mask, layout, place, count, range(count)):
         whole[:, :, first : first + strip.shape[2]] = strip
     return whole

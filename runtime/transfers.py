@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 
+def _pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Always through pinned memory of our own: the caller may reuse its tensor at once."""
     if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device)
-    staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    return staged.copy_(tensor).to(device, non_blocking=True)
+    return _pinned_like(tensor).copy_(tensor).to(device, non_blocking=True)
 
 
 class Readback:
@@ -20,7 +23,7 @@ class Readback:
     def __init__(self, tensor: Tensor) -> None:
         self._content, self._event, self._made_s = tensor, None, time.perf_counter()
         if tensor.device.type == "cuda":
-            self._content = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            self._content = _pinned_like(tensor)
             self._content.copy_(tensor, non_blocking=True)
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record(torch.cuda.current_stream(tensor.device))

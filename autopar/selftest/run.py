@@ -51,7 +51,10 @@ def selftest(devices: int | None, scratch: Path | None) -> dict[str, Any] | None
                 f"selftest starts at most {max(MAX_LOCAL_RANKS, gpus)} ranks here, not {ranks}. "
                 "For more, run it under torchrun on each node."
             )
-        about, checks = _about(ranks, gpus > 0, gpus > 0, speaks=True), []
+        about, checks = _about(min(ranks, gpus or ranks), gpus > 0, gpus > 0, speaks=True), []
+        if 0 < gpus < ranks:
+            about["ranks_sharing_gpus"] = ranks
+            print(f"then {ranks} ranks that share, over gloo", flush=True)
         for count in (gpus, ranks) if 0 < gpus < ranks else (ranks,):
             checks += _on_new_ranks(count, 0 < gpus < count, scratch)
     failed = [check["name"] for check in checks if not check["ok"] and not check.get("skipped")]

@@ -1,6 +1,7 @@
 """Scaled dot-product attention, with grouped KV heads, and rotary position embedding."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from autopar.ir.rules.base import Part, Rule, aten, rewrite, rule
 
 # What the runtime passes in place of a mask that it knows to hide only the future, or nothing.
 CAUSAL, UNMASKED = "causal", "unmasked"
+_MASK_ALIGNMENT = 8
 
 
 @primitive
@@ -72,12 +74,24 @@ def attention_rule(q: Value, k: Value, v: Value, *args: Any) -> Rule:
     return Rule(spec, sizes={"k": k.shape[1]}, also=also, own={"h": _some_query_heads})
 
 
+def empty_mask(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A GPU's kernel would copy a mask whose rows are not aligned, and keep that in each layer."""
+    spare = -shape[-1] % _MASK_ALIGNMENT if device.type == "cuda" else 0
+    return torch.empty(*shape[:-1], shape[-1] + spare, dtype=dtype, device=device)[..., : shape[-1]]
+
+
 @primitive
 def attention_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask in the additive form that kernels take, made once rather than in every layer."""
-    if mask.dtype != torch.bool:
+    if not is_traced(mask) and mask.is_cuda and mask.shape[-1] % _MASK_ALIGNMENT:
+        made = empty_mask(mask.shape, dtype, mask.device)
+    elif mask.dtype == torch.bool:
+        made = torch.empty_like(mask, dtype=dtype)
+    else:
         return mask.to(dtype)
-    return torch.full_like(mask, -torch.inf, dtype=dtype).masked_fill_(mask, 0)
+    if mask.dtype == torch.bool:
+        return made.fill_(-torch.inf).masked_fill_(mask, 0)
+    return made.copy_(mask)
 
 
 @rule(attention_mask)

@@ -1,7 +1,9 @@
 """A mask is square only where it must be, and the kernel that is priced is the one that runs."""
 
 import contextlib
+import copy
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -190,3 +192,23 @@ def test_slower_kernels_cost_more_and_old_profiles_know_them():
     for key in ("communicator_bytes", "attention_kernel", "flash_slowdown", "efficient_slowdown"):
         del document["device"][key]
     assert cluster.from_dict(document).device == cluster.device
+
+
+def copies_of_masks():
+    from pretend_gpu import kernels, rules
+
+    for elements, mask in itertools.product((1 << 22, 1 << 10), ("a window", "tril")):
+        job = Job(Attends(mask=MASKS[mask][1]), ids_of(101), own_loss)
+        expected = own_loss(copy.deepcopy(job.model), job.batch).item()
+        with mock.patch.object(masks, "_STRIP_ELEMENTS", elements):
+            loss = Engine(job.model, own_loss, context=predict(job, preset("h100", 1))).step(
+                job.batch
+            )
+        assert loss.item() == pytest.approx(expected, rel=1e-5)
+    return kernels.ATTENTION["EFFICIENT_ATTENTION"], rules.CALLS["mask copies"]
+
+
+@pytest.mark.pretend_gpu
+def test_no_layer_copies_a_mask_to_align_its_rows():
+    ((calls, copies),) = run_ranks(copies_of_masks, 1)
+    assert calls >= 4 and copies == 0

@@ -219,3 +219,20 @@ def test_a_pretrained_model_fetches_no_other_kernels_on_a_gpu(tmp_path):
     context = hand_plan(model, tokens(), "dp=1")
     with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
         assert run_ranks(train_and_evaluate, 1, tmp_path, context) == [context.graph]
+
+
+class AsksAboutTheDevice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.recurrent = nn.Linear(8, 8), nn.GRU(8, 8, batch_first=True)
+
+    def forward(self, x):
+        outputs = self.recurrent(self.first(x))[0]  # It checks dtypes unless autocast is on.
+        return (outputs.float() * torch.ones(8).to(f"cuda:{x.get_device()}")).square().mean()
+
+
+def test_every_way_to_ask_shows_a_gpu_under_autocast():
+    job = Job(AsksAboutTheDevice(), torch.randn(4, 3, 8))
+    graph = capture(job.model, job.compute_loss, job.batch, BF16, device_type="cuda")
+    (node,) = (node for node in graph.nodes() if node.op_name == "recurrent")
+    assert node.outputs[0].dtype == torch.bfloat16

@@ -12,11 +12,12 @@ import pytest
 import tiny_gpt
 import torch
 import torch.distributed as dist
-from exactness import built, planner
+from exactness import built, hand_plan, planner
 from pretend_gpu import nccl
 from pretend_gpu.rules import CALLS
 from small_models import llama
 
+from autopar.costmodel.bench_collectives import joined
 from autopar.costmodel.presets import preset
 from autopar.ir.errors import AutoparError
 from autopar.ir.job import Job
@@ -28,6 +29,7 @@ from autopar.runtime.collective_log import CollectiveLog
 from autopar.runtime.engine import Engine
 from autopar.runtime.launch import run_ranks
 from autopar.runtime.lowering import communicators, step_collectives
+from autopar.runtime.process import start_process_group
 
 BATCH = tiny_gpt.example_batch()
 MICRO = "gradient_merge.micro_batches"
@@ -232,3 +234,31 @@ def test_too_few_cores_are_named_and_the_allocator_is_set(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False")
     process._prepare_gpu(1)
     settings.assert_called_once_with("expandable_segments:True")
+
+
+def groups_after_leaving_a_rank_out():
+    device = start_process_group()
+    for groups in ([(0, 1)], [(0, 1, 2)]):
+        with joined(groups, device) as member:
+            assert (member.group is None) == (dist.get_rank() not in groups[0])
+    return len(dist.distributed_c10d._world.pg_names)
+
+
+@pytest.mark.pretend_gpu
+def test_calibration_leaves_no_group_behind_on_a_rank_that_sat_out():
+    assert run_ranks(groups_after_leaving_a_rank_out, 3, timeout_s=60) == [1, 1, 1]
+
+
+def fit_with_the_gpu_as_default(context):
+    rows = tiny_gpt.build_dataset(12)
+    torch.set_default_device("cuda")
+    engine = Engine(tiny_gpt.build_model(), tiny_gpt.compute_loss, context=context)
+    return engine.fit(rows, 6, shuffle=True, progress=False)["loss"]
+
+
+@pytest.mark.gpu
+def test_the_default_device_may_be_the_gpu():
+    job = (tiny_gpt.build_model(), tiny_gpt.example_batch())
+    context = hand_plan(*job, "dp=2", {"amp.dtype": "fp16"}, tiny_gpt.compute_loss)
+    first, second = run_ranks(fit_with_the_gpu_as_default, 2, context, share_gpus=True)
+    assert first == second and len(first) == 2 and all(0 < loss < 10 for loss in first)

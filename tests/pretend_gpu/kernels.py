@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from pretend_gpu.rules import IN_FLIGHT, GpuFault, where
+from pretend_gpu.rules import CALLS, IN_FLIGHT, GpuFault, where
 from pretend_gpu.tensor import CPU, OWN_KERNELS, Gpu, OnGpu, aten, copy_, poison, run_on_host
 
 ATTENTION = Counter()  # Calls, by the name of the backend that ran.
@@ -24,6 +24,8 @@ _FACTORIES = (
 
 def _factory(op, *args, device, **options):
     Gpu.check(device)
+    if options.get("pin_memory"):
+        raise GpuFault(f"only tensors on the host can be pinned, at {where()}")
     with torch._C._DisableTorchDispatch():
         inner = op(*args, **options | {"device": CPU})
         return OnGpu(poison(inner) if "empty" in str(op) else inner)
@@ -112,6 +114,8 @@ def _attention(q, k, v, mask=None, dropout=0.0, causal=False, *, scale=None, ena
     if backend is None:
         raise GpuFault(f"no attention kernel that is enabled takes this call, at {where()}")
     ATTENTION[backend.name] += 1
+    if backend == SDPBackend.EFFICIENT_ATTENTION and mask is not None:
+        CALLS["mask copies"] += any(stride % 8 for stride in mask.stride()[:-1])
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
     unfused = dropout or q.shape[-1] != v.shape[-1] or (mask is not None and mask.requires_grad)
