@@ -100,6 +100,16 @@ def test_a_long_window_is_priced_as_dense_and_a_square_that_cannot_be_cut_is_cou
 LONG = functools.partial(llama, 1, 1, num_attention_heads=1, max_position_embeddings=32768)
 
 
+def first_step_bytes_on_a_gpu(context, batch):
+    """By the allocator's count, but for cuBLAS's workspaces, which belong to the reserve."""
+    square = torch.ones(8, 8, device="cuda", requires_grad=True)
+    (square @ square).sum().backward()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    Engine(built(LONG), context=context).step(batch)
+    return torch.cuda.max_memory_allocated() - before
+
+
 def first_step_bytes(context, batch):
     engine = Engine(built(LONG), context=context)
     engine.programs["train"].find(batch)  # The meter would count the capture's fake tensors.
@@ -108,23 +118,23 @@ def first_step_bytes(context, batch):
     return meter.peak_bytes
 
 
-def assert_first_step_as_predicted(cluster, strategy):
+def assert_first_step_as_predicted(measure, cluster, strategy):
     batch = tokens(rows=1, length=32768, mask=False)
     context = predict(Job(built(LONG), batch), cluster, strategy=strategy)
     tensors = context.predicted["memory_bytes"] | {"reserve": 0}
-    (measured,) = run_ranks(first_step_bytes, 1, context, batch)
+    (measured,) = run_ranks(measure, 1, context, batch)
     print(f"measured {measured:,} bytes, predicted {sum(tensors.values()):,}")
     assert measured == pytest.approx(sum(tensors.values()), rel=0.1)
 
 
 def test_a_first_step_at_32k_tokens_peaks_as_predicted():
-    assert_first_step_as_predicted(cpu_cluster(1), {})
+    assert_first_step_as_predicted(first_step_bytes, cpu_cluster(1), {})
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_first_step_at_32k_tokens_peaks_as_predicted_on_a_gpu():
-    assert_first_step_as_predicted(preset("h100", 1), BF16)
+    assert_first_step_as_predicted(first_step_bytes_on_a_gpu, preset("h100", 1), BF16)
 
 
 CALLS = [
