@@ -211,6 +211,9 @@ def _agree_on_attempt(store: dist.Store, rank: int, world_size: int, device_type
         on_cpu = [peer for peer, kind in enumerate(kinds) if kind == b"cpu"]
         store.set(f"{attempt}/odd", str(on_cpu[:8]) if len(set(kinds)) > 1 else "")
     if odd := store.get(f"{attempt}/odd").decode():
+        store.set(f"{attempt}/told/{rank}", "")
+        if rank == 0:  # The store may live in this process, which is about to end.
+            store.wait([f"{attempt}/told/{peer}" for peer in range(world_size)])
         mine = f" Here {_why_no_gpu()}" if device_type == "cpu" and not asked_device() else ""
         raise AutoparError(
             f"ranks {odd} have no GPU, and others have. Check those nodes, or set "
