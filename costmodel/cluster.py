@@ -20,7 +20,7 @@ from autopar.costmodel.measurements import (
     KernelTable,
 )
 from autopar.ir.errors import AutoparError, did_you_mean
-from autopar.ir.files import write_atomically
+from autopar.ir.files import check_replaceable, write_atomically
 
 MAX_DEVICES = 1 << 17
 DEFAULT_PORT = 29500
@@ -183,6 +183,11 @@ class Cluster:
         from autopar.costmodel.profile_format import as_text
 
         write_atomically(path, as_text(self.to_dict()))
+
+    @staticmethod
+    def check_replaceable(path: str | Path) -> None:
+        """A profile that was written by hand is laid out otherwise."""
+        check_replaceable(path, b'\n "format": ', b'\n "basis": ', b'\n "hosts": [\n  {"hostname"')
 
     @cached_property
     def fingerprint(self) -> str:

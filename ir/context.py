@@ -17,7 +17,7 @@ from autopar.ir.completion import complete, feature_options, mesh_attrs, tp_choi
 from autopar.ir.data_axes import split_sequence
 from autopar.ir.dist_attr import AxisAttrs, DistAttrs, WeightAttr, resolve, weight_attrs
 from autopar.ir.errors import AutoparError, PlanError
-from autopar.ir.files import read_bytes, read_text, write_atomically
+from autopar.ir.files import check_replaceable, read_bytes, read_text, write_atomically
 from autopar.ir.graph import Graph
 from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.placement import REPLICATE, Shard, describe
@@ -181,6 +181,10 @@ class DistContext:
         text = json.dumps(self.to_dict(), indent=1)
         as_json = Path(path).suffix == ".json"
         write_atomically(path, text if as_json else pickle.dumps(json.loads(text), protocol=4))
+
+    @staticmethod
+    def check_replaceable(path: str | Path) -> None:
+        check_replaceable(path, KIND.encode(), b"fingerprint", b"mesh_order")
 
     @classmethod
     def load(cls, path: str | Path) -> "DistContext":

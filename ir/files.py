@@ -55,6 +55,21 @@ def write_atomically(path: str | Path, content: str | bytes) -> None:
         ) from None
 
 
+def check_replaceable(path: str | Path, *marks: bytes) -> None:
+    """Refuse to lose a file that lacks any of the `marks` that ours of this kind have."""
+    if os.path.isfile(path) and os.path.getsize(path):
+        try:
+            with open(path, "rb") as file:
+                content = file.read(MAX_INPUT_BYTES)
+        except OSError:
+            content = b""
+        if not all(mark in content for mark in marks):
+            raise AutoparError(
+                f"{path} would be overwritten, and autopar did not write it as such a file. "
+                "Move it away, or choose another place."
+            )
+
+
 def cache_dir() -> Path:
     """Where calibrations and captures are kept: $AUTOPAR_CACHE, else the user's cache."""
     if chosen := os.environ.get("AUTOPAR_CACHE"):

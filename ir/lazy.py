@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from autopar.ir import hf
 from autopar.ir.errors import AutoparError
-from autopar.ir.lazy_replay import Recording, replay
+from autopar.ir.lazy_replay import Recording, draws_of, replay
 from autopar.ir.lazy_tensor import BASE_DATA, LazyTensor, observe, record, record_fill
 
 
@@ -28,7 +28,12 @@ def lazy_init() -> Iterator[None]:
         return
     recording = Recording()
     try:
-        with _patched_torch(), hf.lazy_pretrained(recording), _LazyMode(recording):
+        with (
+            recording.seeds.watching(),
+            _patched_torch(),
+            hf.lazy_pretrained(recording),
+            _LazyMode(recording),
+        ):
             yield
         recording.settle()
     finally:
@@ -54,6 +59,12 @@ def materialize(tensor: torch.Tensor, name: str, seed: int = 0) -> torch.Tensor:
             "Build the model under autopar.lazy_init() instead."
         )
     return tensor.detach().cpu()
+
+
+def constructor_seeds(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """A number for each seed that a constructor has set for these tensors' draws."""
+    draws = (draw for x in tensors if isinstance(x, LazyTensor) for draw in draws_of(x._view))
+    return sorted({draw.seeded.origin for draw in draws if draw.seeded})
 
 
 def adopt(tensor: torch.Tensor, value: torch.Tensor) -> None:

@@ -18,6 +18,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from autopar.ir.lazy_seeds import Seeded, Seeds
+
 _clock = itertools.count()
 
 
@@ -59,6 +61,7 @@ class Draw:
     ordinal: int
     shared: bool = False  # Several tensors depend on it, and must agree: the ordinal seeds it.
     observed: bool = False  # Python has seen its values, so not even the seed may change them.
+    seeded: Seeded | None = None  # The constructor's own seed decides, and nothing else.
 
 
 @dataclass(eq=False)
@@ -84,6 +87,7 @@ class Recording:
         self.settled = False
         self.views: weakref.WeakSet[View] = weakref.WeakSet()
         self.ordinals = itertools.count()
+        self.seeds = Seeds()
 
     def settle(self) -> None:
         """Find the draws that several tensors depend on, such as a weight and its copy.
@@ -102,9 +106,9 @@ class Recording:
         return [draw for draw, count in users.items() if count > 1 and not draw.shared]
 
 
-def history(view: View) -> list[Step]:
+def history(last: Step | None) -> list[Step]:
     steps: set[Step] = set()
-    pending = [view.store.last_write] if view.store.last_write else []
+    pending = [last] if last else []
     while pending:
         if (step := pending.pop()) not in steps:
             steps.add(step)
@@ -113,7 +117,7 @@ def history(view: View) -> list[Step]:
 
 
 def draws_of(view: View) -> list[Draw]:
-    return [step.draw for step in history(view) if step.draw]
+    return [step.draw for step in history(view.store.last_write) if step.draw]
 
 
 @contextlib.contextmanager
@@ -134,7 +138,25 @@ def real_execution() -> Iterator[None]:
 
 
 def replay(view: View, name: str, seed: int) -> torch.Tensor:
-    steps = history(view)
+    steps = history(view.store.last_write)
+    for step in steps:
+        if step.draw and step.draw.seeded:
+            _draw_up_to(step.draw.seeded)
+    return _replayed(steps, view, name, seed)
+
+
+def _draw_up_to(draw: Seeded) -> None:
+    """Only making the draws before it tells where the generator then stands. Each is made once."""
+    unknown = [draw]
+    while unknown[-1].before is None and unknown[-1].previous:
+        unknown.append(unknown[-1].previous)
+    for earlier, later in itertools.pairwise(reversed(unknown)):
+        if earlier.after is None:
+            _replayed(history(earlier.step), None, "", 0)
+        later.before = earlier.after
+
+
+def _replayed(steps: list[Step], view: View | None, name: str, seed: int) -> Any:
     last_use = {store: step for step in steps for store in step.stores()}
     memory: dict[Store, torch.UntypedStorage] = {}
     private_draws = itertools.count()
@@ -156,14 +178,22 @@ def replay(view: View, name: str, seed: int) -> torch.Tensor:
 
     with real_execution():
         for step in steps:
-            if draw := step.draw:
+            seeded = step.draw.seeded if step.draw else None
+            if seeded:
+                assert seeded.before is not None
+                torch.set_rng_state(seeded.before)
+            elif draw := step.draw:
                 key: Any = draw.ordinal if draw.shared else (name, next(private_draws))
                 _seed(draw.ordinal if draw.observed else (seed, key))
             torch.set_default_dtype(step.default_dtype)
             run(step)
+            if seeded:
+                seeded.after = torch.get_rng_state()
             for store in step.stores():
-                if last_use[store] is step and store is not view.store:
+                if last_use[store] is step and not (view and store is view.store):
                     memory.pop(store, None)
+        if view is None:
+            return None
         tensor = real(view).resolve_conj().resolve_neg()
         return tensor if view.fills_store() else tensor.clone()
 

@@ -110,7 +110,7 @@ class LazyTensor(torch.Tensor):
 def observe(tensor: LazyTensor) -> torch.Tensor:
     """The values now, for code that looks at them. Later replays agree with what it saw."""
     for draw in draws_of(tensor._view):
-        if not (draw.observed or tensor._recording.open):
+        if not (draw.observed or draw.seeded or tensor._recording.open):
             raise AutoparError(
                 "this tensor was built under lazy_init(), and has no values yet. "
                 "Give the model to an Engine first, or build it without lazy_init()."
@@ -208,9 +208,10 @@ def _add_step(
         _run_now(function, arguments, blank=written if overwrites else ())
         function = functools.partial(_with_generator, function, state)
     frozen = tree_map_only(LazyTensor, lambda tensor: tensor._view.frozen(), arguments)
-    step = Step(
-        function, frozen, after, results, Draw(next(recording.ordinals)) if random else None
-    )
+    draw = Draw(next(recording.ordinals), seeded=recording.seeds.next_draw()) if random else None
+    step = Step(function, frozen, after, results, draw)
+    if draw and draw.seeded:
+        draw.seeded.step = step
     for view in [*(tensor._view for tensor in written), *results.values()]:
         view.store.last_write = step
     for owner in (recording, *(tensor._recording for tensor in written)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from autopar.costmodel.cluster import Cluster
 from autopar.ir.context import DistContext
-from autopar.ir.files import write_atomically
+from autopar.ir.files import check_replaceable, write_atomically
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.precision import Precision
 from autopar.ir.strategy import Strategy
@@ -16,6 +16,25 @@ from autopar.planner.rank_mapping import launch_lines
 
 FORMAT = 1
 WINNER = "dist_context.pkl"
+_MARKS = {
+    "summary.json": (b'"best"', b'"pareto"', b'"launch"'),
+    "details.json": (b'"timelines"', b'"tried"'),
+    "rank_mapping.json": (b'"hostname"', b'"addr"', b'"ranks"'),
+    "report.html": (" · autopar</title>".encode(),),
+    "study.log": (b'{"op_code":',),
+}
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder in which results would take the place of other files."""
+    for name, marks in _MARKS.items():
+        check_replaceable(folder / name, *marks)
+    for path in (folder / WINNER, *_front_files(folder)):
+        DistContext.check_replaceable(path)
+
+
+def _front_files(folder: Path) -> list[Path]:
+    return [path for path in (folder / "pareto").glob("*.pkl") if path.stem.isdecimal()]
 
 
 @dataclass
@@ -43,6 +62,7 @@ class Result:
         from autopar.planner.report import render_report
 
         folder, summary = Path(folder), self.summary(folder)
+        check_folder(folder)
         report = render_report(summary, self.details, self.pareto, self.cluster, folder)
         for plan, point in zip(self.pareto, summary["pareto"]):
             plan.save(folder / point["context"])
@@ -51,8 +71,8 @@ class Result:
         write_atomically(folder / "details.json", json.dumps(self.details))
         write_atomically(folder / "report.html", report)
         write_atomically(folder / "summary.json", json.dumps(summary, indent=1))
-        for old in (folder / "pareto").glob("*.pkl"):
-            if old.stem.isdecimal() and int(old.stem) >= len(self.pareto):
+        for old in _front_files(folder):
+            if int(old.stem) >= len(self.pareto):
                 old.unlink(missing_ok=True)
         return summary
 

@@ -70,4 +70,4 @@ def chrome_trace(timeline: Mapping[str, Any], title: str) -> dict[str, Any]:
                 "args": {"micro_batch": span.micro_batch, "chunk": span.chunk} if numbered else {},
             }
         )
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"writer": "autopar"}}

@@ -9,21 +9,24 @@ import time
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from autopar.ir.errors import AutoparError
 from autopar.runtime import faults
+from autopar.runtime.checksum import checksum
 from autopar.runtime.communication import world_link
 from autopar.runtime.process import group_timeout, start_process_group
+from autopar.runtime.termination import RECEIVED
 from autopar.runtime.transfers import Readback, upload
 from autopar.runtime.watchdog import Watchdog
 
 T = TypeVar("T")
-_RANK_BITS = 20
+_RANK_BITS, _MODULUS = 20, 1 << 40
 _SLOW_WORK_TIMEOUTS = 12  # How long a rank that shows signs of life may keep the others waiting.
 _POLLS_PER_S = 2000  # Of all ranks together, once a wait has grown long.
 
@@ -46,22 +49,22 @@ class _Peers:
         self.store = dist.PrefixStore(token[0], dist.distributed_c10d._get_default_store())
         self.numbers = itertools.count()
         self._claims: deque[_Claim] = deque()
+        self.latest: _Claim | None = None
         self._lock = threading.Lock()
         self._found_late: AutoparError | None = None
         self._raised = False
         if self.device.type == "cuda":
             Watchdog(self.device, self.store, self._unnoticed, faults.leave).start()
 
-    def agree(self, description: str, way_out: str, wait: bool) -> None:
+    def agree(self, description: str, way_out: str, wait: bool, content: Sequence[Tensor]) -> None:
         self.settle(wait)
         digest = int.from_bytes(hashlib.blake2b(description.encode(), digest_size=5).digest())
-        # The largest and the smallest digest, each with the first rank that has it.
-        mine = torch.tensor(
-            [(sign * digest << _RANK_BITS) - self.rank for sign in (1, -1)], device="cpu"
-        )
-        extremes = upload(mine, self.device)
+        plain = upload(torch.tensor([digest, 0, RECEIVED.is_set()], device="cpu"), self.device)
+        mine = (plain[:2] + checksum(content, self.device)) % _MODULUS * (1 << _RANK_BITS)
+        # The largest and the smallest of both numbers, each with the first rank that has it.
+        extremes = torch.cat([mine - self.rank, -mine - self.rank, plain[2:]])
         self.link.all_reduce(extremes, dist.ReduceOp.MAX)()
-        claim = _Claim(next(self.numbers), description, way_out, Readback(extremes))
+        claim = self.latest = _Claim(next(self.numbers), description, way_out, Readback(extremes))
         if not wait and self.device.type == "cuda":
             self._claims.append(claim)
         elif error := self._disagreement(claim):
@@ -87,15 +90,21 @@ class _Peers:
         return self._found_late
 
     def _disagreement(self, claim: _Claim) -> AutoparError | None:
-        ranks = sorted({-value % (1 << _RANK_BITS) for value in claim.extremes.get().tolist()})
-        if ranks == [0]:
+        (_, highest), (most, first), (_, lowest), (least, second), _ = (
+            divmod(-value, 1 << _RANK_BITS) for value in claim.extremes.get().tolist()
+        )
+        if highest == lowest and -most - least in (0, 1, _MODULUS - 1):
             return None
+        ranks = sorted({highest, lowest} if highest != lowest else {first, second})
         keys = [f"{claim.number}/said/{rank}" for rank in ranks]
         if self.rank in ranks:
             self.store.set(keys[ranks.index(self.rank)], claim.description)
         self.wait_for(keys)
-        said = (f"\n  rank {r}: {self.store.get(key).decode()}" for r, key in zip(ranks, keys))
-        return AutoparError(f"the ranks disagree. {claim.way_out}{''.join(said)}")
+        said = [self.store.get(key).decode() for key in keys]
+        if said[0] == said[1]:
+            said[1] += ", with other content, by its checksum"
+        lines = "".join(f"\n  rank {rank}: {text}" for rank, text in zip(ranks, said))
+        return AutoparError(f"the ranks disagree. {claim.way_out}{lines}")
 
     def wait_for(self, keys: list[str]) -> None:
         """On the store, where no collective's time limit runs."""
@@ -137,16 +146,26 @@ def _peers() -> _Peers:
     return _PEERS[dist.group.WORLD]
 
 
-def agree(description: str, way_out: str, wait: bool = True) -> None:
+def agree(
+    description: str, way_out: str, wait: bool = True, content: Sequence[Tensor] = ()
+) -> None:
     """One small all-reduce, which comes first in every call, and so meets its like in any other.
 
     Without `wait`, a GPU's host goes on, and hears of a difference at a later call.
     """
     if dist.get_backend() == "fake" and dist.get_world_size() > 1:  # A dry run counts it.
         device = start_process_group()
-        dist.all_reduce(torch.zeros(2, dtype=torch.int64, device=device), dist.ReduceOp.MAX)
+        dist.all_reduce(torch.zeros(5, dtype=torch.int64, device=device), dist.ReduceOp.MAX)
     elif not _alone():
-        _peers().agree(description, way_out, wait)
+        _peers().agree(description, way_out, wait, content)
+
+
+def was_told_to_end() -> bool:
+    """Whether any rank had had SIGTERM by the latest `agree`. All get the same answer."""
+    if _alone():
+        return RECEIVED.is_set()
+    claim = _peers().latest
+    return claim is not None and bool(claim.extremes.get()[-1])
 
 
 def settle() -> None:

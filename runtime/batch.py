@@ -1,6 +1,5 @@
 """A global batch of which a rank may hold only its own rows."""
 
-import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,10 +10,9 @@ from torch.utils import _pytree as pytree
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import ROW_AXES, chunk
 from autopar.ir.signature import common_rows, flatten_batch
+from autopar.runtime.bookmarks import Mark
 from autopar.runtime.communication import Communicator, Group
 from autopar.runtime.transfers import upload
-
-_SAMPLED = 256
 
 
 class RowShare(NamedTuple):
@@ -43,6 +41,8 @@ class Batch:
     data: Any  # The collated rows that this rank has read.
     rows: int  # Of the global batch.
     share: RowShare | None = None  # None if `data` holds all rows.
+    witnesses: tuple[Tensor, ...] = ()  # Beside a share: rows that every rank has read.
+    mark: Mark | None = None
 
     def whole_shaped(self) -> Any:
         """The global batch. Other ranks' rows are unset memory."""
@@ -79,24 +79,18 @@ def gather_rows(leaf: Tensor, share: RowShare, links: Communicator) -> Tensor:
     )
 
 
-def describe_batch(batch: Any, with_content: bool) -> str:
-    """What all ranks' batches must have in common."""
-    leaves, spec = flatten_batch(batch)
+def describe_batch(batch: Any) -> tuple[str, list[Tensor]]:
+    """What all ranks' batches must have in common: words, and the content of some tensors."""
+    is_ours = isinstance(batch, Batch)
+    leaves, spec = flatten_batch(batch.data if is_ours else batch)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    kinds = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in tensors)
+    is_part = is_ours and batch.share is not None
+    shapes = ([batch.rows, *t.shape[1:]] if is_part else list(t.shape) for t in tensors)
+    kinds = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{s}" for t, s in zip(tensors, shapes))
     keys = f" named {', '.join(map(str, spec.context))}" if spec.type is dict else ""
-    return f"{kinds}{keys}" + (f", with checksum {_checksum(tensors):08x}" if with_content else "")
-
-
-def _checksum(tensors: list[Tensor]) -> int:
-    checksum = 0
-    for tensor in tensors:
-        flat = tensor.detach().flatten()
-        sample = flat[:: len(flat) // _SAMPLED + 1].cpu()
-        if sample.is_floating_point():  # Machines may differ in the last bits.
-            sample = sample.bfloat16()
-        checksum = zlib.crc32(repr(sample.tolist()).encode(), checksum)
-    return checksum
+    mark = batch.mark if is_ours else None
+    source = f", from data {mark.key} to epoch and row {mark.position}" if mark else ""
+    return kinds + keys + source, list(batch.witnesses) if is_part else tensors
 
 
 def count_rows(batch: Any) -> int:

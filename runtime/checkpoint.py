@@ -1,5 +1,6 @@
 """Saves an Engine under one plan, and loads it under any other."""
 
+import math
 import pickle
 import shutil
 from pathlib import Path
@@ -23,6 +24,7 @@ from autopar.runtime.checkpoint_loop import (
     schedulers_to_restore,
 )
 from autopar.runtime.checkpoint_storage import Key, Reader
+from autopar.runtime.divergence import check_finite
 from autopar.runtime.weights import is_per_element, placed
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ _EXTRA_STATE = "_extra_state"  # torch's key for what a module's get_extra_state
 
 
 def save(engine: "Engine", root: Path, scheduler: Any, extra: Any) -> None:
+    if from_rank_zero(lambda: folder.has_checkpoint(root)):
+        together(lambda: check_finite(engine, f"The last checkpoint in {root} is intact."))
     name = from_rank_zero(lambda: folder.begin_save(root, engine.steps))
     tensors, small = _own_share(engine)
     try:
@@ -40,8 +44,47 @@ def save(engine: "Engine", root: Path, scheduler: Any, extra: Any) -> None:
         from_rank_zero(lambda: _commit(engine, root, name, shares, scheduler, extra))
     except CheckpointError:
         if engine.rank == 0:
-            shutil.rmtree(root / name, ignore_errors=True)
+            folder.remove_save(root / name)
         raise
+
+
+def rehearse(engine: "Engine", root: Path, scheduler: Any) -> None:
+    """Raise now, on all ranks, what a later save to `root` would."""
+
+    def on_rank_zero() -> None:
+        _as_plain_data(loop_state(engine, scheduler) | {"module_state": _module_state(engine)})
+        groups, specs = engine.optimizer.param_groups, engine.specs
+        with_moments = {id(p) for group in groups if "betas" in group for p in group["params"]}
+        needed = sum(
+            math.prod(specs[name][0])
+            * specs[name][1].itemsize
+            * (3 if p.requires_grad and id(p) in with_moments else 1)
+            for name, p in engine.model.named_parameters()
+        )
+        total, _, free = shutil.disk_usage(root)
+        if total and free < needed:
+            raise CheckpointError(
+                f"a checkpoint takes at least {needed / 1e6:,.1f} MB, and {root} has room for "
+                f"{free / 1e6:,.1f}. Free some space or choose another folder."
+            )
+
+    def look() -> None:
+        with folder.writing(root):
+            (root / name).stat()  # Another node may have a disk of its own.
+
+    from_rank_zero(lambda: folder.check_writable(root))
+    name = from_rank_zero(lambda: folder.begin_save(root, engine.steps))
+    try:
+        together(look)
+        from_rank_zero(on_rank_zero)
+    finally:
+        if engine.rank == 0:
+            folder.remove_save(root / name)
+
+
+def _module_state(engine: "Engine") -> dict[str, Any]:
+    entries = engine.model.state_dict(keep_vars=True).items()
+    return {key: held for key, held in entries if key.endswith(_EXTRA_STATE)}
 
 
 def _own_share(
@@ -98,11 +141,7 @@ def _commit(
         "optimizer_state": {name: held for _, small, _ in shares for name, held in small.items()},
         "random": [chance for _, _, chance in shares],
         "aliases": aliases,
-        "module_state": {
-            key: held
-            for key, held in engine.model.state_dict(keep_vars=True).items()
-            if key.endswith(_EXTRA_STATE)
-        },
+        "module_state": _module_state(engine),
         "extra": extra,
     }
     about = {"steps": engine.steps, "mesh": str(context.mesh), "plan": context.fingerprint}

@@ -2,6 +2,7 @@
 
 .metadata            torch.distributed.checkpoint's index. Replacing it commits a save.
 step-12-1a2b3c4d/    the save that the index names
+    .autopar         the folder's own name, to show who made it
     manifest.json    the format version, and a checksum of everything else
     state.pt         counters, hyperparameters, schedulers, random state, data position
     __0_0.distcp     one rank's chunks of weights and optimizer state
@@ -10,7 +11,6 @@ step-12-1a2b3c4d/    the save that the index names
 import contextlib
 import os
 import re
-import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +20,8 @@ from autopar.ir.errors import AutoparError
 FORMAT = 1
 INDEX, MANIFEST, STATE = ".metadata", "manifest.json", "state.pt"
 SAVE_NAME = re.compile(r"step-\d+-[0-9a-f]{8}")
+_SIGNATURE = ".autopar"
+_CHUNKS_NAME = re.compile(r"__\d+_0\.distcp")
 
 
 class CheckpointError(AutoparError):
@@ -46,15 +48,28 @@ def begin_save(root: Path, steps: int) -> str:
     name = f"step-{steps}-{uuid.uuid4().hex[:8]}"
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
-        if has_checkpoint(root) and not _saves(root):
+        index = (root / INDEX).read_bytes() if has_checkpoint(root) else b""
+        unnamed = [save for save in _saves(root) if save.name.encode() not in index]
+        if index and unnamed == _saves(root):
             raise CheckpointError(
-                f"{root} holds a checkpoint that autopar did not write. Choose another folder."
+                f"{root} holds a checkpoint that autopar did not write, or a damaged one. "
+                "Choose another folder."
             )
-        for save in _saves(root):
-            if not (save / MANIFEST).exists():  # What a killed save left behind.
-                shutil.rmtree(save, ignore_errors=True)
+        for save in unnamed:  # What a killed save left behind.
+            if not (save / MANIFEST).exists():
+                remove_save(save)
         (root / name).mkdir()
+        (root / name / _SIGNATURE).write_text(name)
     return name
+
+
+def remove_save(save: Path) -> None:
+    """Files that others have put there stay, and with them the folder."""
+    with contextlib.suppress(OSError):
+        chunks = [file.name for file in save.iterdir() if _CHUNKS_NAME.fullmatch(file.name)]
+        for name in (*chunks, INDEX, STATE, MANIFEST, _SIGNATURE):
+            (save / name).unlink(missing_ok=True)
+        save.rmdir()
 
 
 def commit_save(root: Path, name: str, index: bytes) -> None:
@@ -65,7 +80,7 @@ def commit_save(root: Path, name: str, index: bytes) -> None:
     _sync_folder(root)
     for save in _saves(root):
         if save.name != name:
-            shutil.rmtree(save, ignore_errors=True)
+            remove_save(save)
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -90,7 +105,18 @@ def writing(root: Path) -> Iterator[None]:
 
 
 def _saves(root: Path) -> list[Path]:
-    return [entry for entry in root.iterdir() if SAVE_NAME.fullmatch(entry.name)]
+    return sorted(filter(_is_our_save, root.iterdir()))
+
+
+def _is_our_save(entry: Path) -> bool:
+    """It names itself, in its signature or its manifest. A copy under another name does not."""
+    if not SAVE_NAME.fullmatch(entry.name) or entry.is_symlink():
+        return False
+    for file, mark in ((_SIGNATURE, entry.name), (MANIFEST, f'"{entry.name}/__0_0.distcp"')):
+        with contextlib.suppress(OSError):
+            if mark.encode() in (entry / file).read_bytes():
+                return True
+    return False
 
 
 def _sync_folder(folder: Path) -> None:

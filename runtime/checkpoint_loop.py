@@ -1,8 +1,11 @@
 """The part of a checkpoint that no plan splits: counters, hyperparameters, schedulers, chance."""
 
 import gc
+import inspect
 import random
 import warnings
+from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,6 +48,12 @@ def schedulers_to_restore(engine: "Engine", state: dict[str, Any], given: Any) -
             f"the checkpoint's scheduler is {', '.join(theirs)}, and this job's is "
             f"{', '.join(ours)}. Use the same one, {WEIGHTS_ONLY}."
         )
+    for one, (_, content) in zip(schedulers, saved):
+        for difference in _other_arguments(one, content):
+            raise CheckpointError(
+                f"{difference} in the checkpoint, whose schedule would go on. Build the scheduler "
+                f"as it was, or make a new one after loading, {WEIGHTS_ONLY}."
+            )
     if theirs and not ours:
         warnings.warn(
             f"the checkpoint holds a {theirs[0]}, but this optimizer has no scheduler, so the "
@@ -52,6 +61,20 @@ def schedulers_to_restore(engine: "Engine", state: dict[str, Any], given: Any) -
             stacklevel=5,
         )
     return schedulers
+
+
+def _other_arguments(scheduler: Any, saved: Any) -> Iterator[str]:
+    """Its constructor's arguments that the saved state would overrule."""
+    now, kind = scheduler.state_dict(), type(scheduler)
+    if not isinstance(scheduler, LRScheduler) or not isinstance(saved, dict):
+        return
+    arguments = inspect.signature(kind).parameters.keys() - {"last_epoch", "schedulers"}
+    for key in now.keys() & saved.keys():
+        is_plain = isinstance(now[key], int | float | str | list | Counter)
+        if key.lstrip("_") in arguments and is_plain and repr(now[key]) != repr(saved[key]):
+            yield f"{kind.__name__}'s {key.lstrip('_')} is {now[key]} here, and {saved[key]}"
+    for inner, content in zip(getattr(scheduler, "_schedulers", ()), saved.get("_schedulers", ())):
+        yield from _other_arguments(inner, content)
 
 
 def restore_loop(engine: "Engine", state: dict[str, Any], schedulers: list[Any]) -> None:

@@ -1,11 +1,12 @@
 """Global batches from a dataset: the same under every plan, and resumable at any batch."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,30 +17,12 @@ from torch.utils import data
 from autopar.ir.errors import AutoparError
 from autopar.ir.signature import flatten_batch
 from autopar.runtime.batch import Batch, RowShare
+from autopar.runtime.bookmarks import Bookmarks, Mark, Position, key_of
+from autopar.runtime.termination import obey_only_parent
 
 Collate = Callable[[list[Any]], Any]
-Position = tuple[int, int]  # The epoch, and how many of its rows have been read.
-
-
-@dataclass
-class Bookmarks:
-    """How far training has come in each dataset. Batches that were only looked at do not count."""
-
-    trained: dict[str, Position] = field(default_factory=dict)
-    yielded: dict[str, Position] = field(default_factory=dict)  # Since the Engine's last call.
-    resuming: set[str] = field(default_factory=set)
-    resumed: bool = False  # A checkpoint was loaded, and nothing has been trained since.
-
-    def settle(self, trained: bool) -> None:
-        if trained:
-            self.trained |= self.yielded
-            self.resuming -= self.yielded.keys()
-            self.resumed = False
-        self.yielded.clear()
-
-    def resume(self, positions: Mapping[str, Position]) -> None:
-        self.trained, self.resuming, self.resumed = dict(positions), set(positions), True
-        self.yielded.clear()
+_WITNESS_EVERY = 16  # Batches.
+_PASSES = itertools.count()
 
 
 class DataLoader:
@@ -59,6 +42,7 @@ class DataLoader:
         num_workers: int = 0,
         own_rows: bool | None = None,
         name: str = "",
+        new_data: bool = False,
     ) -> None:
         indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
         self._streams = isinstance(dataset, data.IterableDataset) or not indexed
@@ -85,7 +69,8 @@ class DataLoader:
         self._own_rows = collate_fn is None if own_rows is None else own_rows
         self._read = _Read(dataset, collate_fn or _default_collate, seed)
         self._bookmarks, self._share, self._finished = bookmarks, share, 0
-        self._key = f"{name}/{'stream' if self._streams else len(dataset)}/{shuffle}/{seed}"
+        self._key = key_of(name, None if self._streams else len(dataset), shuffle, seed)
+        bookmarks.opened[self._key] = new_data
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
@@ -105,10 +90,11 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Batch]:
         epoch, row = self.position
+        resumed_pass = next(_PASSES) if self._key in self._bookmarks.resuming else None
         for batch, last in (self._streamed if self._streams else self._indexed)(epoch, row):
             row += batch.rows
-            self._bookmarks.yielded[self._key] = (epoch + 1, 0) if last else (epoch, row)
-            yield batch
+            reached = self._bookmarks.yielded[self._key] = (epoch + 1, 0) if last else (epoch, row)
+            yield dataclasses.replace(batch, mark=Mark(self._key, reached, resumed_pass))
         self._finished = epoch + 1
         if self._bookmarks.trained.get(self._key) == (epoch, row):  # Nothing was left to read.
             self._bookmarks.trained[self._key] = epoch + 1, 0
@@ -123,8 +109,8 @@ class DataLoader:
         )
         starts = range(row, total - size + 1 if self.drop_last else total, size)
         tasks = (
-            _Task(epoch, list(map(int, order[start : start + size])), self._sharing())
-            for start in starts
+            _Task(epoch, list(map(int, order[start : start + size])), self._sharing(), at)
+            for at, start in enumerate(starts)
         )
         batches: Any = map(self._read.__getitem__, tasks)
         if self.num_workers:
@@ -135,6 +121,7 @@ class DataLoader:
                 num_workers=self.num_workers,
                 collate_fn=_unchanged,
                 generator=chance,
+                worker_init_fn=obey_only_parent,
             )
         return ((batch, at == len(starts) - 1) for at, batch in enumerate(batches))
 
@@ -162,6 +149,7 @@ class _Task(NamedTuple):
     epoch: int
     indices: list[int]
     share: RowShare | None
+    number: int
 
 
 @dataclass
@@ -179,8 +167,18 @@ class _Read(data.Dataset[Batch]):
             content = self._collated(task, own)
             leaves = flatten_batch(content)[0]
             if all(isinstance(x, Tensor) and x.shape[:1] == (len(own),) for x in leaves):
-                return Batch(content, rows, share)
+                return Batch(content, rows, share, self._witnesses(task, own, leaves))
         return Batch(self._collated(task, task.indices), rows)
+
+    def _witnesses(self, task: _Task, own: list[int], leaves: list[Tensor]) -> tuple[Tensor, ...]:
+        """Now and then the first and the last row, to show that all ranks have one dataset."""
+        found: list[Tensor] = []
+        for index in () if task.number % _WITNESS_EVERY else (task.indices[0], task.indices[-1]):
+            if index in own and self.collate is _default_collate:
+                found += [leaf[own.index(index)] for leaf in leaves]
+            else:
+                found += flatten_batch(self._collated(task, [index]))[0]
+        return tuple(found)
 
     def _collated(self, task: _Task, indices: list[int]) -> Any:
         with _seeding() as seed:

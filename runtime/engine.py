@@ -1,9 +1,11 @@
 """The Engine: trains a model under a plan, from the user's own loop."""
 
 import dataclasses
+import functools
 import os
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +24,13 @@ from autopar.ir.job import call_model, default_loss, default_optimizer
 from autopar.ir.signature import map_tensors
 from autopar.runtime.agreement import agree, from_rank_zero, together
 from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows
+from autopar.runtime.bookmarks import Bookmarks
 from autopar.runtime.communication import WORLD, Communicator
-from autopar.runtime.dataloader import Bookmarks, Collate, DataLoader
+from autopar.runtime.dataloader import Collate, DataLoader
 from autopar.runtime.export import write_export
 from autopar.runtime.faults import collective_call, show_first_cause_only
 from autopar.runtime.fit import evaluate_all, fit
+from autopar.runtime.guard import Guard
 from autopar.runtime.masks import planned_kernels
 from autopar.runtime.ownership import check_unclaimed, claim
 from autopar.runtime.process import check_planned_device, start_process_group
@@ -35,7 +39,7 @@ from autopar.runtime.update import Updater, check_optimizer
 from autopar.runtime.weights import Weights
 
 CONTEXT_VARIABLE = "AUTOPAR_DIST_CONTEXT"
-_CHECKED_BATCHES = 3  # Comparing content would stall a GPU, and a wrong loader shows at once.
+_AWAITED_BATCHES = 3  # A wrong loader mostly shows at once. Later, a GPU's host does not wait.
 
 
 class Engine:
@@ -60,7 +64,7 @@ class Engine:
             raise AutoparError(f"max_grad_norm must be above 0, or None, not {max_grad_norm!r}.")
         keep_to_torch_ops(model)
         self.model, self.compute_loss = model, compute_loss or default_loss
-        self.optimizer = optimizer or default_optimizer(model)
+        self._optimizer = optimizer or default_optimizer(model)
         self.max_grad_norm = max_grad_norm
         self.metrics: dict[str, Any] = {}  # From the latest batch, as one device would give them.
         self.steps = 0  # Updates so far, skipped ones included.
@@ -69,7 +73,8 @@ class Engine:
         self.specs = parameter_specs(model)  # Whole shapes, which the parameters will lose.
         self.bookmarks = Bookmarks()
         self._batches = 0
-        self._warned_of_eval = self._compared_with_plan = False
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._are_applied = self._warned_of_eval = self._compared_with_plan = False
         self._after_start: list[Callable[[], None]] = []
         context = self._given(context)
         self.device = start_process_group()
@@ -81,6 +86,46 @@ class Engine:
         if context is not None:
             self._start(context)
 
+    @functools.cached_property
+    def guard(self) -> Guard:
+        return Guard()
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise AutoparError(f"a {type(optimizer).__name__} is not a torch.optim.Optimizer.")
+        if self.context is not None and optimizer not in self._optimizers:
+            check_optimizer(optimizer, self.context, self.model.named_parameters())
+            if any(optimizer.state.values()):
+                raise AutoparError(
+                    "this optimizer has state already, which is not split as the plan needs. "
+                    "Give the Engine a new one."
+                )
+        self._optimizer = optimizer
+        if self.context is not None:
+            self._use_optimizer()
+
+    def _use_optimizer(self) -> None:
+        self.updater.optimizer = self.optimizer
+        if self.optimizer not in self._optimizers:
+            self._optimizers.add(self.optimizer)
+            self.guard.watch_optimizer(self.optimizer, self._optimizer_step)
+
+    @collective_call
+    def _optimizer_step(self, optimizer: Optimizer, closure: Any = None) -> None:
+        """`optimizer.step()`, which is `update` but for leaving the gradients."""
+        if closure or self.updater.scale or self.max_grad_norm or optimizer is not self.optimizer:
+            raise AutoparError(
+                "optimizer.step() takes no closure here, must be engine.optimizer's, and knows "
+                "nothing of max_grad_norm or fp16's loss scale. Call engine.update()."
+            )
+        if self.weights.with_gradient:
+            self._apply(keep=True)
+
     @staticmethod
     def _given(context: DistContext | str | Path | None) -> DistContext | None:
         context = context or os.environ.get(CONTEXT_VARIABLE) or None
@@ -90,6 +135,7 @@ class Engine:
             )
         return DistContext.load(context) if isinstance(context, str | Path) else context
 
+    @collective_call
     def _start(self, context: DistContext) -> None:
         context.check_world_size(dist.get_world_size())
         specs, fake = self.specs, dist.get_backend() == "fake"
@@ -117,6 +163,9 @@ class Engine:
         }
         claim(self.model)
         self.context = context
+        if not fake:
+            self.guard.watch(self.weights, self.updater)
+        self._use_optimizer()
         while self._after_start:
             self._after_start.pop(0)()
 
@@ -124,24 +173,26 @@ class Engine:
         if self.context is None:
             raise PlanError(f"this Engine has no plan. Pass context=, or set {CONTEXT_VARIABLE}.")
 
-    def agree(self, call: str, wait: bool = True) -> None:
+    def agree(self, call: str, wait: bool = True, content: Sequence[Tensor] = ()) -> None:
         """Raise on all ranks unless all are making this call."""
         agree(
             call,
             "All must make the same Engine calls, with the same global batch: "
-            "seed a shuffling loader alike on every rank.",
+            "seed the dataset, and a shuffling loader, alike on every rank.",
             wait,
+            content,
         )
 
     def _run(self, mode: str, batch: Any) -> tuple[Any, Tensor | None]:
         """The function's result, and this rank's share of the loss in it."""
-        share = batch.share if isinstance(batch, Batch) else None
-        batch = batch.whole_shaped() if isinstance(batch, Batch) else batch
         self._batches += 1
-        early = self._batches <= _CHECKED_BATCHES
         if dist.get_world_size() > 1:
-            compared = early and not share and dist.get_backend() != "fake"
-            self.agree(f"{mode} on {describe_batch(batch, compared)}", wait=early)
+            description, content = describe_batch(batch)
+            self.agree(f"{mode} on {description}", self._batches <= _AWAITED_BATCHES, content)
+        share, mark = (batch.share, batch.mark) if isinstance(batch, Batch) else (None, None)
+        batch = batch.whole_shaped() if isinstance(batch, Batch) else batch
+        if mark and mode == "train":
+            self.bookmarks.check(mark)
         self._ensure_started(batch)
         executor, leaves, env = self.programs[mode].find(batch)
         gathered = {}
@@ -152,7 +203,7 @@ class Engine:
                 )
             for value in executor.inputs_read_whole:
                 gathered[value] = gather_rows(leaves[int(value.name)], share, self.weights.links)
-        self.bookmarks.settle(trained=mode == "train")
+        self.bookmarks.settle(mode == "train", mark)
         self.draws += mode == "train"
         scale = self.updater.scale.factor if self.updater.scale else None
         results = executor.run(leaves, gathered, env, hash((self.seed, self.draws)), scale)
@@ -200,7 +251,7 @@ class Engine:
                 "the whole model is in eval mode, so dropout is off. Call model.train().",
                 stacklevel=4,
             )
-        share = self._run("train", batch)[1]
+        share, self._are_applied = self._run("train", batch)[1], False
         assert share is not None
         return share
 
@@ -226,15 +277,18 @@ class Engine:
     @collective_call
     def update(self) -> None:
         self._ensure_started()
-        self.agree("update", wait=False)
+        self._apply(keep=False)
+
+    def _apply(self, keep: bool) -> None:
+        self.agree(f"update of {len(self.weights.with_gradient)} weights", wait=False)
         if not self.weights.with_gradient:
             raise AutoparError("there are no gradients to apply. Call forward_backward first.")
-        self._update(None)
+        self._update(None, keep)
 
-    def _update(self, loss_share: Tensor | None) -> Tensor:
-        self.steps += 1
+    def _update(self, loss_share: Tensor | None, keep: bool = False) -> Tensor:
+        self.steps, self._are_applied = self.steps + 1, True
         with torch.no_grad():
-            return self.updater.update(loss_share, self.max_grad_norm)
+            return self.updater.update(loss_share, self.max_grad_norm, keep)
 
     @collective_call
     def evaluate(self, batch: Any) -> Tensor:
@@ -253,7 +307,9 @@ class Engine:
     def dataloader(
         self, dataset: Any, batch_size: int, collate_fn: Collate | None = None, **options: Any
     ) -> DataLoader:
-        """`batch_size` is global. Options: shuffle, drop_last, seed, num_workers, own_rows."""
+        """`batch_size` is global. Options: shuffle, drop_last, seed, num_workers, own_rows,
+        name, new_data.
+        """
         return DataLoader(
             self.bookmarks, self._row_share, dataset, batch_size, collate_fn, **options
         )
@@ -270,9 +326,19 @@ class Engine:
 
         self.agree(f"save to {path}")
         self._ensure_started()
-        if self.weights.with_gradient:
+        if self.weights.with_gradient and not self._are_applied:
             raise AutoparError("a checkpoint holds no gradients. Call update before save.")
         checkpoint.save(self, Path(path), scheduler, extra)
+
+    @collective_call
+    def rehearse(self, batch: Batch, checkpoint: str | Path | None, scheduler: Any) -> None:
+        """Make the plan if there is none, and raise now what a later save would."""
+        from autopar.runtime.checkpoint import rehearse
+
+        self.agree("rehearse")
+        self._ensure_started(batch.whole_shaped())
+        if checkpoint is not None:
+            rehearse(self, Path(checkpoint), scheduler)
 
     @collective_call
     def load(self, path: str | Path, *, scheduler: Any = None, weights_only: bool = False) -> Any:
@@ -315,7 +381,9 @@ class Engine:
     def local_parameters(self) -> dict[str, Tensor]:
         """This rank's piece of each parameter that its pipeline stages hold."""
         self._ensure_started()
-        return {n: p for n, p in self.weights.parameters.items() if n in self.weights.slots}
+        with self.guard.lifted():
+            held = self.weights.parameters.items()
+            return {name: p.detach() for name, p in held if name in self.weights.slots}
 
     @collective_call
     def full_gradients(self) -> dict[str, Tensor]:

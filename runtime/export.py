@@ -1,7 +1,9 @@
 """Whole weights for use without autopar: a state dict, a file, or a `from_pretrained` folder."""
 
-import os
-import tempfile
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,10 @@ from torch import nn
 
 from autopar.ir.errors import AutoparError
 from autopar.runtime.checkpoint_chunks import chunks_of_whole
+from autopar.runtime.checkpoint_folder import check_writable
+from autopar.runtime.export_folder import WEIGHT_FILES, displaced, foreign, move_in
+
+_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 
 
 def load_state_dict(checkpoint: str | Path) -> dict[str, Any]:
@@ -30,30 +36,69 @@ def load_state_dict(checkpoint: str | Path) -> dict[str, Any]:
 
 def write_export(model: nn.Module, state: dict[str, Any], path: Path) -> None:
     """By `path`'s suffix a torch or safetensors file, and otherwise a folder."""
+    with _scratch_for(path) as scratch:
+        if path.suffix in _FILE_SUFFIXES:
+            _write_file(state, scratch / path.name)
+        elif save_pretrained := getattr(model, "save_pretrained", None):
+            save_pretrained(scratch, state_dict=state)
+        else:
+            _write_file(state, scratch / "model.safetensors")
+        names = [file.name for file in scratch.iterdir()]
+        whole_model = path.suffix not in _FILE_SUFFIXES and any(map(WEIGHT_FILES.fullmatch, names))
+        outdated = displaced(scratch.parent, names, whole_model)
+        if theirs := foreign(outdated, scratch):
+            kept = scratch.rename(scratch.with_name(scratch.name.removeprefix(".")))
+            raise AutoparError(f"{_in_the_way(theirs)} The new export is in {kept}.")
+        move_in(scratch, outdated)
+
+
+def rehearse_export(model: nn.Module, path: Path) -> None:
+    """Raise now what `write_export` would after the training."""
+    check_writable(path)
+    with _scratch_for(path) as scratch:
+        is_file, is_pretrained = path.suffix in _FILE_SUFFIXES, hasattr(model, "save_pretrained")
+        if is_pretrained and not is_file:
+            try:
+                model.save_pretrained(scratch, state_dict={})  # type: ignore[operator]
+            except (ValueError, TypeError) as error:
+                raise AutoparError(f"the model's save_pretrained would fail: {error}") from None
+        elif path.suffix == ".safetensors" or not is_file:
+            _check_all_tensors(model.state_dict(keep_vars=True))
+        names = [path.name] if is_file else [file.name for file in scratch.iterdir()]
+        whole_model = not is_file and (not is_pretrained or "config.json" in names)
+        if theirs := foreign(displaced(scratch.parent, names, whole_model), scratch):
+            raise AutoparError(_in_the_way(theirs))
+
+
+def _in_the_way(file: Path) -> str:
+    return (
+        f"the export would displace {file}, which no export wrote as it is now. "
+        "Move it away, or export to another place."
+    )
+
+
+@contextlib.contextmanager
+def _scratch_for(path: Path) -> Iterator[Path]:
     from safetensors import SafetensorError
 
-    is_file = path.suffix in (".pt", ".pth", ".bin", ".safetensors")
-    home = path.parent if is_file else path
+    home = path.parent if path.suffix in _FILE_SUFFIXES else path
+    scratch = home / f".export-{uuid.uuid4().hex[:8]}"
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=home) as name:
-            scratch = Path(name)
-            if is_file:
-                _write_file(state, scratch / path.name)
-            elif save_pretrained := getattr(model, "save_pretrained", None):
-                save_pretrained(scratch, state_dict=state)
-                for old in home.glob("model*.safetensors*"):  # They would shadow the new shards.
-                    if not (scratch / old.name).exists() and any(scratch.glob("model*")):
-                        old.unlink()
-            else:
-                _write_file(state, scratch / "model.safetensors")
-            for file in scratch.iterdir():
-                os.replace(file, home / file.name)
+        scratch.mkdir(parents=True)
+        yield scratch
     except (OSError, SafetensorError) as error:
         raise AutoparError(
             f"cannot export to {path}: {getattr(error, 'strerror', None) or error}. "
             "Free some space or choose another place."
         ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check_all_tensors(state: dict[str, Any]) -> None:
+    for name, held in state.items():
+        if not isinstance(held, torch.Tensor):
+            raise AutoparError(f"safetensors cannot hold {name}. Export to a .pt file.")
 
 
 def _write_file(state: dict[str, Any], path: Path) -> None:
@@ -66,11 +111,10 @@ def _write_file(state: dict[str, Any], path: Path) -> None:
         return
     from safetensors.torch import save_file
 
+    _check_all_tensors(state)
     seen: set[int] = set()
     tensors = {}
     for name, tensor in state.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise AutoparError(f"safetensors cannot hold {name}. Export to a .pt file.")
         # The format has no ties, and load_state_dict wants every name.
         tensors[name] = tensor.clone() if id(tensor) in seen else tensor.contiguous()
         seen.add(id(tensor))

@@ -56,7 +56,7 @@ def collective_call(method: F) -> F:
     @functools.wraps(method)
     def watched(*args: Any, **kwargs: Any) -> Any:
         call = method.__name__.strip("_")
-        with watching_peers(call), PROGRESS.within(call):
+        with watching_peers(call), PROGRESS.within(call), args[0].guard.lifted():
             return method(*args, **kwargs)
 
     return cast(F, watched)

@@ -1,11 +1,13 @@
 """A ready-made training loop, with progress, checkpoints and resuming."""
 
-import itertools
+import contextlib
+import copy
+import math
 import statistics
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +15,12 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autopar.ir.errors import AutoparError
-from autopar.runtime.agreement import from_rank_zero, settle
+from autopar.runtime.agreement import from_rank_zero, settle, together, was_told_to_end
 from autopar.runtime.batch import Batch, count_rows, count_tokens
-from autopar.runtime.checkpoint_folder import check_writable, has_checkpoint
+from autopar.runtime.checkpoint_folder import has_checkpoint
 from autopar.runtime.dataloader import Collate, DataLoader
+from autopar.runtime.divergence import WAY_OUT, Diverged, check_finite
+from autopar.runtime.termination import STATUS, Terminated, deferring
 from autopar.runtime.transfers import Readback
 
 if TYPE_CHECKING:
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
 History = dict[str, list[float]]
 _RECENT_STEPS = 20
 _LOG_EVERY_S = 10.0
+_MAX_SKIPPED = 64  # Halvings of the loss scale. An overflow that outlasts them has another cause.
 
 
 def fit(
@@ -54,46 +59,107 @@ def fit(
     if isinstance(scheduler, ReduceLROnPlateau) and eval_dataset is None:
         raise AutoparError("ReduceLROnPlateau follows the evaluation loss. Give eval_dataset=.")
     loader = engine.dataloader(dataset, batch_size, collate_fn, **loader_options)
-    if checkpoint is not None:
-        from_rank_zero(lambda: check_writable(checkpoint))
-        if from_rank_zero(lambda: has_checkpoint(checkpoint)):
-            engine.load(checkpoint, scheduler=scheduler)
+    if checkpoint is not None and from_rank_zero(lambda: has_checkpoint(checkpoint)):
+        engine.load(checkpoint, scheduler=scheduler)
     past_epochs, past_steps = (0, 0) if engine.bookmarks.resumed else (loader.epoch, engine.steps)
     last_epoch = None if epochs is None and steps else past_epochs + (epochs or 1)
     last_step = None if steps is None else past_steps + steps
-    history: History = {"loss": []}
-    saved_at = engine.steps
+    held_out = None
+    if eval_dataset is not None:
+        rows = list(eval_dataset) if isinstance(eval_dataset, Iterator) else eval_dataset
+        held_out = engine.dataloader(rows, batch_size, collate_fn, name="eval")
     engine.model.train()
     total = _final_step(engine, loader, last_epoch, last_step)
-    with _Display(engine, total, progress and engine.rank == 0) as display:
+    with (
+        _Display(engine, total, progress and engine.rank == 0) as display,
+        contextlib.nullcontext() if checkpoint is None else deferring(),
+    ):
+        run = _Run(engine, scheduler, held_out, checkpoint, save_every, display)
         while _below(loader.epoch, last_epoch) and _below(engine.steps, last_step):
-            remaining = None if last_step is None else last_step - engine.steps
-            empty, log = loader.position[1] == 0, _Log(engine, history, display)
-            for batch in itertools.islice(loader, remaining):
-                empty = False
-                log.add(batch, engine.step(batch))
-                if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
-                    scheduler.step()
-                if checkpoint is not None and save_every and engine.steps % save_every == 0:
-                    log.catch_up()
-                    engine.save(checkpoint, scheduler=scheduler)
-                    saved_at, log = engine.steps, _Log(engine, history, display)
-            log.catch_up()
-            if empty:
-                raise AutoparError(
-                    "the dataset gave no batch. "
-                    "An iterable one must start over each time it is read."
-                )
-            if eval_dataset is not None:
-                held_out = engine.dataloader(eval_dataset, batch_size, collate_fn, name="eval")
-                figures = {"loss": float(engine.evaluate(held_out)), **numbers(engine.metrics)}
-                for key, value in figures.items():
-                    history.setdefault(f"eval_{key}", []).append(value)
-                if isinstance(scheduler, ReduceLROnPlateau):
-                    scheduler.step(figures["loss"])
-    if checkpoint is not None and saved_at != engine.steps:
-        engine.save(checkpoint, scheduler=scheduler)
-    return history
+            run.train_epoch(loader, None if last_step is None else last_step - engine.steps)
+        run.finish()
+    return run.history
+
+
+class _Run:
+    def __init__(
+        self,
+        engine: "Engine",
+        scheduler: Any,
+        held_out: DataLoader | None,
+        checkpoint: str | Path | None,
+        save_every: int | None,
+        display: "_Display",
+    ) -> None:
+        self.engine, self.scheduler, self.held_out = engine, scheduler, held_out
+        self.checkpoint, self.save_every = checkpoint, save_every
+        self.history: History = {"loss": []}
+        self.log = _Log(engine, self.history, display)
+        self.has_begun = self.unsaved = False
+
+    def train_epoch(self, loader: DataLoader, most_steps: int | None) -> None:
+        engine, scheduler, (epoch, row) = self.engine, self.scheduler, loader.position
+        empty, is_whole, told_to_end, first = row == 0, True, False, engine.steps
+        for batch in loader:
+            empty = False
+            if not self.has_begun:
+                self._begin(batch)
+            self.log.add(batch, engine.step(batch))
+            self.unsaved, told_to_end = True, self.checkpoint is not None and was_told_to_end()
+            if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
+            if batch.mark and batch.mark.position[0] > epoch:
+                continue  # The epoch's last save must hold what its evaluation changes.
+            self._save_if_due(told_to_end)
+            if engine.steps - first == most_steps:
+                is_whole = False
+                break
+        self.log.catch_up()
+        if empty:
+            raise AutoparError(
+                "the dataset gave no batch. An iterable one must start over each time it is read."
+            )
+        if self.held_out is not None:
+            figures = {"loss": float(engine.evaluate(self.held_out)), **numbers(engine.metrics)}
+            for key, value in figures.items():
+                self.history.setdefault(f"eval_{key}", []).append(value)
+            if isinstance(scheduler, ReduceLROnPlateau) and is_whole:
+                scheduler.step(figures["loss"])
+                self.unsaved = True
+        self._save_if_due(told_to_end)
+        self.log.restart_clock()
+
+    def _begin(self, batch: Batch) -> None:
+        """Whatever would fail after hours of training fails now."""
+        self.has_begun = True
+        if self.checkpoint is not None or self.held_out is not None:
+            self.engine.rehearse(batch, self.checkpoint, self.scheduler)
+        if self.held_out is not None:
+            self.engine.evaluate(copy.copy(self.held_out))  # The copy counts the epoch.
+        self.log.restart_clock()
+
+    def _save(self) -> None:
+        self.log.catch_up()
+        with self.engine.guard.lifted():
+            together(lambda: check_finite(self.engine))
+        if self.checkpoint is not None:
+            self.engine.save(self.checkpoint, scheduler=self.scheduler)
+        self.unsaved = False
+        self.log.restart_clock()
+
+    def _save_if_due(self, told_to_end: bool) -> None:
+        is_due = self.save_every and self.engine.steps % self.save_every == 0
+        if self.unsaved and (is_due or told_to_end):
+            self._save()
+        if told_to_end:
+            if self.engine.rank == 0:
+                text = f"SIGTERM: saved step {self.engine.steps} in {self.checkpoint}."
+                print(text, file=sys.stderr, flush=True)
+            raise Terminated(STATUS)
+
+    def finish(self) -> None:
+        if self.unsaved:
+            self._save()
 
 
 def _below(count: int, limit: int | None) -> bool:
@@ -106,7 +172,11 @@ class _Log:
     def __init__(self, engine: "Engine", history: History, display: "_Display") -> None:
         self.engine, self.history, self.display = engine, history, display
         self._unread: deque[tuple[Batch, dict[str, Any], list[str], Readback]] = deque()
-        self._last = Readback(torch.empty(0, device=engine.device))
+        self._skipped_in_a_row = 0
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        self._last = Readback(torch.empty(0, device=self.engine.device))
 
     def add(self, batch: Batch, loss: torch.Tensor) -> None:
         engine = self.engine
@@ -130,6 +200,21 @@ class _Log:
             for key, value in figures.items():
                 self.history.setdefault(key, []).append(value)
             self.display.show(batch, self.history)
+            self._check(figures)
+
+    def _check(self, figures: dict[str, Any]) -> None:
+        """fp16 skips a step that overflows, and tries a lower scale."""
+        if math.isfinite(figures["grad_norm"]):
+            self._skipped_in_a_row = 0
+        elif self.engine.updater.scale and self._skipped_in_a_row < _MAX_SKIPPED:
+            self._skipped_in_a_row += 1
+            return
+        for name in ("loss", "grad_norm"):
+            if not math.isfinite(figures[name]):
+                raise Diverged(
+                    f"step {figures['step']}'s {name} is {figures[name]}, so training stops, and "
+                    f"nothing more is saved. {WAY_OUT}"
+                )
 
 
 def _final_step(

@@ -12,7 +12,7 @@ import time
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from multiprocessing import forkserver, reduction
+from multiprocessing import forkserver, reduction, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -28,6 +28,7 @@ from autopar.runtime.process import (
     usable_gpus,
 )
 from autopar.runtime.rank_main import Failure, Setup, pack, stack_file, unpack
+from autopar.runtime.termination import Stopped, handling
 
 __all__ = ["RankFailed", "preload_in_ranks", "run_ranks", "under_launcher"]
 
@@ -122,12 +123,20 @@ def run_ranks(
                 ranks.append(_Rank(index, process, ours, stack_file(setup.scratch, index)))
                 with theirs, _main_module_hidden(b"__main__" not in call):
                     process.start()
-            _collect(ranks, timeout_s)
+            with handling(lambda: _signal_all(ranks, signal.SIGTERM)):  # They may save first.
+                _collect(ranks, timeout_s)
             if error_to_raise := _first_cause(ranks, timeout_s):
                 raise error_to_raise
         finally:
             _stop(ranks)
     return [unpack(rank.report) for rank in ranks if isinstance(rank.report, bytes)]
+
+
+def _signal_all(ranks: list[_Rank], number: int) -> None:
+    for rank in ranks:
+        if rank.process.pid and rank.running:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank.process.pid, number)
 
 
 def _start_fork_server() -> None:
@@ -136,9 +145,13 @@ def _start_fork_server() -> None:
     name = "PYTORCH_NVML_BASED_CUDA_CHECK"
     added = name not in os.environ
     os.environ.setdefault(name, "1")
+    # The server inherits this. If a SIGTERM to the whole job ended it, its ranks would seem dead.
+    resource_tracker.ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
         forkserver.ensure_running()
     finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if added:
             del os.environ[name]
 
@@ -209,9 +222,11 @@ def _first_cause(ranks: list[_Rank], timeout_s: float | None) -> AutoparError | 
     return RankFailed(message, index, failure.traceback)
 
 
-def _death(rank: _Rank) -> RankFailed:
+def _death(rank: _Rank) -> AutoparError:
     rank.process.join(5)
     status = rank.process.exitcode or 0
+    if status == -signal.SIGTERM:
+        return Stopped(f"rank {rank.index} was stopped by SIGTERM.")
     how = f"exited with status {status}"
     if status < 0:
         how = f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -23,7 +23,7 @@ from autopar.runtime.program import Program, Task
 from autopar.runtime.reshard import collective_of, reshard_steps
 from autopar.runtime.schedules import Table, action_table
 
-AGREEMENT_BYTES = 16  # Each step starts by checking that all ranks hold the same kind of batch.
+AGREEMENT_BYTES = 40  # Each step starts by checking that all ranks hold the same batch.
 
 
 def lower(

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage, nn
 
 from autopar.ir.errors import AutoparError
@@ -42,8 +43,10 @@ def check_same_parameters(model: nn.Module, taken: Mapping[str, Tensor]) -> None
 
 def check_same_memory(taken: Mapping[str, Tensor], memory: Mapping[str, UntypedStorage]) -> None:
     """The blocks read the buckets, so they would see no update of a parameter that has moved."""
-    for name, parameter in taken.items():
-        if parameter.untyped_storage() is not memory[name]:
+    with torch._C.DisableTorchFunctionSubclass():
+        held = {name: parameter.untyped_storage() for name, parameter in taken.items()}
+    for name in taken:
+        if held[name] is not memory[name]:
             raise AutoparError(
                 f"{name} has left the Engine's memory, as after p.data = … or model.to(…). "
                 "Write in place instead: p.data.copy_(…)."

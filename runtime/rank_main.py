@@ -86,6 +86,7 @@ def _exit_with_parent() -> None:
 def _enter(rank: int, setup: Setup, streams: list[Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C for everyone.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for target, stream in enumerate(streams, start=1):
         source = stream.detach()
         os.dup2(source, target)

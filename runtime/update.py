@@ -83,8 +83,13 @@ class Updater:
     def skipped(self) -> bool:
         return self.scale is not None and self.scale.latest()[2]
 
-    def update(self, loss_share: Tensor | None, max_grad_norm: float | None) -> Tensor:
-        """Returns the sum of all ranks' `loss_share`, which rides along with the norm."""
+    def update(
+        self, loss_share: Tensor | None, max_grad_norm: float | None, keep: bool = False
+    ) -> Tensor:
+        """Returns the sum of all ranks' `loss_share`, which rides along with the norm.
+
+        With `keep` the gradients stay, as after torch's own step.
+        """
         weights = self.weights
         states = [state for state in weights.states.values() if state.reduced]
         totals = torch.zeros(2, dtype=torch.float64, device=weights.device)
@@ -102,7 +107,8 @@ class Updater:
             if self._fused or is_fake(overflowed) or not overflowed.item():
                 self._step(self.grad_norm, max_grad_norm, self.scale.factor, overflowed)
             self.scale.update(overflowed)
-        weights.drop_gradients()
+        if not keep:
+            weights.drop_gradients()
         return totals[0]
 
     @property

@@ -10,11 +10,14 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from autopar.ir.context import DistContext
-from autopar.ir.lazy import adopt, is_lazy, materialize, named_tensors
+from autopar.ir.errors import AutoparError
+from autopar.ir.lazy import adopt, constructor_seeds, is_lazy, materialize, named_tensors
+from autopar.runtime.agreement import from_rank_zero, together
 from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
 from autopar.runtime.checkpoint_chunks import Chunk, chunks_of_piece, chunks_of_whole, copy_overlap
 from autopar.runtime.communication import WORLD, Communicator
+from autopar.runtime.divergence import is_finite
 from autopar.runtime.host_memory import release_host_memory
 from autopar.runtime.ownership import refuse_shared_memory
 
@@ -52,6 +55,7 @@ class Weights:
         self.states: dict[int, BucketState] = {}  # Of the buckets that this rank holds.
         self.slots: dict[str, Slot] = {}
         self.memory: dict[str, torch.UntypedStorage] = {}  # Where each piece lies.
+        self.began_finite: set[str] = set()  # Of parameters and buffers.
         self.with_gradient: set[str] = set()  # Since the last update, on any rank.
 
     def piece(self, name: str, rank: int) -> Piece:
@@ -73,6 +77,8 @@ class Weights:
         lazy = [{name for name, tensor in tensors.items() if is_lazy(tensor)}]
         if not fake and self.context.mesh.world_size > 1:
             dist.broadcast_object_list(lazy, 0)
+            seeds = from_rank_zero(lambda: constructor_seeds(tensors.values()))
+            together(lambda: _check_seeds(seeds, [tensors[n] for n in lazy[0] if n in tensors]))
 
         def initial(name: str, needed: bool) -> Tensor | None:
             tensor = tensors[name]
@@ -113,6 +119,8 @@ class Weights:
                 )
                 assert whole is not None
                 adopt(tensor, whole.to(self.device))
+        held = {} if fake else self.parameters | buffers
+        self.began_finite = {n for n, t in held.items() if is_finite(t)}
         if not fake and self.context.mesh.world_size > 1:
             known = {*self.parameters, *buffers, *lazy[0]}
             _share_attributes({name: t for name, t in tensors.items() if name not in known})
@@ -148,10 +156,14 @@ class Weights:
             state.clear()
         self.with_gradient.clear()
 
-    def gradient(self, name: str) -> Tensor | None:
+    def gradient(self, name: str, even_dropped: bool = False) -> Tensor | None:
         """This rank's piece of a reduced gradient."""
         state = self.states.get(self.bucket_of[name])
-        if state is None or state.summed is None or name not in self.with_gradient:
+        if (
+            state is None
+            or state.summed is None
+            or not (even_dropped or name in self.with_gradient)
+        ):
             return None
         return state.shard_view(state.summed, name, self.pieces[name])
 
@@ -198,6 +210,14 @@ def state_dict_with(model: nn.Module, values: Mapping[int, Any]) -> dict[str, An
 
     entries = model.state_dict(keep_vars=True).items()
     return {key: pytree.tree_map_only(Tensor, on_host, held) for key, held in entries}
+
+
+def _check_seeds(of_rank_zero: list[int], lazy: list[Tensor]) -> None:
+    if constructor_seeds(lazy) != of_rank_zero:
+        raise AutoparError(
+            f"rank {dist.get_rank()} set another seed within lazy_init than rank 0, so their "
+            "weights would differ. Set the same one, or set it before lazy_init."
+        )
 
 
 def _share_attributes(tensors: dict[str, Tensor]) -> None:

@@ -33,14 +33,18 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
     import torch.distributed as dist
 
     from autopar.costmodel.calibrate import calibrate, remember
+    from autopar.costmodel.cluster import Cluster
 
     if not 0.01 <= args.effort <= 100:
         raise AutoparError(f"--effort must be from 0.01 to 100, not {args.effort:g}.")
+    if args.out:
+        Cluster.check_replaceable(args.out)
     cluster = calibrate(args.devices, args.effort)
     if dist.is_initialized() and dist.get_rank() > 0:
         return None
     written: list[object] = [remember(cluster)] if args.effort >= 1 else []
     if out := args.out or ("cluster.json" if cluster.nodes > 1 and not args.json else None):
+        Cluster.check_replaceable(out)
         cluster.save(out)
         written.append(out)
     document = show(cluster, args.json)

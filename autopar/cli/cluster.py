@@ -50,6 +50,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
         raise AutoparError(f"--out would overwrite the input {args.out}. Choose another name.")
     cluster = import_files(args.files, args.base, args.op, args.devices)
     if args.out:
+        cluster.check_replaceable(args.out)
         cluster.save(args.out)
     document = show(cluster, args.json)
     print(f"wrote {args.out}" if args.out else "not saved: add --out FILE", file=sys.stderr)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from autopar.cli.terminal import say
 from autopar.ir.errors import AutoparError
-from autopar.ir.files import write_atomically
+from autopar.ir.files import check_replaceable, write_atomically
 
 if TYPE_CHECKING:
     from autopar.ir.context import DistContext
@@ -134,9 +134,11 @@ def _write(
                 "folder and --plan K, or run autopar-tune with this layout pinned."
             )
         trace = chrome_trace(timeline, describe(plan.mesh, plan.strategy))
+        check_replaceable(args.trace, json.dumps(trace["otherData"]).encode())
         write_atomically(args.trace, json.dumps(trace))
         say(f"Wrote {args.trace}: open it in Perfetto or chrome://tracing.")
     if args.export:
+        plan.check_replaceable(args.export)
         plan.save(args.export)
         say(f"Wrote {args.export}: it serves wherever the .pkl does.")
     return {"trace": args.trace, "export": args.export}

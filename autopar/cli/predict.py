@@ -39,6 +39,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     cluster = load_cluster(args.cluster, devices)
     plan = predict(job, cluster, degrees, strategy, cap)
     if args.out:
+        plan.check_replaceable(args.out)
         plan.save(args.out)
     if not args.json:
         show_plan(plan)

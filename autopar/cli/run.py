@@ -7,6 +7,7 @@ example: autopar run examples/gpt.py --context results/gpt --steps 100 --checkpo
 """
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
@@ -32,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-grad-norm", type=positive, metavar="X", help="clip the gradients' global norm")
     add("--seed", type=int, default=0, help="of the initial weights, data order and dropout (0)")
     add("--no-shuffle", action="store_true", help="read the dataset in its own order")
+    add("--new-data", action="store_true", help="resume on other data, from its first row")
     add("--workers", type=int, default=0, metavar="N", help="processes that read for each rank (0)")
 
 
@@ -56,9 +58,11 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
     import torch
 
     from autopar.runtime.agreement import from_rank_zero
-    from autopar.runtime.checkpoint_folder import check_writable, has_checkpoint
+    from autopar.runtime.checkpoint_folder import has_checkpoint
     from autopar.runtime.engine import Engine
+    from autopar.runtime.export import rehearse_export
     from autopar.runtime.fit import steady_step_time_s
+    from autopar.runtime.termination import Stopped, Terminated
 
     torch.manual_seed(args.seed)
     scheduler, data = _scheduler(job), _data(job, args)
@@ -66,18 +70,22 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
     if data["collate_fn"] is _only and engine.rank == 0:
         warn([f"{args.model} has no build_dataset(), so every step trains on the example batch."])
     if args.export:
-        from_rank_zero(lambda: check_writable(args.export))
+        from_rank_zero(lambda: rehearse_export(job.model, Path(args.export)))
     if args.resume and not from_rank_zero(
         lambda: args.checkpoint and has_checkpoint(args.checkpoint)
     ):
         engine.load(args.resume, scheduler=scheduler)
-    history = engine.fit(
-        epochs=args.epochs,
-        scheduler=scheduler,
-        checkpoint=args.checkpoint,
-        save_every=args.save_every,
-        **data,
-    )
+    try:
+        history = engine.fit(
+            epochs=args.epochs,
+            scheduler=scheduler,
+            checkpoint=args.checkpoint,
+            save_every=args.save_every,
+            new_data=args.new_data,
+            **data,
+        )
+    except Terminated:
+        raise Stopped("stopped by SIGTERM. Run the same command again to go on.") from None
     if args.export:
         engine.export(args.export)
     assert engine.context is not None

@@ -57,6 +57,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.costmodel.profiles import load_cluster
     from autopar.ir.job import Job
     from autopar.ir.mesh import parse_degrees
+    from autopar.planner.results import check_folder
     from autopar.planner.search import tune
     from autopar.planner.units import parse_bytes
 
@@ -72,6 +73,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     folder = Path(args.out or Path("results", job.name))
     if folder.exists() and not folder.is_dir():
         raise AutoparError(f"--out {folder} is a file. Name a folder.")
+    check_folder(folder)
     cluster = load_cluster(args.cluster, args.devices)
     if args.measure:
         _check_at_hand(cluster)

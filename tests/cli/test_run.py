@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -155,3 +156,59 @@ def test_pretrained_distilgpt2_is_tuned_and_learns_real_text(capfd, monkeypatch)
         after = float(plain(**unseen).loss)
     print(f"{run['mesh']}: losses {run['loss']}; on unseen text {before:.3f}, then {after:.3f}")
     assert after < before - 0.1 and sum(run["loss"][-3:]) < sum(run["loss"][:3])
+
+
+def test_a_loss_that_is_not_finite_gives_status_1_and_keeps_the_checkpoint(capfd):
+    Path("model.py").write_text(
+        "from tiny_gpt import *\nimport tiny_gpt\n"
+        "def compute_loss(model, batch):\n"
+        "    return tiny_gpt.compute_loss(model, batch) / (batch['ids'][0, 0] != 1)\n"
+    )
+    save_plan("dp=2")
+    line = "run model.py --context plan.pkl --checkpoint ckpt --save-every 1 --no-shuffle"
+    assert "is inf" in command(capfd, line, status=1)["error"]
+    assert all(weight.isfinite().all() for weight in autopar.load_state_dict("ckpt").values())
+
+
+@pytest.mark.parametrize(
+    ("launcher", "to_all"),
+    [
+        ((), True),
+        pytest.param((), False, marks=pytest.mark.slow),
+        pytest.param(
+            ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"),
+            False,
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_sigterm_saves_and_then_ends(launcher, to_all):
+    save_plan("dp=2")
+    flags = ["--context=plan.pkl", "--checkpoint=ckpt", "--steps=1000000", "--workers=1"]
+    words = [sys.executable, *launcher, "-m", "autopar", "run", MODEL, *flags]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, start_new_session=True) as job:
+        assert any(line.startswith("step 1/") for line in job.stderr)
+        (os.killpg if to_all else os.kill)(job.pid, signal.SIGTERM)
+        rest = job.stderr.read()
+    assert "SIGTERM: saved step" in rest and autopar.has_checkpoint("ckpt"), rest
+    assert launcher or (job.returncode == 143 and "Traceback" not in rest), rest
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("tune MODEL --cluster 2xh100 --out .", "summary.json"),
+        ("tune MODEL --cluster 2xh100 --out .", "report.html"),
+        ("tune MODEL --cluster 2xh100 --out .", "pareto/11.pkl"),
+        ("predict MODEL --cluster 1xh100 --out mine.pkl", "mine.pkl"),
+        ("inspect plan.pkl --export mine.json", "mine.json"),
+        ("calibrate --out mine.json", "mine.json"),
+        ("run MODEL --context plan.pkl --export mine.pt", "mine.pt"),
+    ],
+)
+def test_no_command_overwrites_a_users_file(line, name, capfd):
+    save_plan("dp=1")
+    Path("pareto").mkdir()
+    Path(name).write_text(mine := '{"format": 1, "base": "h100"}')
+    assert name in command(capfd, line.replace("MODEL", MODEL), status=2)["error"]
+    assert Path(name).read_text() == mine

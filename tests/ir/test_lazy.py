@@ -220,3 +220,28 @@ def test_modules_imported_meanwhile_keep_real_constants(tmp_path, monkeypatch):
     (tmp_path / "lazy_constants.py").write_text("import torch\nTABLE = torch.ones(2)\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert not is_lazy(lazily(__import__, "lazy_constants").TABLE)
+
+
+class SeedsItself(nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.unseeded = nn.Linear(3, 3)
+        torch.manual_seed(seed)
+        self.first = nn.Linear(5, 40)
+        nn.init.trunc_normal_(self.first.weight)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.register_buffer("features", torch.randn(7, 5) * 2, persistent=False)
+        self.second = nn.Embedding(9, 4)
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_constructors_own_seeds_give_its_eager_values(backwards):
+    expected = named_tensors(SeedsItself())
+    torch.manual_seed(0)
+    with lazy_init():
+        tensors = named_tensors(SeedsItself())
+    for name in sorted(tensors, reverse=backwards):
+        first, second = (materialize(tensors[name], name, seed) for seed in (1, 2))
+        is_seeded = "unseeded" not in name
+        assert torch.equal(first, second) == torch.equal(first, expected[name]) == is_seeded, name

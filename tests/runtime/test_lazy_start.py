@@ -104,3 +104,16 @@ def test_no_rank_holds_more_than_two_fifths_of_the_weights(tmp_path, layers, wid
     for shares in run_ranks(peak_shares, 4, context, layers, width, tmp_path):
         print(shares)
         assert min(shares.values()) >= 0.25 and max(shares.values()) <= 0.4
+
+
+def seeds_by_rank(context):
+    with autopar.lazy_init():
+        torch.manual_seed(dist.get_rank())
+        model = tiny_gpt.build_model()
+    with pytest.raises(autopar.AutoparError, match="rank 1 set another seed within lazy_init"):
+        autopar.Engine(model, tiny_gpt.compute_loss, context=context)
+
+
+def test_ranks_whose_constructors_seed_differently_are_refused():
+    job = (tiny_gpt.build_model(), tiny_gpt.example_batch())
+    run_ranks(seeds_by_rank, 2, hand_plan(*job, "dp=2", None, tiny_gpt.compute_loss))

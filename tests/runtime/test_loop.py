@@ -13,7 +13,8 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from autopar.ir.errors import AutoparError
 from autopar.runtime.batch import RowShare
-from autopar.runtime.dataloader import Bookmarks, DataLoader
+from autopar.runtime.bookmarks import Bookmarks
+from autopar.runtime.dataloader import DataLoader
 from autopar.runtime.engine import Engine
 from autopar.runtime.launch import run_ranks
 
