@@ -1,6 +1,7 @@
 """Captures an unmodified model and its loss as a Graph, without allocating a weight."""
 
 import contextlib
+import operator
 import warnings
 from dataclasses import replace
 from enum import Enum
@@ -21,7 +22,7 @@ from autopar.ir.hf_experts import experts_as_one_op
 from autopar.ir.hf_flash import flash_as_torch_attention
 from autopar.ir.normalise import normalise
 from autopar.ir.precision import Precision
-from autopar.ir.python_state import FROZEN_RANDOM, PythonState, global_random_state
+from autopar.ir.python_state import FROZEN_RANDOM, global_random_state
 from autopar.ir.rules.base import aten
 from autopar.ir.selection import UNKNOWN_SIZE, keep_every_row
 from autopar.ir.signature import (
@@ -29,6 +30,7 @@ from autopar.ir.signature import (
     Dims,
     Signature,
     SizePrinter,
+    classes_in,
     flatten_batch,
     new_symbol,
     snapshot,
@@ -47,6 +49,7 @@ from autopar.ir.trace_scope import (
 from autopar.ir.tracer import Tracer
 from autopar.ir.unread import LeafWasRead, Unread
 from autopar.ir.user_code import user_line
+from autopar.ir.watcher import Watcher
 
 __all__ = ["Function", "Specs", "capture", "parameter_specs"]
 
@@ -124,17 +127,15 @@ def capture(
 
 def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
     """A first call may fill caches on the model. One that changes Python state again counts."""
-    leaves = [x for at, x in enumerate(flatten_batch(call.batch)[0]) if at not in call.unread]
-    objects = [x for x in leaves if hasattr(x, "__dict__") and not isinstance(x, Tensor)]
     first: tuple[str, dict[Any, list[str]]] | None = None
     for _ in range(2):
-        before = PythonState(call.model, call.function, *objects)
         random_before = global_random_state()
-        graph, kept = _trace(call, symbols)
+        with Watcher() as watcher:
+            graph, kept = _trace(call, symbols, watcher)
+        changed = watcher.changes() + watcher.unguarded
         _check_kept(call, symbols, kept)
         if global_random_state() != random_before:
             raise CaptureError(FROZEN_RANDOM)
-        changed = before.changed()
         if not changed:
             if first and first[1] != _writes(graph):
                 raise CaptureError(
@@ -142,13 +143,22 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
                     "passes do. Run it once in plain PyTorch first, or keep that flag in a buffer "
                     "and use torch.where."
                 )
-            graph.signature.python_state = before
+            graph.signature.python_state = watcher.guards()
             return graph
         first = changed[0], _writes(graph)
+    if watcher.unguarded:
+        raise CaptureError(watcher.unguarded[0])
     raise CaptureError(
         f"each forward pass changes {changed[0]}, which a graph would freeze. "
         "Keep it in a buffer (register_buffer), or pass it in the batch."
     )
+
+
+def _objects_in_batch(call: Call) -> list[Any]:
+    """And the classes of its containers. The signature compares copies of lists and arrays."""
+    leaves, spec = flatten_batch(call.batch)
+    read = (leaf for at, leaf in enumerate(leaves) if at not in call.unread)
+    return [x for x in read if not isinstance(x, Tensor) and snapshot(x) is x] + classes_in(spec)
 
 
 def _check_kept(call: Call, symbols: dict[tuple[int, int], str], kept: list[Kept]) -> None:
@@ -174,7 +184,9 @@ def _writes(graph: Graph) -> dict[Any, list[str]]:
     }
 
 
-def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list[Kept]]:
+def _trace(
+    call: Call, symbols: dict[tuple[int, int], str], watcher: Watcher | None = None
+) -> tuple[Graph, list[Kept]]:
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fake_mode.cache_enabled = False  # The tracer remembers results itself, at half the cost.
@@ -190,6 +202,9 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list
         flash_as_torch_attention(),
         fake_mode,
     ):
+        run: Any = watcher.run if watcher else operator.call
+        if watcher:
+            watcher.watch(call.model, call.function, _objects_in_batch(call))
         fakes: list[Any] = [call.unread.get(at, leaf) for at, leaf in enumerate(leaves)]
         inputs = {}
         for at, leaf in enumerate(leaves):
@@ -198,7 +213,7 @@ def _trace(call: Call, symbols: dict[tuple[int, int], str]) -> tuple[Graph, list
                 fakes[at] = tracer.add_source(shape, leaf.dtype, "input", str(at), False)
                 inputs[at] = fakes[at].tracked.value
         with stand_ins(call, tracer) as (parameters, kept), tracing(call, tracer):
-            result = call.function(call.model, pytree.tree_unflatten(fakes, spec))
+            result = run(call.function, call.model, pytree.tree_unflatten(fakes, spec))
             output_leaves, output_spec = flatten_batch(result)
             output_leaves = [
                 _result(tracer, leaf) if isinstance(leaf, Tensor) else leaf

@@ -37,15 +37,19 @@ _TASKS = {
     "SEQUENCE_CLASSIFICATION": "text class",
     "TOKEN_CLASSIFICATION": "token class",
 }
+_REGISTRIES = (
+    ("transformers.utils.output_capturing", "_CAN_RECORD_REGISTRY"),
+    ("transformers.utils.generic", "_registered_model_output_types"),
+)
 
 
 def _base_class() -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
 
 
-def is_config(value: Any) -> bool:
-    configuration = sys.modules.get("transformers.configuration_utils")
-    return isinstance(value, getattr(configuration, "PreTrainedConfig", ()))
+def class_registries() -> list[Any]:
+    """They grow with each new class of model or output, which changes nothing for older ones."""
+    return [getattr(sys.modules.get(module), name, None) for module, name in _REGISTRIES]
 
 
 def keep_to_torch_ops(model: nn.Module) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -35,9 +35,13 @@ def _works_on_columns(activate: _Activation, columns: list[int]) -> bool:
         return False
 
 
-def _form(module: Any) -> ExpertForm:
+def _activation(module: Any) -> _Activation:
     numbers = [(k, v) for k, v in vars(module).items() if isinstance(v, float | bool)]
-    activate = _Activation((type(module), repr(getattr(module, "act_fn", None)), *numbers), module)
+    return _Activation((type(module), repr(getattr(module, "act_fn", None)), *numbers), module)
+
+
+def _form(module: Any) -> ExpertForm:
+    activate = _activation(module)
     if not module.has_gate or _works_on_columns(activate, [0, 2, 3, 5]):
         return ExpertForm(activate, module.is_transposed, splittable=True)
     interleaved = _works_on_columns(activate, [0, 1, 4, 5])
@@ -47,6 +51,7 @@ def _form(module: Any) -> ExpertForm:
 def _forward(
     module: Any, form: ExpertForm, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Any:
+    form = replace(form, activate=_activation(module))  # Read within the pass, so it is guarded.
     up = "gate_up_proj" if module.has_gate else "up_proj"
     biases = [getattr(module, f"{n}_bias") if module.has_bias else None for n in (up, "down_proj")]
     x, device = hidden_states, hidden_states.device.type

@@ -77,6 +77,11 @@ def flatten_batch(batch: Any) -> tuple[list[Any], pytree.TreeSpec]:
     return found, spec
 
 
+def classes_in(spec: pytree.TreeSpec) -> list[Any]:
+    named = [part for part in pytree.tree_leaves(spec.context) if isinstance(part, type)]
+    return [spec.type, *named, *(kind for child in spec.children() for kind in classes_in(child))]
+
+
 def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
     leaves, spec = flatten_batch(batch)
     return pytree.tree_unflatten([change(x) if isinstance(x, Tensor) else x for x in leaves], spec)

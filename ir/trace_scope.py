@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.random import default_rng
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from autopar.ir.aliasing import Tracked
@@ -25,9 +26,11 @@ from autopar.ir.graph import Value, ancestors
 from autopar.ir.precision import Precision
 from autopar.ir.primitives import is_traced
 from autopar.ir.python_state import FROZEN_RANDOM
+from autopar.ir.reach import public_fields
 from autopar.ir.rules.base import aten
 from autopar.ir.tracer import Tracer
 from autopar.ir.unread import Unread
+from autopar.ir.watcher import at_full_speed
 
 Function = Callable[[nn.Module, Any], Any]
 Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
@@ -79,9 +82,11 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
         dtype = call.precision.weight_dtype(dtype)
         fake = tracer.add_source(shape, dtype, "parameter", name, real.requires_grad)
         fake._is_param = True
+        _copy_fields(real, fake)
         tracer.stand_ins[id(real)], parameters[name] = (real, fake), fake.tracked.value
     for name, buffer in call.model.named_buffers():
         fake = tracer.add_source(tuple(buffer.shape), buffer.dtype, "buffer", name, False)
+        _copy_fields(buffer, fake)
         tracer.stand_ins[id(buffer)] = buffer, fake
     modules = list(call.model.named_modules())
     tables: list[Any] = [
@@ -132,6 +137,11 @@ def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], li
                         table[key] = before[key]
                     else:
                         del table[key]
+
+
+def _copy_fields(real: Tensor, fake: Tensor) -> None:
+    """A model may keep a setting on a weight, as in `weight.scale = 2`."""
+    vars(fake).update(public_fields(real) | vars(fake))
 
 
 def _check_not_carried(tracer: Tracer, name: str, source: Value, now: Any) -> None:
@@ -189,6 +199,11 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
     def leave(module: nn.Module, args: Any, output: Any) -> None:
         tracer.module, tracer.unit = stack.pop()
 
+    def seed(seed: int) -> torch.Generator:
+        seeds.append(seed)
+        return torch.default_generator
+
+    seeds: list[int] = []
     hooks = torch.nn.modules.module
     with contextlib.ExitStack() as scope:
         scope.enter_context(hooks.register_module_forward_pre_hook(enter))
@@ -202,6 +217,9 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         scope.enter_context(mock.patch.object(np.random, "default_rng", _only_with_a_seed))
         # Assertions on values are dropped, as a graph has no place for them.
         scope.enter_context(mock.patch.object(torch, "_check_tensor_all_with", lambda *args: None))
+        # It works out symbolic strides in Python, before it reaches the tracer.
+        contiguous = at_full_speed(Tensor.contiguous)
+        scope.enter_context(mock.patch.object(FakeTensor, "contiguous", contiguous))
         for namespace in _namespaces(call):
             namespace["len"] = _symbolic_len
             scope.callback(namespace.pop, "len")
@@ -217,11 +235,11 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         for key in _AUTOGRAD:
             scope.enter_context(torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)))
         scope.enter_context(watching_autograd(tracer))
-        seeded = scope.enter_context(mock.patch.object(torch, "manual_seed"))
-        scope.enter_context(mock.patch.object(torch.random, "manual_seed", seeded))
+        scope.enter_context(mock.patch.object(torch, "manual_seed", seed))
+        scope.enter_context(mock.patch.object(torch.random, "manual_seed", seed))
         scope.enter_context(tracer)
         yield
-    if seeded.called and any(node.random for node in tracer.nodes):
+    if seeds and any(node.random for node in tracer.nodes):
         raise CaptureError(
             "it calls torch.manual_seed, which would not decide a step's random numbers. "
             "Seed outside the model, or put noise that must repeat in the batch."

@@ -25,6 +25,7 @@ from autopar.ir.rules.base import REWRITES, RULES, Keep, aten, is_pointwise
 from autopar.ir.rules.custom import LibraryOp
 from autopar.ir.selection import UNKNOWN_SIZE, Selections
 from autopar.ir.sizes import SYMBOLIC
+from autopar.ir.watcher import at_full_speed
 
 _CHECKS = {"_assert_async", "_assert_scalar", "_assert_tensor_metadata", "record_stream"}
 _READS_STRIDES = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_"}
@@ -297,3 +298,7 @@ class Tracer(TorchDispatchMode):
         fake.tracked = tracked
         fake.requires_grad = tracked.value.requires_grad
         return fake
+
+
+# Not as a decorator, so that it also covers the wrapper that torch puts around the method.
+Tracer.__torch_dispatch__ = at_full_speed(Tracer.__torch_dispatch__)  # type: ignore[method-assign]

@@ -26,7 +26,7 @@ _model_folders: list[Path] = []
 
 
 @functools.cache
-def _origin(file: str) -> str:
+def origin(file: str) -> str:
     """Who a source file belongs to: "framework", "library" or "user"."""
     if file.startswith("<"):
         return "framework"
@@ -47,8 +47,8 @@ def user_line(where: BaseException | TracebackType | traceback.StackSummary | No
 
     When that is inside a library, the user's own line that led there follows.
     """
-    frames = [frame for frame in _frames(where) if _origin(frame.filename) != "framework"]
-    own = [frame for frame in frames if _origin(frame.filename) == "user"]
+    frames = [frame for frame in _frames(where) if origin(frame.filename) != "framework"]
+    own = [frame for frame in frames if origin(frame.filename) == "user"]
     shown = frames[-1:] + (own[-1:] if own and own[-1] is not frames[-1] else [])
     lines = (f"{frame.filename}:{frame.lineno}: {frame.line or ''}" for frame in shown)
     return "\n  called from ".join(line.removesuffix(": ") for line in lines)
@@ -66,7 +66,7 @@ def _frames(
         frames.append(traceback.FrameSummary(where.filename, where.lineno, "", line=where.text))
     # torch wraps errors, and then the model's frames are in the first one.
     cause = where.__cause__ or where.__context__
-    if cause is not None and frames and _origin(frames[-1].filename) == "framework":
+    if cause is not None and frames and origin(frames[-1].filename) == "framework":
         frames += _frames(cause)
     return frames
 
@@ -148,7 +148,7 @@ def user_modules() -> dict[str, ModuleType]:
         file = vars(module).get("__file__") if type(module) is ModuleType else None
         if not file or "site-packages" in file or name in ("__main__", "__mp_main__"):
             continue
-        if _origin(file) == "user":
+        if origin(file) == "user":
             found[name] = module
     return found
 
