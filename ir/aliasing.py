@@ -24,6 +24,13 @@ class Tracked:
         self.version: int = parent.root.version if parent else 0
         self.view = value.node if parent else None
         self.position = self.view.outputs.index(value) if self.view else 0
+        self.has_history = False  # On one device, it would have a `grad_fn`.
+
+    def gain_history(self) -> None:
+        """By a write in place, which reaches the tensor that it views too."""
+        self.has_history = True
+        if self.parent and self.view and self.view.op is not aten.detach.default:
+            self.parent.gain_history()
 
     def read(self, emit: Emit) -> Value:
         if self.parent and self.view and self.version != self.root.version:

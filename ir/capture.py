@@ -32,6 +32,7 @@ from autopar.ir.signature import (
     SizePrinter,
     classes_in,
     flatten_batch,
+    history_of,
     new_symbol,
     snapshot,
     symbol_names,
@@ -190,7 +191,7 @@ def _trace(
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fake_mode.cache_enabled = False  # The tracer remembers results itself, at half the cost.
-    tracer = Tracer(fake_mode, call.device_type)
+    tracer = Tracer(fake_mode, call.device_type, call.mode == "train")
     leaves, spec = flatten_batch(call.batch)
     example = {name: leaves[at].shape[dim] for (at, dim), name in symbols.items()}
     sizes = {name: new_symbol(shape_env, name, size) for name, size in example.items()}
@@ -211,6 +212,8 @@ def _trace(
             if isinstance(leaf, Tensor):
                 shape = [sizes.get(symbols.get((at, d), ""), n) for d, n in enumerate(leaf.shape)]
                 fakes[at] = tracer.add_source(shape, leaf.dtype, "input", str(at), False)
+                fakes[at].requires_grad = leaf.requires_grad
+                fakes[at].tracked.has_history = not leaf.is_leaf
                 inputs[at] = fakes[at].tracked.value
         with stand_ins(call, tracer) as (parameters, kept), tracing(call, tracer):
             result = run(call.function, call.model, pytree.tree_unflatten(fakes, spec))
@@ -246,6 +249,7 @@ def _trace(
         example,
         {at: tuple(leaves[at].shape) for at in inputs},
         {at: type(leaves[at]) for at in call.unread},
+        {at: history_of(leaves[at]) for at in inputs},
     )
     graph = Graph(
         signature,

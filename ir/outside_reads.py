@@ -28,8 +28,13 @@ _WORLD = {
     "_sqlite3": ("a database", set()),
     "resource": ("the operating system", set()),
 }
-_CLOCKS = {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
-_CONNECTIONS = {"socket.connect", "socket.recv", "socket.recv_into", "socket.recvfrom"}
+_BY_NAME = {
+    **dict.fromkeys(
+        ("datetime.now", "datetime.utcnow", "datetime.today", "date.today"), "the clock"
+    ),
+    **dict.fromkeys(("socket.recv", "socket.recv_into", "socket.recvfrom"), "the network"),
+    **dict.fromkeys(("start_new_thread", "start_joinable_thread"), "from another thread"),
+}
 SAYS_NOTHING = {
     *("write", "writelines", "flush", "fileno", "isatty", "close", "send", "sendall", "put"),
     *("acquire", "release", "__enter__", "__exit__"),
@@ -41,8 +46,7 @@ def unguardable(function: Any) -> str | None:
     what, harmless = _WORLD.get(getattr(function, "__module__", ""), (None, set()))
     if what:
         return None if getattr(function, "__name__", "") in harmless else what
-    name = getattr(function, "__qualname__", "")
-    return "the clock" if name in _CLOCKS else "the network" if name in _CONNECTIONS else None
+    return _BY_NAME.get(getattr(function, "__qualname__", ""))
 
 
 def is_torch_setting(function: Any) -> bool:

@@ -18,6 +18,8 @@ PLAIN = (
 )
 MISSING = object()
 _KEYS: Any = type({}.keys())
+# Loaders draw from these between steps. A pass that does so is refused, so they need no guard.
+GLOBAL_GENERATORS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"])
 FROZEN_RANDOM = (
     "it draws Python or NumPy random numbers, which a graph would freeze. "
     "Draw them with torch, or put them in the batch."
@@ -74,7 +76,7 @@ class PythonState:
                 return False
         try:
             return all_same(self._values, self._read())
-        except (AttributeError, KeyError):  # Something was deleted.
+        except (AttributeError, KeyError, ValueError):  # Something was deleted or closed.
             return False
 
     def _read(self) -> list[Any]:

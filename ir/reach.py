@@ -8,6 +8,7 @@ globals and closures when their function runs, and the parts of a container all 
 import abc
 import functools
 import gc
+import logging
 import operator
 import os
 import sys
@@ -27,7 +28,7 @@ from autopar.ir.attribute_reads import is_mutable_class
 from autopar.ir.code_roles import global_paths, is_models, is_models_module
 from autopar.ir.outside_reads import unguardable
 from autopar.ir.primitives import is_traced
-from autopar.ir.python_state import MISSING, PLAIN, PythonState, same
+from autopar.ir.python_state import GLOBAL_GENERATORS, MISSING, PLAIN, PythonState, same
 from autopar.ir.user_code import user_modules
 
 MAX_ITEMS = 2_000_000
@@ -67,7 +68,7 @@ class Reach:
         self.sealed: dict[int, str] = {}  # Objects that show no state, as an open file, by id.
         self._follow, self._refuse = follow, refuse
         # All that was met. This keeps each alive, and so its id.
-        self._names = {id(registry): ("", registry) for registry in hf.class_registries()}
+        self._names = {id(x): ("", x) for x in [*hf.class_registries(), *GLOBAL_GENERATORS]}
         self._queue: deque[tuple[str, Any]] = deque()
         # As things were when they came into reach, to tell what the pass changes.
         self._fields: dict[int, tuple[str, Mapping[Any, Any], dict[Any, Any]]] = {}
@@ -201,6 +202,9 @@ class Reach:
             results = compiled_state.cache_content(value)[1]
             self._caches.append((name, value, results))
             self._meet_all(name, [vars(value).get("__wrapped__"), *results])
+        elif issubclass(kind, logging.Logger):  # Tracing logs too often to report each read.
+            for key in vars(value).keys() - {"_cache"}:
+                self._open_field(f"{name}.{key}", vars(value), key)
         elif kind is dict or kind is OrderedDict:
             self._open_content(name, value)
         elif not _is_inert(kind):

@@ -173,6 +173,7 @@ class Signature:
     example: dict[str, int]
     example_shapes: dict[int, tuple[int, ...]]
     unread: dict[int, type]  # Leaves that the model never looks at, and their classes.
+    histories: dict[int, tuple[bool, bool]]
     python_state: PythonState | None = None
 
     def bind(self, leaves: list[Any], spec: pytree.TreeSpec) -> dict[str, int] | None:
@@ -186,6 +187,8 @@ class Signature:
         for at, (shape, dtype) in self.tensors.items():
             leaf = leaves[at]
             if not isinstance(leaf, Tensor) or leaf.dtype != dtype or leaf.ndim != len(shape):
+                return None
+            if history_of(leaf) != self.histories[at]:
                 return None
             sizes += zip(shape, leaf.shape)
         for size, actual in sizes:
@@ -209,6 +212,10 @@ class Signature:
             for dim, (was, now) in enumerate(zip(shape, getattr(leaves[at], "shape", ())))
             if was != now
         )
+
+
+def history_of(tensor: Tensor) -> tuple[bool, bool]:
+    return tensor.requires_grad, tensor.is_leaf
 
 
 def snapshot(leaf: Any) -> Any:

@@ -22,7 +22,9 @@ from autopar.ir.attention_kernels import in_our_order
 from autopar.ir.autograd_hooks import watching_autograd
 from autopar.ir.blocks import layer_paths
 from autopar.ir.errors import CaptureError
+from autopar.ir.global_hooks import without_torchs_hooks
 from autopar.ir.graph import Value, ancestors
+from autopar.ir.history import showing_history
 from autopar.ir.precision import Precision
 from autopar.ir.primitives import is_traced
 from autopar.ir.python_state import FROZEN_RANDOM
@@ -206,6 +208,7 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
     seeds: list[int] = []
     hooks = torch.nn.modules.module
     with contextlib.ExitStack() as scope:
+        scope.enter_context(without_torchs_hooks())
         scope.enter_context(hooks.register_module_forward_pre_hook(enter))
         scope.enter_context(hooks.register_module_forward_hook(leave, always_call=True))
         # Libraries look at these flags to stay away from shortcuts that read tensors' values.
@@ -223,7 +226,8 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         for namespace in _namespaces(call):
             namespace["len"] = _symbolic_len
             scope.callback(namespace.pop, "len")
-        scope.enter_context(torch.enable_grad())
+        scope.enter_context(torch.set_grad_enabled(tracer.trains))
+        scope.enter_context(showing_history())
         if tracer.gpu:
             scope.enter_context(tracer.gpu.shown())
         # Autocast would keep the cast of any traced tensor, since each looks like a weight to it.

@@ -7,6 +7,7 @@ repeated layer costs little more than its Python.
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
@@ -29,6 +30,7 @@ from autopar.ir.watcher import at_full_speed
 
 _CHECKS = {"_assert_async", "_assert_scalar", "_assert_tensor_metadata", "record_stream"}
 _READS_STRIDES = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_"}
+_SHAPE_ONLY = re.compile("^new_|_like$")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HOST = torch.device("cpu")
 
@@ -57,14 +59,25 @@ def _decomposes(op: Any, gpu: CudaView | None) -> bool:
     return makes_tensors and not writes and op.has_kernel_for_dispatch_key(_COMPOSITE)
 
 
+def _passes_on_gradient(op: Any, arguments: Any) -> bool:
+    """Whether autograd, if it is on, records the op. Some take only their operand's shape."""
+    if op is aten.detach.default:
+        return False
+    if isinstance(op, torch._ops.OpOverload) and _SHAPE_ONLY.search(_schema(op)[0]):
+        return False
+    tensors: list[Any] = [leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
+    return any(tensor.tracked.has_history or tensor.requires_grad for tensor in tensors)
+
+
 def _on_host(leaf: Any) -> Any:
     return _HOST if isinstance(leaf, torch.device) else leaf
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode, device_type: str) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, device_type: str, trains: bool) -> None:
         super().__init__()
         self.fake_mode, self.device_type = fake_mode, device_type
+        self.trains = trains
         self.gpu = CudaView() if device_type == "cuda" else None
         self.nodes: list[Node] = []
         self.module = self.unit = ""
@@ -84,6 +97,7 @@ class Tracer(TorchDispatchMode):
         value = Value(tuple(sizes), dtype, kind, name, None, grad, kind != "parameter")
         value.has_data = kind == "input"
         fake = self._new_fake(model, Tracked(value, self._meta(model)))
+        fake.requires_grad = grad
         if kind != "input":
             self.state.append((value, fake.tracked))
         return fake
@@ -189,11 +203,17 @@ class Tracer(TorchDispatchMode):
         result, models, metas, views = self._inferred[key]
         values, named_values = map_leaves((args, kwargs), self._argument)
         outputs = self.emit(op, values, named_values, models)
-        fakes = iter(
+        fakes = [
             self._new_fake(model, Tracked(value, meta, args[0].tracked if is_view else None))
             for model, value, meta, is_view in zip(models, outputs, metas, views)
-        )
-        return map_leaves(result, lambda leaf: next(fakes) if isinstance(leaf, Tensor) else leaf)
+        ]
+        if _passes_on_gradient(op, (args, kwargs)):
+            for fake, is_view in zip(fakes, views):
+                if fake.dtype.is_floating_point or fake.dtype.is_complex:
+                    fake.tracked.has_history = torch.is_grad_enabled()
+                    fake.requires_grad = is_view or torch.is_grad_enabled()
+        made = iter(fakes)
+        return map_leaves(result, lambda leaf: next(made) if isinstance(leaf, Tensor) else leaf)
 
     def _infer(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         no_autocast = torch.autocast(self.device_type, enabled=False)
@@ -219,11 +239,13 @@ class Tracer(TorchDispatchMode):
         target = self.traced(original)
         if torch.Tag.inplace_view in op.tags:  # As unsqueeze_: the same object, seen another way.
             with self:
-                target.tracked = twin(self._new_fake(target, target.tracked), *args[1:]).tracked
+                before = self._new_fake(target, target.tracked)
+                before.requires_grad = target.requires_grad
+                target.tracked = twin(before, *args[1:]).tracked
             with self.inside_node():
                 op(target, *args[1:])
             return original
-        if self.value_of(target).requires_grad and not torch.is_grad_enabled():
+        if self.value_of(target).requires_grad and self._under_no_grad():
             raise CaptureError(
                 "the model changes a weight or an activation in place under no_grad. "
                 "Compute a new tensor, or make the change between steps."
@@ -235,8 +257,9 @@ class Tracer(TorchDispatchMode):
             raise CaptureError(f"{name} resizes its output. Use the tensor that the op returns.")
         value = self.value_of(result)
         target.tracked.write(value, self.emit)
-        if value.requires_grad and not target.requires_grad:
+        if self.traced(result).tracked.has_history:
             target.requires_grad = True
+            target.tracked.gain_history()
         return original
 
     def _record_on_copy(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -275,9 +298,13 @@ class Tracer(TorchDispatchMode):
             return leaf
         value = self.value_of(leaf)
         frozen_for_now = value.kind == "parameter" and not leaf.requires_grad
-        if value.requires_grad and (frozen_for_now or not torch.is_grad_enabled()):
+        if value.requires_grad and (frozen_for_now or self._under_no_grad()):
             return self.emit(aten.detach.default, (value,), {}, (value,))[0]
         return value
+
+    def _under_no_grad(self) -> bool:
+        """A pass that does not train is wholly so, and keeps the ops of one that does."""
+        return self.trains and not torch.is_grad_enabled()
 
     def _key(self, tree: Any) -> Any:
         if isinstance(tree, list | tuple):
@@ -295,8 +322,7 @@ class Tracer(TorchDispatchMode):
     def _new_fake(self, model: Tensor, tracked: Tracked) -> Any:
         with in_kernel_invocation_manager(self.fake_mode):
             fake: Any = FakeTensor(self.fake_mode, model, _HOST)
-        fake.tracked = tracked
-        fake.requires_grad = tracked.value.requires_grad
+        fake.tracked, fake.requires_grad = tracked, False
         return fake
 
 

@@ -19,7 +19,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from autopar.ir import outside_reads
+from autopar.ir import global_hooks, outside_reads
 from autopar.ir.attention_kernels import enabled_kernels
 from autopar.ir.attribute_reads import AttributeReads
 from autopar.ir.code_roles import Role, discards_result, is_models, role_of_file
@@ -90,10 +90,9 @@ class Watcher:
         self._reach.add("compute_loss", function)
         for held in objects:
             self._reach.add("an object in the batch", held)
-        hooks = torch.nn.modules.module
-        for table in (hooks._global_forward_pre_hooks, hooks._global_forward_hooks):
-            self._reach.add("the hooks of all modules", table)
-        for setting in (_autocast, _kernels, torch.get_default_dtype):
+        for hook in global_hooks.users_hooks():
+            self._reach.add("a hook for all modules", hook)
+        for setting in (global_hooks.users_hooks, _autocast, _kernels, torch.get_default_dtype):
             self._reach.state.guard(operator.call, setting)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

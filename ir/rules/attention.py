@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autopar.ir.attention_kernels import attention_on_gpu, enabled_kernels
 from autopar.ir.graph import Value
-from autopar.ir.primitives import is_traced, primitive
+from autopar.ir.primitives import is_traced, primitive, traced_value
 from autopar.ir.rules.base import Part, Rule, aten, rewrite, rule
 
 # What the runtime passes in place of a mask that it knows to hide only the future, or nothing.
@@ -125,7 +125,7 @@ def as_attention(
         q, k, v = (x.expand(*rows, -1, -1, -1) for x in (q, k, v))
     if mask is not None:
         mask = mask.reshape([1] * (4 - mask.ndim) + list(mask.shape))
-        for dim in (0, 1) if not mask.requires_grad else ():
+        for dim in (0, 1) if not traced_value(mask).requires_grad else ():
             if statically_known_true(mask.stride(dim) == 0):  # Expanded: let the kernel broadcast.
                 mask = mask.narrow(dim, 0, 1)
         mask = attention_mask(mask, q.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autopar.ir.graph import Value
+from autopar.ir.primitives import traced_value
 from autopar.ir.rules.base import Keep, Rule, aten, named, rewrite, rule
 from autopar.ir.sizes import Size, product, quotient
 
@@ -186,7 +187,12 @@ def slice_or_part(x: Tensor, dim: int, start: Any, end: Any, step: Any) -> Any:
     to_end = isinstance(end, int) and end == sys.maxsize
     if start == 0 and (to_end or statically_known_true(end >= size)):
         return aten.alias.default(x)
-    if x.requires_grad and dim == x.ndim - 1 and isinstance(size, int) and isinstance(end, int):
+    if (
+        traced_value(x).requires_grad
+        and dim == x.ndim - 1
+        and isinstance(size, int)
+        and isinstance(end, int)
+    ):
         start, end, _ = slice(start, end).indices(size)
         length = end - start
         if length > 1 and size % length == 0 and start % length == 0 and size // length <= 8:

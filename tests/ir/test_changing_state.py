@@ -111,6 +111,16 @@ def a_file(run):
     return scaled(lambda: float(path.read_text())), lambda step: path.write_text(str(1 + step))
 
 
+@case
+def a_penalty_where_there_is_a_gradient(run):
+    def loss(model, x):
+        hidden = model[0](x)
+        penalty = hidden.abs().mean() if hidden.grad_fn is not None else 0
+        return model[2](hidden).square().mean() + penalty
+
+    return loss, lambda step: None
+
+
 def trained(prepare, plan, folder):
     """The losses of four steps, and the last weights. Without a plan, in plain PyTorch."""
     model = built(mlp)

@@ -31,6 +31,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from autopar.ir.capture import capture
 from autopar.ir.errors import CaptureError
@@ -429,6 +430,12 @@ def test_what_was_not_read_may_change():
     assert serves(graph)
 
 
+def test_a_loader_may_draw_from_a_generator_that_the_pass_only_names():
+    graph = captured(lambda augment=False, draw=np.random.rand: random.random() if augment else 1)
+    random.random(), np.random.rand()
+    assert serves(graph)
+
+
 def from_a_database(connection=sqlite3.connect(":memory:")):  # noqa: B008
     return connection.execute("select 2").fetchone()[0]
 
@@ -445,6 +452,7 @@ REFUSED = {
     "a library's clock": (library("import time\ndef get(): return time.time()").get, "the clock"),
     "entropy": (lambda: random.SystemRandom().random(), r"operating system[\s\S]*SystemRandom"),
     "a stream": (lambda: open("/dev/zero", "rb").close() or 1, "/dev/zero"),
+    "a thread": (lambda: threading.Thread(target=int).start() or 1, "from another thread"),
     "a database": (from_a_database, r"connection[\s\S]*select 2"),
     "a large array": (from_a_large_array, "table, which is too large"),
     "a library's counter": (
@@ -521,3 +529,9 @@ def test_capture_leaves_python_as_it_found_it():
         sys.setprofile(None)
     assert (open, os.stat, __import__) == before
     assert type(torch) is types.ModuleType and "__getattribute__" not in vars(nn.Linear)
+
+
+def test_torchs_own_observers_change_nothing():
+    graph = captured(lambda: 1)
+    with FlopCounterMode(display=False):
+        assert serves(graph) and serves(captured(lambda: 1))
