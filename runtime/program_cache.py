@@ -3,15 +3,20 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import TreeSpec
 
 from autopar.ir.capture import Function, Specs, capture
-from autopar.ir.errors import AutoparError
+from autopar.ir.errors import AutoparError, CaptureError
 from autopar.ir.graph import Graph
+from autopar.ir.graph_difference import first_difference
 from autopar.ir.precision import Precision
-from autopar.ir.signature import Dims, flatten_batch
+from autopar.ir.signature import Dims, flatten_batch, snapshot
 from autopar.runtime.executor import Executor
 from autopar.runtime.lowering import lower
 from autopar.runtime.ownership import check_same_memory, check_same_parameters
@@ -23,6 +28,17 @@ _MAX_PROGRAMS = 32
 _WARN_AFTER = 12
 
 
+@dataclass
+class _Entry:
+    executor: Executor
+    trained: list[bool]
+    # How it was captured: the batch, with tensors that hold no data, and the dims that vary.
+    example: tuple[Any, Dims] | None = None
+
+    def bind(self, leaves: list[Any], spec: TreeSpec, trained: list[bool]) -> dict[str, int] | None:
+        return self.executor.graph.signature.bind(leaves, spec) if trained == self.trained else None
+
+
 class ProgramCache:
     """For one function of the model and the batch. `mode` is train, evaluate or predict."""
 
@@ -32,38 +48,83 @@ class ProgramCache:
         self.device_type = device_type
         self.weights, self.function, self.specs, self.mode = weights, function, specs, mode
         self.captures = 0
-        self._executors: list[tuple[Executor, list[bool]]] = []  # The latest used comes first.
+        self.rechecks = 0  # Captures that were made only to be compared.
+        self._entries: list[_Entry] = []  # The latest used comes first.
         self._varying: Dims = frozenset()
+        self._batches = 0
+        self._is_checked = True
 
     @property
     def executors(self) -> list[Executor]:
-        return [executor for executor, _ in self._executors]
+        return [entry.executor for entry in self._entries]
 
     def find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         """The executor, the batch's leaves, and the sizes that its symbols stand for."""
         check_same_memory(self.weights.parameters, self.weights.memory)
-        with contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model):
-            return self._find(batch)
+        with self._in_mode():
+            captures, found = self.captures, self._find(batch)
+            is_due = self.mode == "train" and (self._batches + 1).bit_count() == 1
+            if is_due and self.captures == captures:
+                self._compare_with_new_capture(self._entries[0])
+        self._batches += 1  # Not after an error, so that going on meets it again.
+        self._is_checked = False
+        return found
+
+    def recheck(self, batch: Any = None) -> None:
+        """Capture again, and raise if the graph differs with no guard to explain it.
+
+        It checks the graph that serves `batch`, or else the latest one that was used.
+        """
+        if self._is_checked:
+            return
+        with self._in_mode():
+            for entry in self._entries[:1] if batch is None else self._entries:
+                served = entry.example[0] if batch is None and entry.example else batch
+                if entry.bind(*flatten_batch(served), self._trained()) is not None:
+                    self._compare_with_new_capture(entry)
+                    break
+        self._is_checked = True
+
+    def _in_mode(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model)
+
+    def _trained(self) -> list[bool]:
+        with torch._C.DisableTorchFunction():
+            return [parameter.requires_grad for parameter in self.weights.parameters.values()]
 
     def _find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
         leaves, spec = flatten_batch(batch)
-        trained = [parameter.requires_grad for parameter in self.weights.parameters.values()]
-        for at, (executor, was_trained) in enumerate(self._executors):
-            env = executor.graph.signature.bind(leaves, spec) if trained == was_trained else None
-            if env is not None:
-                self._executors.insert(0, self._executors.pop(at))
-                return executor, leaves, env
-        for executor, _ in self._executors:
+        trained = self._trained()
+        for at, entry in enumerate(self._entries):
+            if (env := entry.bind(leaves, spec, trained)) is not None:
+                self._entries.insert(0, self._entries.pop(at))
+                return entry.executor, leaves, env
+        for executor in self.executors:
             self._varying |= executor.graph.signature.differing_dims(leaves, spec)
         executor = self.add(self._capture(batch))
+        self._entries[0].example = spec.unflatten(map(_without_data, leaves)), self._varying
         return executor, leaves, dict(executor.graph.example)
 
     def add(self, graph: Graph, may_compile: bool = True) -> Executor:
         """Serve the batches that fit `graph`, a capture of this model as it is now."""
-        trained = [parameter.requires_grad for parameter in self.weights.parameters.values()]
         executor = Executor(self._lower(graph), self.weights, may_compile)
-        self._executors = [(executor, trained), *self._executors[: _MAX_PROGRAMS - 1]]
+        self._entries = [_Entry(executor, self._trained()), *self._entries[: _MAX_PROGRAMS - 1]]
         return executor
+
+    def _compare_with_new_capture(self, entry: _Entry) -> None:
+        if entry.example is None:
+            return
+        self.rechecks += 1
+        # No meter of memory or work may count it, and the model has given its warnings before.
+        with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
+            difference = first_difference(entry.executor.graph, self._graph_for(*entry.example))
+        if difference:
+            raise CaptureError(
+                f"the model now computes something else than when it was captured: {difference}. "
+                "It reads a value that no guard can see, as from another thread or from compiled "
+                "code, and the latest steps may have used the old one. Pass that value in the "
+                "batch, as a tensor."
+            )
 
     def _capture(self, batch: Any) -> Graph:
         weights = self.weights
@@ -80,6 +141,10 @@ class ProgramCache:
                 "change in tensors, and keep the structure of batches the same.",
                 stacklevel=6,
             )
+        return self._graph_for(batch, self._varying)
+
+    def _graph_for(self, batch: Any, varying: Dims) -> Graph:
+        weights = self.weights
         precision = Precision.of(weights.context.strategy.amp)
         return capture(
             weights.model,
@@ -89,7 +154,7 @@ class ProgramCache:
             device_type=self.device_type,
             mode=self.mode,
             specs=self.specs,
-            varying=self._varying,
+            varying=varying,
         )
 
     def _lower(self, graph: Graph) -> Program:
@@ -101,6 +166,15 @@ class ProgramCache:
             if self.mode == "train":
                 warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=6)
             return lower(graph, context, frozen, whole_batch)
+
+
+def _without_data(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return snapshot(leaf)
+    with _disable_current_modes(), torch.enable_grad():
+        empty = torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        empty.requires_grad = leaf.requires_grad
+        return empty if leaf.is_leaf else empty.clone()
 
 
 @contextlib.contextmanager

@@ -1,0 +1,67 @@
+"""Whether two captures compute the same: their ops, and the constants that they froze."""
+
+from collections.abc import Iterator
+from enum import Enum
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from autopar.ir.graph import Graph, Value, map_leaves
+from autopar.ir.python_state import PLAIN
+from autopar.ir.sizes import Sym
+
+_SHOWN = (*PLAIN, Enum, Sym, slice, torch.layout, torch.memory_format)
+
+
+def first_difference(was: Graph, now: Graph) -> str | None:
+    """In words, or None. Both were captured for batches of one form."""
+    constants: tuple[list[Value], list[Value]] = [], []
+    for old, new in zip_longest(_lines(was, constants[0]), _lines(now, constants[1])):
+        if old != new:
+            return f"{old or 'nothing'} has become {new or 'nothing'}"
+    for old_constant, new_constant in zip(*constants):
+        if not _same_content(old_constant.tensor, new_constant.tensor):
+            return f"a constant, {old_constant!r}, holds other numbers"
+    return None
+
+
+def _lines(graph: Graph, constants: list[Value]) -> Iterator[str]:
+    met: set[Value] = set()
+
+    def shown(leaf: Any) -> Any:
+        if not isinstance(leaf, Value):
+            # Any other object is an argument of the user's own op, which reads it at each step.
+            return leaf if isinstance(leaf, _SHOWN) else type(leaf).__name__
+        if leaf not in met:
+            met.add(leaf)
+            constants.extend([leaf] if leaf.tensor is not None else [])
+        return leaf
+
+    def describe(value: Value) -> Iterator[str]:
+        stack = [value]
+        while stack:
+            node = stack[-1].node
+            if node is None or stack[-1] in met:
+                shown(stack.pop())
+            elif waiting := [source for source in node.inputs if source not in met]:
+                stack += waiting
+            else:
+                args, kwargs = map_leaves((node.args, node.kwargs), shown)
+                words = [*map(repr, args), *(f"{key}={arg!r}" for key, arg in kwargs.items())]
+                results = ", ".join(repr(shown(output)) for output in node.outputs)
+                place = f" in {node.module}" if node.module else ""
+                yield f"{results} = {node.op_name}({', '.join(words)}){place}"
+
+    for value in [*graph.results, *graph.updates]:
+        yield from describe(value)
+    yield f"the updates {graph.updates}"
+    yield f"the result {map_leaves(graph.output_leaves, shown)}"
+    yield from (f"training {name}" for name, v in graph.parameters.items() if v.requires_grad)
+
+
+def _same_content(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    a, b = (x.detach().cpu().contiguous().reshape(-1).view(torch.uint8) for x in (a, b))
+    return torch.equal(a, b)
