@@ -101,14 +101,21 @@ class ProgramCache:
                 return entry.executor, leaves, env
         for executor in self.executors:
             self._varying |= executor.graph.signature.differing_dims(leaves, spec)
-        executor = self.add(self._capture(batch))
-        self._entries[0].example = spec.unflatten(map(_without_data, leaves)), self._varying
+        example = spec.unflatten(map(_without_data, leaves)), self._varying
+        executor = self._enter(self._capture(batch), example, may_compile=True)
         return executor, leaves, dict(executor.graph.example)
 
     def add(self, graph: Graph, may_compile: bool = True) -> Executor:
-        """Serve the batches that fit `graph`, a capture of this model as it is now."""
+        """Serve the batches that fit `graph`, for whose Python state the caller vouches."""
+        graph.signature.python_state = None
+        return self._enter(graph, None, may_compile)
+
+    def _enter(self, graph: Graph, example: tuple[Any, Dims] | None, may_compile: bool) -> Executor:
         executor = Executor(self._lower(graph), self.weights, may_compile)
-        self._entries = [_Entry(executor, self._trained()), *self._entries[: _MAX_PROGRAMS - 1]]
+        self._entries = [
+            _Entry(executor, self._trained(), example),
+            *self._entries[: _MAX_PROGRAMS - 1],
+        ]
         return executor
 
     def _compare_with_new_capture(self, entry: _Entry) -> None:
