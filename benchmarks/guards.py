@@ -1,50 +1,72 @@
-"""What it costs to capture an 80-layer Llama, and to check before each step that the graph holds.
+"""What the checks before each step cost: guards, the checksum, and the parameters' change of class.
 
-python benchmarks/guards.py [--layers 80]
+python benchmarks/guards.py [--out FILE]
 """
 
 import argparse
 import json
 import statistics
 import time
+from pathlib import Path
 
+import by_hand
+import jobs
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from autopar.ir.capture import capture
-from autopar.ir.job import default_loss
-from autopar.ir.signature import flatten_batch
+from autopar.ir.job import Job
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.strategy import Strategy
+from autopar.runtime.batch import describe_batch
+from autopar.runtime.checksum import checksum
+from autopar.runtime.engine import Engine
+from autopar.runtime.hand_plan import hand_plan
+
+ROUNDS = 9
 
 
-def seconds(function):
-    started = time.process_time()
-    function()
-    return time.process_time() - started
+def checks_s(engine, batch):
+    """This rank's own work. The all-reduce that carries the checksum is one that steps had."""
+    started = time.perf_counter()
+    with engine.guard.lifted():
+        checksum(describe_batch(batch)[1], engine.device)
+        engine.programs["train"].find(batch)
+    return time.perf_counter() - started
+
+
+def in_turns(engine, batch):
+    """After a step, so that the caches are as cold as they are in training."""
+    pairs = [(jobs.timed_step(engine, batch)[0], checks_s(engine, batch)) for _ in range(ROUNDS)]
+    step_s, check_s = map(statistics.median, zip(*pairs))
+    return {"step_ms": round(1e3 * step_s, 1), "checks_ms": round(1e3 * check_s, 2)}
+
+
+def of_job(shape):
+    arguments = shape.arguments("--mode=serial")
+    context = hand_plan(jobs.job_of(shape), ProcessMesh(dp=2), Strategy(), "cpu")
+    found = in_turns(jobs.engine_for(arguments, context), by_hand.make_batch(arguments, 0))
+    return found | {"share": round(found["checks_ms"] / found["step_ms"], 4)}
+
+
+def of_a_deep_llama():
+    widths = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, vocab_size=64)
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=80, **widths))
+    batch = dict.fromkeys(("input_ids", "labels"), torch.randint(64, (4, 16)))
+    context = hand_plan(Job(model, batch), ProcessMesh(), Strategy(), "cpu")
+    return in_turns(Engine(model, context=context), batch)
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--layers", type=int, default=80)
-    layers = parser.parse_args().layers
-    widths = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, vocab_size=64)
-    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=layers, **widths))
-    ids = torch.randint(64, (4, 16))
-    batch, graphs = {"input_ids": ids, "labels": ids}, []
-    captures_s = [
-        seconds(lambda: graphs.append(capture(model, default_loss, batch))) for _ in range(4)
-    ]
-    signature, flat = graphs[-1].signature, flatten_batch(batch)
-    assert signature.bind(*flat) is not None
-    checks_s = [seconds(lambda: signature.bind(*flat)) for _ in range(200)]
-    figures = {
-        "layers": layers,
-        "first_capture_s": round(captures_s[0], 2),
-        "later_capture_s": round(statistics.median(captures_s[1:]), 2),
-        "guards_ms": round(1e3 * statistics.median(checks_s), 2),
-    }
-    print(json.dumps(figures))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path)
+    out = parser.parse_args().out
+    figures = {"machine": jobs.machine(), "80 layers": jobs.launch(of_a_deep_llama, ranks=1)[0]}
+    for name, shape in jobs.SHAPES.items():
+        if not shape.memory_share:
+            figures[name] = jobs.launch(of_job, shape)[0]
+    print(text := json.dumps(figures, indent=1))
+    if out:
+        out.write_text(text + "\n")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ class Tracked:
         self.version: int = parent.root.version if parent else 0
         self.view = value.node if parent else None
         self.position = self.view.outputs.index(value) if self.view else 0
+        self.is_shared = False  # On one device its memory is another tensor's too, but not here.
         self.has_history = False  # On one device, it would have a `grad_fn`.
 
     def gain_history(self) -> None:
@@ -41,6 +42,10 @@ class Tracked:
         return self.value
 
     def write(self, value: Value, emit: Emit) -> None:
+        if self.is_shared:
+            raise CaptureError(
+                "it writes in place to memory that as_strided shows twice. Compute a new tensor."
+            )
         if self.parent is None or self.view is None:
             self.value = value
             self.version += 1

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from enum import Enum
 from typing import Any
@@ -17,10 +18,14 @@ from autopar.ir import hf
 from autopar.ir.autograd_hooks import check_no_hooks
 from autopar.ir.blocks import group_into_blocks
 from autopar.ir.errors import AutoparError, CaptureError
-from autopar.ir.graph import Graph, Node, Value, ancestors
+from autopar.ir.graph import Graph, Node, Value
+from autopar.ir.graph_difference import first_difference
 from autopar.ir.hf_experts import experts_as_one_op
 from autopar.ir.hf_flash import flash_as_torch_attention
+from autopar.ir.known_values import Sources, is_known
+from autopar.ir.live_numbers import LiveInputs, LiveNumbers, as_symbol
 from autopar.ir.normalise import normalise
+from autopar.ir.patch_check import check_patches
 from autopar.ir.precision import Precision
 from autopar.ir.python_state import FROZEN_RANDOM, global_random_state
 from autopar.ir.rules.base import aten
@@ -37,6 +42,7 @@ from autopar.ir.signature import (
     snapshot,
     symbol_names,
 )
+from autopar.ir.spots import Spot
 from autopar.ir.trace_scope import (
     Call,
     CarriedTensor,
@@ -71,18 +77,42 @@ def capture(
     mode: str = "train",
     specs: Specs | None = None,
     varying: Dims = frozenset(),
+    partial: Collection[int] = (),
+    seed: int | None = None,
+    live: Collection[Spot | int] = (),
 ) -> Graph:
     """Trace `function(model, batch)`. Its first result is the loss, unless `mode` is predict.
 
     The graph is the one that a device of `device_type` runs, whether or not one is at hand.
     `specs` gives the parameters' whole shapes, where the model holds only pieces of them.
+    `partial` and `seed` are as in `Sources`. `live` are numbers to take as inputs: places in
+    Python's objects, or positions among the batch's leaves.
     """
+    check_patches(capture)
     check_no_hooks(model)
-    specs = specs or parameter_specs(model)
-    call = Call(model, function, batch, precision, device_type, mode, specs, {})
-    leaves = flatten_batch(batch)[0]
+    specs, leaves = specs or parameter_specs(model), flatten_batch(batch)[0]
+    sources = Sources(leaves, dict(model.named_buffers()).get, partial, seed)
+    in_batch = {at: leaves[at] for at in live if isinstance(at, int)}
+    numbers = LiveNumbers([s for s in live if isinstance(s, Spot)], in_batch) if live else None
+    given = numbers.leaves if numbers else {}
+    call = Call(
+        model, function, batch, precision, device_type, mode, specs, sources, numbers, given
+    )
+    with numbers.in_place() if numbers else contextlib.nullcontext():
+        try:
+            return _capture(call, varying)
+        except _MasksNeedCounting:
+            return _capture(replace(call, counts_masks=True), varying)
+
+
+class _MasksNeedCounting(BaseException):
+    """A trace failed that kept every row for a mask, though the batch tells which are chosen."""
+
+
+def _capture(call: Call, varying: Dims) -> Graph:
+    leaves = list(call.sources.leaves)
     names = symbol_names(leaves, varying)
-    changing = [at for at, dim in varying if dim == CONTENT and at < len(leaves)]
+    changing = {at for at, dim in varying if dim == CONTENT and at < len(leaves)} - {*call.unread}
     unread = {
         at: Unread(type(leaves[at]))
         for at in changing
@@ -90,7 +120,7 @@ def capture(
     }
     while unread:
         try:
-            return _settled(replace(call, unread=unread), names)
+            return _settled(replace(call, unread={**call.unread, **unread}), names)
         except LeafWasRead as read:
             unread = {at: leaf for at, leaf in unread.items() if leaf is not read.args[0]}
         except Exception:  # Compiled code rejects a stand-in by its type.
@@ -109,11 +139,9 @@ def capture(
         except Exception as error:  # Some code fails only on symbolic sizes: try with fewer.
             failure = error
     cause = str(failure).strip().partition("\n")[0]
-    if device_type == "cuda" and not torch.cuda.is_available():
+    if call.device_type == "cuda" and not torch.cuda.is_available():
         with contextlib.suppress(CaptureError):
-            graph = capture(
-                model, function, batch, precision, mode=mode, specs=specs, varying=varying
-            )
+            graph = _capture(replace(call, device_type="cpu"), varying)
             warnings.warn(
                 f"the model's code for GPUs needs one ({cause}), so it was captured as on a CPU. "
                 f"Tune on a machine with a GPU for a true prediction.\n{user_line(failure)}",
@@ -122,13 +150,13 @@ def capture(
             return graph
     raise CaptureError(
         f"cannot capture the model: {type(failure).__name__}: {cause}\n{user_line(failure)}\n"
-        "Check that the loss runs on this batch in plain PyTorch, without reading tensors' values."
+        "Check that the loss runs on this batch in plain PyTorch."
     ) from None
 
 
 def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
     """A first call may fill caches on the model. One that changes Python state again counts."""
-    first: tuple[str, dict[Any, list[str]]] | None = None
+    first: tuple[str, Graph] | None = None
     for _ in range(2):
         random_before = global_random_state()
         with Watcher() as watcher:
@@ -138,15 +166,17 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph:
         if global_random_state() != random_before:
             raise CaptureError(FROZEN_RANDOM)
         if not changed:
-            if first and first[1] != _writes(graph):
+            if first and first_difference(first[1], graph):
                 raise CaptureError(
-                    f"its first pass sets {first[0]}, and writes its buffers otherwise than later "
+                    f"its first pass sets {first[0]}, and computes something else than later "
                     "passes do. Run it once in plain PyTorch first, or keep that flag in a buffer "
                     "and use torch.where."
                 )
             graph.signature.python_state = watcher.guards()
             return graph
-        first = changed[0], _writes(graph)
+        if call.live:  # It may have kept a stand-in.
+            break
+        first = changed[0], graph
     if watcher.unguarded:
         raise CaptureError(watcher.unguarded[0])
     raise CaptureError(
@@ -175,23 +205,33 @@ def _check_kept(call: Call, symbols: dict[tuple[int, int], str], kept: list[Kept
             return
 
 
-def _writes(graph: Graph) -> dict[Any, list[str]]:
-    """For each tensor that a step changes, the ops that lead to its new content."""
-    return {
-        target.name if target.tensor is None else id(target.tensor): [
-            value.node.op_name for value in ancestors(content) if value.node
-        ]
-        for target, content in graph.updates.items()
-    }
-
-
 def _trace(
     call: Call, symbols: dict[tuple[int, int], str], watcher: Watcher | None = None
 ) -> tuple[Graph, list[Kept]]:
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fake_mode.cache_enabled = False  # The tracer remembers results itself, at half the cost.
-    tracer = Tracer(fake_mode, call.device_type, call.mode == "train")
+    tracer = Tracer(fake_mode, call.device_type, call.mode == "train", call.sources)
+    tracer.counts_masks = call.counts_masks
+    try:
+        return _trace_with(tracer, call, symbols, watcher)
+    except Exception:
+        masks = (selection.mask for selection in tracer.selections.by_mask.values())
+        if not call.counts_masks and any(map(is_known, masks)):
+            raise _MasksNeedCounting from None
+        raise
+    finally:
+        for method in vars(ShapeEnv).values():  # Their caches would keep each trace's sizes.
+            getattr(method, "cache_clear", bool)()
+
+
+def _trace_with(
+    tracer: Tracer, call: Call, symbols: dict[tuple[int, int], str], watcher: Watcher | None
+) -> tuple[Graph, list[Kept]]:
+    fake_mode: Any = tracer.fake_mode
+    shape_env = fake_mode.shape_env
+    if call.live:
+        call.live.begin(shape_env)
     leaves, spec = flatten_batch(call.batch)
     example = {name: leaves[at].shape[dim] for (at, dim), name in symbols.items()}
     sizes = {name: new_symbol(shape_env, name, size) for name, size in example.items()}
@@ -219,22 +259,33 @@ def _trace(
             result = run(call.function, call.model, pytree.tree_unflatten(fakes, spec))
             output_leaves, output_spec = flatten_batch(result)
             output_leaves = [
-                _result(tracer, leaf) if isinstance(leaf, Tensor) else leaf
+                _result(tracer, leaf) if isinstance(leaf, Tensor) else as_symbol(leaf)
                 for leaf in output_leaves
             ]
+    if watcher:
+        watcher.replace_fields(tracer.untraced)
+    if call.live:
+        printer.name_numbers(call.live.symbols)
+        example |= {name: number.node.hint for name, number in call.live.symbols.items()}
     if returned := [leaf for leaf in output_leaves if type(leaf) is Unread]:
         raise LeafWasRead(returned[0])
-    outputs = [leaf for leaf in output_leaves if isinstance(leaf, Value)]
-    updates = tracer.updates()
+    outputs = [leaf for leaf in [*output_leaves, *tracer.assertions] if isinstance(leaf, Value)]
+    updates, guards = tracer.updates(), tracer.known.guards(printer)
     for value in [*inputs.values(), *(v for node in tracer.nodes for v in node.outputs)]:
         value.shape = tuple(map(printer, value.shape))
     _check_results(call, output_leaves, updates, len(tracer.nodes))
     nodes = [node.rebuilt(printer) for node in tracer.nodes]
     if selections := [(printer(one.count), one) for one in tracer.selections.by_mask.values()]:
-        nodes = keep_every_row(nodes, [*map(printer, output_leaves), *updates.values()], selections)
+        results = [*map(printer, output_leaves), *tracer.assertions, *updates.values()]
+        nodes = keep_every_row(nodes, results, selections)
     nodes, replaced = normalise(nodes, [*outputs, *updates.values()], call.mode == "train")
     outputs = [replaced.get(value, value) for value in outputs]
     used = {value for node in nodes for value in node.inputs}
+    if any(value in used or value in outputs for n in tracer.known.drawn for value in n.outputs):
+        raise CaptureError(
+            "Python reads a random number that a tensor uses too. Draw one for each, or use "
+            "torch.where."
+        )
     for parameter in parameters.values():
         parameter.requires_grad &= parameter in used
     updates = {target: replaced.get(value, value) for target, value in updates.items()}
@@ -250,6 +301,8 @@ def _trace(
         {at: tuple(leaves[at].shape) for at in inputs},
         {at: type(leaves[at]) for at in call.unread},
         {at: history_of(leaves[at]) for at in inputs},
+        guards,
+        call.live.inputs if call.live else LiveInputs(),
     )
     graph = Graph(
         signature,
@@ -261,6 +314,7 @@ def _trace(
         output_spec,
         updates,
         call.mode,
+        {replaced.get(count, count): said for count, said in tracer.assertions.items()},
     )
     return graph, kept
 

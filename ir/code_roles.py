@@ -35,7 +35,10 @@ _ASIDE = (
     ),
     *(warnings.__file__, _folder(logging.__file__), _folder(sympy.__file__)),
     *(_folder(torch.__file__, "fx", "experimental"), _folder(torch.__file__, "_subclasses")),
-    *(_folder(__file__) + name for name in ("tracer.py", "elementwise_probe.py")),
+    *(
+        _folder(__file__) + name
+        for name in ("tracer.py", "elementwise_probe.py", "known_values.py")
+    ),
 )
 
 

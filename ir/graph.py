@@ -13,6 +13,7 @@ from torch.utils._pytree import TreeSpec
 from autopar.ir.sizes import Env, Shape, Sym, evaluate
 
 if TYPE_CHECKING:
+    from autopar.ir.assertions import Assertion
     from autopar.ir.rules.base import NodeRule
     from autopar.ir.signature import Signature
 
@@ -121,6 +122,7 @@ class Graph:
     output_spec: TreeSpec
     updates: dict[Value, Value]  # A buffer or constant, and what it holds after the step.
     mode: str  # train, evaluate or predict
+    assertions: dict[Value, "Assertion"] = field(default_factory=dict)  # These are outputs too.
     # What later stages derive from this graph, so that it is freed with it.
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
 

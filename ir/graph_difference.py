@@ -1,5 +1,6 @@
 """Whether two captures compute the same: their ops, and the constants that they froze."""
 
+import hashlib
 from collections.abc import Iterator
 from enum import Enum
 from itertools import zip_longest
@@ -9,7 +10,7 @@ import torch
 
 from autopar.ir.graph import Graph, Value, map_leaves
 from autopar.ir.python_state import PLAIN
-from autopar.ir.sizes import Sym
+from autopar.ir.sizes import Env, Sym, evaluate
 
 _SHOWN = (*PLAIN, Enum, Sym, slice, torch.layout, torch.memory_format)
 
@@ -17,7 +18,8 @@ _SHOWN = (*PLAIN, Enum, Sym, slice, torch.layout, torch.memory_format)
 def first_difference(was: Graph, now: Graph) -> str | None:
     """In words, or None. Both were captured for batches of one form."""
     constants: tuple[list[Value], list[Value]] = [], []
-    for old, new in zip_longest(_lines(was, constants[0]), _lines(now, constants[1])):
+    env = was.example | now.example
+    for old, new in zip_longest(_lines(was, constants[0], env), _lines(now, constants[1], env)):
         if old != new:
             return f"{old or 'nothing'} has become {new or 'nothing'}"
     for old_constant, new_constant in zip(*constants):
@@ -26,10 +28,22 @@ def first_difference(was: Graph, now: Graph) -> str | None:
     return None
 
 
-def _lines(graph: Graph, constants: list[Value]) -> Iterator[str]:
+def digest(graph: Graph) -> tuple[str, list[torch.Tensor]]:
+    """A hash of its ops, and the constants that they read."""
+    constants: list[Value] = []
+    text = "\n".join(_lines(graph, constants, {}))
+    tensors = [value.tensor for value in constants if value.tensor is not None]
+    return hashlib.blake2b(text.encode(), digest_size=4).hexdigest(), tensors
+
+
+def _lines(graph: Graph, constants: list[Value], env: Env) -> Iterator[str]:
+    """With an `env`, sizes and live numbers that are arguments are shown by their values."""
     met: set[Value] = set()
 
     def shown(leaf: Any) -> Any:
+        leaf = evaluate(leaf, env) if env and isinstance(leaf, Sym) else leaf
+        if isinstance(leaf, float):  # Symbols round otherwise than Python, and machines differ.
+            return float(f"{leaf:.12g}")
         if not isinstance(leaf, Value):
             # Any other object is an argument of the user's own op, which reads it at each step.
             return leaf if isinstance(leaf, _SHOWN) else type(leaf).__name__

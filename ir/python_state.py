@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from autopar.ir.live_numbers import Live
+from autopar.ir.spots import Spot, is_number
+
 PLAIN = (
     *(bool, int, float, complex, str, bytes, type(None), range, PurePath),
     *(np.number, np.bool_, np.dtype, torch.dtype, torch.device),
@@ -33,6 +36,15 @@ class PythonState:
         self._calls: dict[Callable[..., Any], list[tuple[Any, ...]]] = defaultdict(list)
         self._fields: dict[int, tuple[dict[Any, Any], dict[Any, None]]] = {}
         self._containers: list[Collection[Any]] = []
+        self._numbers: list[tuple[Spot, Any]] = []
+
+    def note_number(self, value: Any, holder: Any, key: Any = None) -> None:
+        if is_number(value):
+            self._numbers.append((Spot(holder, key), value))
+
+    def moved_numbers(self) -> list[Spot]:
+        now = ((spot, was, spot.get()) for spot, was in self._numbers)
+        return [spot for spot, was, value in now if is_number(value) and not same(was, value)]
 
     def guard(self, read: Callable[..., Any], *args: Any) -> None:
         """`read(*args)` must stay as it is. It takes at least one argument."""
@@ -94,7 +106,7 @@ def all_same(was: Sequence[Any], now: Sequence[Any]) -> bool:
 def same(a: Any, b: Any) -> bool:
     """Whether Python code would compute the same from either."""
     if a is b or type(a) is not type(b):
-        return a is b
+        return a is b or (type(a) is Live and type(b) is type(a.value))
     if isinstance(a, PLAIN):
         return bool(a == b or (a != a and b != b))
     if getattr(a, "__dict__", None) and not isinstance(a, types.MethodType):

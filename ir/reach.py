@@ -26,6 +26,7 @@ from torch.utils import _pytree as pytree
 from autopar.ir import compiled_state, hf
 from autopar.ir.attribute_reads import is_mutable_class
 from autopar.ir.code_roles import global_paths, is_models, is_models_module
+from autopar.ir.live_numbers import Live
 from autopar.ir.outside_reads import unguardable
 from autopar.ir.primitives import is_traced
 from autopar.ir.python_state import GLOBAL_GENERATORS, MISSING, PLAIN, PythonState, same
@@ -33,11 +34,12 @@ from autopar.ir.user_code import user_modules
 
 MAX_ITEMS = 2_000_000
 MAX_BYTES = 64 << 20
+_MAX_LIVE_ITEMS = 1024  # A number in a longer container cannot become an input.
 _INERT = (
     *(types.CodeType, types.FrameType, types.EllipsisType, types.GenericAlias, types.UnionType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(abc.ABC)["_abc_impl"])),
-    *(type(threading.Lock()), type(threading.RLock()), type(os.environ)),
+    *(type(threading.Lock()), type(threading.RLock()), type(os.environ), Live),
 )
 _INERT_PACKAGES = ("typing", "torch._ops", "torch._library", "torch.fx.experimental")
 _FIXED_PARTS: dict[type, tuple[str, ...]] = {
@@ -74,6 +76,7 @@ class Reach:
         self._fields: dict[int, tuple[str, Mapping[Any, Any], dict[Any, Any]]] = {}
         self._states: list[tuple[str, Callable[[Any], Any], Any, Any]] = []
         self._caches: list[tuple[str, Any, list[Any]]] = []
+        self._classes: dict[int, type] = {}  # By the id of their fields.
         self._ran: set[int] = set()
         self._waiting: dict[int, list[types.FunctionType]] = defaultdict(list)
         self._items = 0
@@ -150,6 +153,13 @@ class Reach:
                     found.append(f"{owner}.{key}" if owner else str(key))
         return found
 
+    def replace_fields(self, real: Callable[[Any, Any], Any]) -> None:
+        """Each field that the pass has set becomes `real(what it was, what it is)`."""
+        for _, fields, was in self._fields.values():
+            for key, now in list(fields.items()):
+                if now is not was.get(key) and (new := real(was.get(key), now)) is not now:
+                    fields[key] = new  # type: ignore[index]
+
     def settle_caches(self) -> list[str]:
         """Guard what `lru_cache`s hold. Returns those with new results that could change unseen."""
         grown = []
@@ -219,7 +229,8 @@ class Reach:
             self.state.guard(type, value)
             for slot in _slots(kind):
                 label = f"{name}.{slot.__name__}"
-                self._meet(label, self.add_state(label, _slot_reader(slot), value))
+                self._meet(label, held := self.add_state(label, _slot_reader(slot), value))
+                self.state.note_number(held, value, slot)
         if fields is None:
             return
         self._note_fields(name, fields)
@@ -246,6 +257,8 @@ class Reach:
                 if dict.__len__(value):
                     self.state.guard_items(base.values(value))
                     self._meet_all(name, [*dict.keys(value), *dict.values(value)])
+                    if kind is base:
+                        self._note_numbers(value, value.items())
             self._meet(name, value.default_factory if issubclass(kind, defaultdict) else None)
         elif issubclass(kind, _CONTAINERS):
             items = _items(value)
@@ -254,6 +267,8 @@ class Reach:
                 if kind in (list, set, deque):
                     self._states.append((name, _items, value, items))
                     self.state.guard_items(value)
+                    if kind is list:
+                        self._note_numbers(value, enumerate(value))
                 elif not issubclass(kind, tuple | frozenset):
                     self.add_state(name, _items, value)
         elif compiled_state.compiled_base(kind) not in (
@@ -262,6 +277,10 @@ class Reach:
             threading.local,
         ):
             self._open_compiled(name, value)
+
+    def _note_numbers(self, container: Any, items: Iterable[tuple[Any, Any]]) -> None:
+        for key, item in items if len(container) <= _MAX_LIVE_ITEMS else ():
+            self.state.note_number(item, container, key)
 
     def _open_compiled(self, name: str, value: Any) -> None:
         if compiled_state.size_bytes(value) > MAX_BYTES:
@@ -305,6 +324,7 @@ class Reach:
         """What the pass itself has put there came from things in reach, so the older one counts."""
         if self.state.guard_field(fields, key):
             now = fields.get(key)
+            self.state.note_number(now, self._classes.get(id(fields), fields), key)
             noted = id(fields) in self._fields and not issubclass(type(now), types.ModuleType)
             self._meet(name, self._fields[id(fields)][2].get(key) if noted else now)
 
@@ -325,6 +345,7 @@ class Reach:
         if not is_mutable_class(kind) or issubclass(kind, Tensor) or _is_inert(kind):
             return
         fields = gc.get_referents(vars(kind))[0]
+        self._classes[id(fields)] = kind
         self._note_fields(kind.__name__, fields)
         self.state.guard(_count_declared, fields)
         for key, value in list(fields.items()):
@@ -346,7 +367,8 @@ class Reach:
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             # Of torch's decorators, only what they wrap is the model's.
             if is_models(code) or callable(_cell_content(cell)):
-                self._meet(name, self.add_state(name, _cell_content, cell))
+                self._meet(name, held := self.add_state(name, _cell_content, cell))
+                self.state.note_number(held, cell)
         if is_models(code):
             for field in ("__code__", "__defaults__", "__kwdefaults__"):
                 self.state.guard(getattr, function, field)

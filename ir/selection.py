@@ -23,9 +23,9 @@ from autopar.ir.sizes import Size, Sym, quotient
 from autopar.ir.user_code import user_line
 
 UNKNOWN_SIZE = (
-    "a size depends on a tensor's values, as with x[mask] or nonzero(). The rows that a mask "
-    "chooses may be worked on one by one, summed, averaged or written back by the same mask. "
-    "Otherwise keep every row, and multiply by the mask instead."
+    "a size depends on a tensor's values that come from the weights, as with x[mask] or nonzero(). "
+    "The rows that such a mask chooses may be worked on one by one, summed, averaged or written "
+    "back by the same mask. Otherwise keep every row, and multiply by the mask instead."
 )
 
 
@@ -71,6 +71,12 @@ class Selections:
         counts = {s for one in self.by_mask.values() for s in one.count.node.expr.free_symbols}
         unknown = filter(self.shape_env.is_unbacked_symint, size.node.expr.free_symbols)
         return counts.issuperset(unknown)
+
+
+def is_counted(mask: Tensor) -> bool:
+    """Whether the mask is taken as the list of its places, whose length a guard fixes."""
+    tracer: Any = _get_current_dispatch_mode()
+    return bool(tracer.counts_masks and tracer.knows(mask))
 
 
 def _count_of(mask: Tensor) -> Any:

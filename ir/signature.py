@@ -13,6 +13,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
+from autopar.ir.known_values import ValueGuards
+from autopar.ir.live_numbers import LiveInputs
 from autopar.ir.python_state import PythonState
 from autopar.ir.sizes import SYMBOLIC, Shape, Size, Sym, evaluate, holds, product
 
@@ -130,6 +132,11 @@ class SizePrinter:
         }
         self._sizes: dict[Any, Any] = {}
 
+    def name_numbers(self, symbols: Mapping[str, Any]) -> None:
+        """Unlike sizes, these need be neither whole nor positive."""
+        for name, number in symbols.items():
+            self._names[number.node._expr] = sympy.Symbol(name, **number.node._expr.assumptions0)
+
     def source(self, expression: Any) -> str:
         return str(PythonPrinter().doprint(expression.xreplace(self._names)))
 
@@ -174,6 +181,8 @@ class Signature:
     example_shapes: dict[int, tuple[int, ...]]
     unread: dict[int, type]  # Leaves that the model never looks at, and their classes.
     histories: dict[int, tuple[bool, bool]]
+    values: ValueGuards  # `bind` leaves them to its caller, who knows where the content is.
+    numbers: LiveInputs
     python_state: PythonState | None = None
 
     def bind(self, leaves: list[Any], spec: pytree.TreeSpec) -> dict[str, int] | None:
@@ -194,9 +203,10 @@ class Signature:
         for size, actual in sizes:
             if isinstance(size, Sym) and str(size) in self.example:
                 env[str(size)] = actual
-        for name, value in self.example.items():
-            env.setdefault(name, value)
-        if min(env.values(), default=2) < 2 or any(evaluate(s, env) != n for s, n in sizes):
+        if min(env.values(), default=2) < 2 or (numbers := self.numbers.values(leaves)) is None:
+            return None
+        env = self.example | env | numbers
+        if any(evaluate(size, env) != actual for size, actual in sizes):
             return None
         if not all(holds(guard, env) for guard in self.guards):
             return None

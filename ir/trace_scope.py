@@ -18,20 +18,23 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from autopar.ir.aliasing import Tracked
+from autopar.ir.assertions import Assertion, demanded_truth
 from autopar.ir.attention_kernels import in_our_order
 from autopar.ir.autograd_hooks import watching_autograd
 from autopar.ir.blocks import layer_paths
+from autopar.ir.branches import cond_for
 from autopar.ir.errors import CaptureError
 from autopar.ir.global_hooks import without_torchs_hooks
-from autopar.ir.graph import Value, ancestors
+from autopar.ir.graph import Value, ancestors, leaves
 from autopar.ir.history import showing_history
+from autopar.ir.known_values import Sources
+from autopar.ir.live_numbers import LiveNumbers, lifting_functions
 from autopar.ir.precision import Precision
 from autopar.ir.primitives import is_traced
 from autopar.ir.python_state import FROZEN_RANDOM
 from autopar.ir.reach import public_fields
 from autopar.ir.rules.base import aten
 from autopar.ir.tracer import Tracer
-from autopar.ir.unread import Unread
 from autopar.ir.watcher import at_full_speed
 
 Function = Callable[[nn.Module, Any], Any]
@@ -67,7 +70,10 @@ class Call:
     device_type: str
     mode: str
     specs: Specs
-    unread: Mapping[int, Unread]  # By position among the batch's leaves.
+    sources: Sources
+    live: LiveNumbers | None
+    unread: Mapping[int, Any]  # Stand-ins, by position among the batch's leaves.
+    counts_masks: bool = False
     kept: Sequence[Kept] = ()
 
 
@@ -205,6 +211,24 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         seeds.append(seed)
         return torch.default_generator
 
+    def check(kind: type[Exception], condition: Tensor, message: Any = None) -> None:
+        if tracer.touched is None:
+            tracer.require(condition, Assertion.here(kind, message and str(message())))
+
+    def truth(tensor: Tensor) -> bool:
+        is_unknown = tracer.touched is None and tensor.numel() == 1 and not tracer.knows(tensor)
+        if is_unknown and (demand := demanded_truth(sys._getframe(1))):
+            tracer.require(tensor, Assertion.here(demand[1], None), wanted=demand[0])
+            return demand[0]
+        return Tensor.__bool__(tensor)
+
+    @at_full_speed
+    def as_list(tensor: Tensor) -> Any:
+        return tracer.read(Tensor.tolist, tensor)
+
+    def as_array(tensor: Tensor, **_: Any) -> Any:
+        return np.array(as_list(tensor), str(tensor.dtype).removeprefix("torch."))
+
     seeds: list[int] = []
     hooks = torch.nn.modules.module
     with contextlib.ExitStack() as scope:
@@ -218,14 +242,25 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         scope.enter_context(mock.patch.object(nn.RNNBase, "_update_flat_weights", _list_weights))
         scope.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", lambda self: None))
         scope.enter_context(mock.patch.object(np.random, "default_rng", _only_with_a_seed))
-        # Assertions on values are dropped, as a graph has no place for them.
-        scope.enter_context(mock.patch.object(torch, "_check_tensor_all_with", lambda *args: None))
+        scope.enter_context(mock.patch.object(torch, "_check_tensor_all_with", check))
+        for name in ("tensor", "as_tensor"):
+            scope.enter_context(mock.patch.object(torch, name, _stacking(getattr(torch, name))))
+        scope.enter_context(mock.patch.object(FakeTensor, "__bool__", truth))
+        scope.enter_context(mock.patch.object(FakeTensor, "tolist", as_list))
+        scope.enter_context(mock.patch.object(FakeTensor, "numpy", as_array))
         # It works out symbolic strides in Python, before it reaches the tracer.
         contiguous = at_full_speed(Tensor.contiguous)
         scope.enter_context(mock.patch.object(FakeTensor, "contiguous", contiguous))
+        cond = cond_for(tracer)
         for namespace in _namespaces(call):
+            if namespace.get("cond") is torch.cond:
+                scope.callback(namespace.update, cond=torch.cond)
+                namespace["cond"] = cond
             namespace["len"] = _symbolic_len
             scope.callback(namespace.pop, "len")
+        scope.enter_context(mock.patch.object(torch, "cond", cond))
+        if call.live:
+            scope.enter_context(lifting_functions())
         scope.enter_context(torch.set_grad_enabled(tracer.trains))
         scope.enter_context(showing_history())
         if tracer.gpu:
@@ -248,6 +283,22 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
             "it calls torch.manual_seed, which would not decide a step's random numbers. "
             "Seed outside the model, or put noise that must repeat in the batch."
         )
+
+
+def _stacking(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """torch reads a list of single numbers from their memory, which traced tensors lack."""
+
+    def stacked(item: Any) -> Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([stacked(part) for part in item])
+        return (item.detach() if isinstance(item, Tensor) else make(item)).reshape(())
+
+    def call(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(data, list | tuple) and any(map(is_traced, leaves(data))):
+            return stacked(data).to(kwargs.get("dtype", (*args, None)[0]))
+        return make(data, *args, **kwargs)
+
+    return call
 
 
 def _only_with_a_seed(seed: Any = None) -> np.random.Generator:

@@ -8,7 +8,7 @@ repeated layer costs little more than its Python.
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,18 +18,20 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from autopar.ir.aliasing import OnCopy, Tracked, out_of_place
+from autopar.ir.assertions import Assertion, elements_of
 from autopar.ir.cuda_view import CudaView
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Node, Placeholder, Value, leaves, map_leaves
-from autopar.ir.known_values import READS_VALUES, read_values
+from autopar.ir.known_values import READS_VALUES, KnownValues, Sized, Sources, forms_of, is_known
 from autopar.ir.rules.base import REWRITES, RULES, Keep, aten, is_pointwise
+from autopar.ir.rules.copies import strided_copy
 from autopar.ir.rules.custom import LibraryOp
 from autopar.ir.selection import UNKNOWN_SIZE, Selections
 from autopar.ir.sizes import SYMBOLIC
 from autopar.ir.watcher import at_full_speed
 
-_CHECKS = {"_assert_async", "_assert_scalar", "_assert_tensor_metadata", "record_stream"}
-_READS_STRIDES = {"as_strided", "as_strided_", "set_", "resize_", "resize_as_"}
+_CHECKS = {"_assert_scalar", "_assert_tensor_metadata", "record_stream"}
+_READS_STRIDES = {"as_strided_", "set_", "resize_", "resize_as_"}
 _SHAPE_ONLY = re.compile("^new_|_like$")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HOST = torch.device("cpu")
@@ -69,12 +71,20 @@ def _passes_on_gradient(op: Any, arguments: Any) -> bool:
     return any(tensor.tracked.has_history or tensor.requires_grad for tensor in tensors)
 
 
+def _sizes_from_content(op: Any, kwargs: dict[str, Any]) -> bool:
+    if op is aten.one_hot.default:  # Its rewrite has given it a width.
+        return False
+    return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+
+
 def _on_host(leaf: Any) -> Any:
     return _HOST if isinstance(leaf, torch.device) else leaf
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode, device_type: str, trains: bool) -> None:
+    def __init__(
+        self, fake_mode: FakeTensorMode, device_type: str, trains: bool, sources: Sources
+    ) -> None:
         super().__init__()
         self.fake_mode, self.device_type = fake_mode, device_type
         self.trains = trains
@@ -85,6 +95,10 @@ class Tracer(TorchDispatchMode):
         self.state: list[tuple[Value, Tracked]] = []  # What lives on after the step.
         self.touched: list[Use] | None = None  # While inside one opaque node.
         self.selections = Selections(fake_mode.shape_env)
+        self.known = KnownValues(sources)
+        self.counts_masks = False  # A guard fixes how many elements a known mask chooses.
+        self.assertions: dict[Value, Assertion] = {}
+        self.gate: Callable[[Value], Value] | None = None  # For what gradients flow back to.
         self._metas: dict[Any, int] = {}
         self._inferred: dict[Any, Any] = {}
 
@@ -123,6 +137,23 @@ class Tracer(TorchDispatchMode):
             output.has_data = any(source.has_data for source in node.inputs)
         self.nodes.append(node)
         return outputs
+
+    def read(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """`op` on the real content of tensors that depend on no weight."""
+        given = map_leaves(
+            (args, kwargs), lambda x: self.value_of(x) if isinstance(x, Tensor) else x
+        )
+        return self.known.read(op, *given)
+
+    def knows(self, arguments: Any) -> bool:
+        return all(is_known(self.value_of(x)) for x in leaves(arguments) if isinstance(x, Tensor))
+
+    def require(self, condition: Tensor, assertion: Assertion, wanted: bool = True) -> None:
+        elements, wanted = elements_of(self.value_of(condition), wanted)
+        fails = aten.eq.Scalar if wanted else aten.ne.Scalar
+        (failing,) = self.emit(fails, (elements, 0), {}, [Value(elements.shape, torch.bool)])
+        (count,) = self.emit(aten.sum.default, (failing,), {}, [Value((), torch.int64)])
+        self.assertions[count] = assertion
 
     def record_primitive(self, op: Any, args: tuple[Any, ...]) -> Any:
         if self.touched is not None:
@@ -166,10 +197,14 @@ class Tracer(TorchDispatchMode):
         if name in _CHECKS:
             return None
         if op in READS_VALUES:
-            given = map_leaves(args, lambda x: self.value_of(x) if isinstance(x, Tensor) else x)
-            return read_values(op, given, kwargs)
+            return self.read(op, *args, **kwargs)
+        if name == "_assert_async":
+            return self.require(args[0], Assertion.here(RuntimeError, (*args, None)[1]))
         if name in _READS_STRIDES:
             raise CaptureError(f"{name} depends on a tensor's memory, which a plan rearranges.")
+        if name == "as_strided":
+            with self:
+                return self._strided(self.traced(args[0]), *args[1:], **kwargs)
         if not makes_tensors and not writes:
             return op(*args, **kwargs)
         args = (*args, *(kwargs.pop(a.name, a.default_value) for a in positional[len(args) :]))
@@ -188,7 +223,11 @@ class Tracer(TorchDispatchMode):
         elif _decomposes(op, self.gpu):
             with self:
                 return op.decompose(*args, **kwargs)
-        return self.record(op if op.namespace == "aten" else LibraryOp(op), args, kwargs)
+        if op.namespace != "aten":
+            op = LibraryOp(op)
+        elif _sizes_from_content(op, kwargs) and self.knows(args):
+            op = Sized(op, self.read(forms_of, op, *args, **kwargs))
+        return self.record(op, args, kwargs)
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if kwargs.get("generator") is not None:
@@ -262,6 +301,11 @@ class Tracer(TorchDispatchMode):
             target.tracked.gain_history()
         return original
 
+    def _strided(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        copy: Any = strided_copy(x, *args, **kwargs)
+        x.tracked.root.is_shared = copy.tracked.root.is_shared = True
+        return copy
+
     def _record_on_copy(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self.inside_node():
             return self.record(OnCopy(op), args, kwargs)
@@ -291,6 +335,19 @@ class Tracer(TorchDispatchMode):
             self.stand_ins[id(leaf)] = leaf, fake
         return self.stand_ins[id(leaf)][1]
 
+    def untraced(self, was: Any, now: Any) -> Any:
+        """What a pass has stored: a table that it only moved is itself, and a size is a number."""
+        if type(now) is FakeTensor and now.fake_mode is self.fake_mode and hasattr(now, "tracked"):
+            value = self.value_of(now)
+            while value.node and value.node.op in (aten.alias.default, aten.clone.default):
+                value = value.node.inputs[0]
+            return was if was is not None and value.tensor is was else now
+        parts = now if type(now) in (list, tuple, torch.Size) else [now]
+        if not any(type(part) is torch.SymInt and part.node.has_hint() for part in parts):
+            return now
+        fixed = [int(part) if type(part) is torch.SymInt else part for part in parts]
+        return type(now)(fixed) if parts is now else fixed[0]
+
     def _argument(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.device):
             return Placeholder.DEVICE
@@ -300,7 +357,7 @@ class Tracer(TorchDispatchMode):
         frozen_for_now = value.kind == "parameter" and not leaf.requires_grad
         if value.requires_grad and (frozen_for_now or self._under_no_grad()):
             return self.emit(aten.detach.default, (value,), {}, (value,))[0]
-        return value
+        return self.gate(value) if self.gate and value.requires_grad else value
 
     def _under_no_grad(self) -> bool:
         """A pass that does not train is wholly so, and keeps the ops of one that does."""

@@ -106,6 +106,9 @@ class Watcher:
             self._changed_at_end = set(self._reach.changes())
         return result
 
+    def replace_fields(self, real: Callable[[Any, Any], Any]) -> None:
+        self._reach.replace_fields(real)
+
     def changes(self) -> list[str]:
         """What the pass changed. Capture's own patches differ only during it, or only after."""
         lasting = self._reach.changes() if self._changed_at_end else []

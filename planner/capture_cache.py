@@ -64,8 +64,11 @@ def cached_capture(job: Job, precision: Precision, device_type: str) -> Graph:
     with contextlib.suppress(Exception):
         return _load(path.read_bytes(), owned)
     graph = anew()
+    if graph.signature.values.calls:  # The key does not cover what tensors hold.
+        return graph
     with contextlib.suppress(Exception):
         write_atomically(path, _dump(graph, owned))
-        for old in sorted(path.parent.glob("*.pkl"), key=lambda p: p.stat().st_mtime)[:-_MAX_FILES]:
+        ours = path.parent.glob("[0-9a-f]" * 32 + ".pkl")
+        for old in sorted(ours, key=lambda p: p.stat().st_mtime)[:-_MAX_FILES]:
             old.unlink()
     return graph

@@ -200,6 +200,8 @@ def nothing_fits(scorer: Scorer) -> CheckFailed:
     ways = [f"{2 * space.cluster.devices} devices"]
     if max(kinds, key=kinds.get) == "activations":
         ways.insert(0, "a smaller batch or sequence")
+    if space.coupling:
+        ways.insert(0, "a loss that is a sum over rows, which allows micro-batches")
     if not Precision.of(space.strategy.amp).mixed and any(
         d.itemsize >= 4 for d in space.dtypes.values()
     ):
@@ -211,8 +213,10 @@ def nothing_fits(scorer: Scorer) -> CheckFailed:
     elif smallest.memory_bytes <= space.cluster.memory_bytes:
         ways.append("a higher --memory")
     plan = describe(smallest.candidate.mesh, scorer.strategy(smallest.candidate))
+    why = f"       It has one micro-batch, since {space.coupling}\n" if space.coupling else ""
     return CheckFailed(
         f"no plan fits in {format_bytes(scorer.memory_cap)} on {space.cluster.name}. "
         f"The smallest needs {format_bytes(smallest.memory_bytes)}\n       ({plan}; {parts}).\n"
+        f"{why}"
         f"       Try {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."
     )

@@ -125,9 +125,7 @@ class Scorer:
         self._recent_buckets[key] = buckets
         if len(self._recent_buckets) > _RECENT_BUCKETS:
             self._recent_buckets.popitem(last=False)
-        return run_passes(
-            Program(graph, mesh, strategy, attrs, weights, candidate.cuts, space.frozen, buckets)
-        )
+        return run_passes(Program(graph, mesh, strategy, attrs, weights, candidate.cuts, buckets))
 
     def predict(self, candidate: Candidate, trace: bool = False) -> Prediction:
         return simulate(self.program(candidate), self.space.cluster, self.space.optimizer, trace)

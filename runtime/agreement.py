@@ -31,6 +31,10 @@ _SLOW_WORK_TIMEOUTS = 12  # How long a rank that shows signs of life may keep th
 _POLLS_PER_S = 2000  # Of all ranks together, once a wait has grown long.
 
 
+class Disagreement(AutoparError):
+    """Every rank raises it, in the same call."""
+
+
 class _Claim(NamedTuple):
     number: int
     description: str
@@ -102,9 +106,9 @@ class _Peers:
         self.wait_for(keys)
         said = [self.store.get(key).decode() for key in keys]
         if said[0] == said[1]:
-            said[1] += ", with other content, by its checksum"
+            said = [f"{said[0]}, and checksum {mark}" for mark in "AB"]
         lines = "".join(f"\n  rank {rank}: {text}" for rank, text in zip(ranks, said))
-        return AutoparError(f"the ranks disagree. {claim.way_out}{lines}")
+        return Disagreement(f"the ranks disagree. {claim.way_out}{lines}")
 
     def wait_for(self, keys: list[str]) -> None:
         """On the store, where no collective's time limit runs."""

@@ -115,8 +115,12 @@ def plan_buckets(
     frozen: Collection[str],
     mesh: ProcessMesh,
     strategy: Strategy,
+    thawed: Collection[str] = (),
 ) -> list[Bucket]:
-    """In the order of first use. A bucket ends only where a block does."""
+    """In the order of first use. A bucket ends only where a block does.
+
+    One that holds a `thawed` weight keeps its members, so that no other bucket changes.
+    """
     chunk_of = {name: index for index, names in enumerate(stages) for name in names}
     fusing, stage = strategy.dp_optimization, strategy.sharding.stage
     fuse, cap_bytes = fusing.fuse_all_reduce_ops, fusing.fuse_grad_size_in_MB * 2**20
@@ -142,6 +146,9 @@ def plan_buckets(
         open_lists[key] = rooms, blocks, filled + room * dtype.itemsize
     precision, master_grad = Precision.of(strategy.amp), strategy.amp.master_grad
     degree = sharding_degree(mesh, strategy)
+    for at, (traits, rooms) in enumerate(members) if thawed else ():
+        if not rooms.keys().isdisjoint(thawed):
+            members[at] = traits._replace(trained=True), rooms
     return [
         _bucket(traits, rooms, mesh, stage, degree, precision, master_grad)
         for traits, rooms in reversed(members)

@@ -20,7 +20,7 @@ def checksum(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     exact: dict[torch.device, Tensor] = {}
     rough: dict[torch.device, Tensor] = {}
     for tensor in tensors:
-        if not tensor.numel():
+        if not tensor.numel() or tensor.layout != torch.strided:
             continue
         flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).detach().reshape(-1)
         integers, floats = _weights(home := flat.device)

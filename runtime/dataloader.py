@@ -18,7 +18,7 @@ from autopar.ir.errors import AutoparError
 from autopar.ir.signature import flatten_batch
 from autopar.runtime.batch import Batch, RowShare
 from autopar.runtime.bookmarks import Bookmarks, Mark, Position, key_of
-from autopar.runtime.termination import obey_only_parent
+from autopar.runtime.termination import held_back, obey_only_parent
 
 Collate = Callable[[list[Any]], Any]
 _WITNESS_EVERY = 16  # Batches.
@@ -123,6 +123,8 @@ class DataLoader:
                 generator=chance,
                 worker_init_fn=obey_only_parent,
             )
+            with held_back():
+                batches = iter(batches)
         return ((batch, at == len(starts) - 1) for at, batch in enumerate(batches))
 
     def _sharing(self) -> RowShare | None:

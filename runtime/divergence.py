@@ -1,6 +1,7 @@
 """Tells when training has gone wrong, before its results can replace good ones."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,28 +20,34 @@ class Diverged(CheckFailed):
     """The loss, the gradients or the weights are not finite."""
 
 
-def is_finite(tensor: Tensor) -> bool:
-    """With no copy of it."""
-    if tensor.dtype not in _CHECKED or tensor.is_sparse or not tensor.numel():
-        return True
-    return bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
+def are_finite(tensors: Sequence[Tensor]) -> list[bool]:
+    """With no copy of any, and one wait for each device."""
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for at, tensor in enumerate(tensors):
+        if tensor.dtype in _CHECKED and not tensor.is_sparse and tensor.numel():
+            extremes = torch.stack(torch.aminmax(tensor.detach()))
+            by_device[tensor.device][at] = extremes.isfinite().all()
+    found: dict[int, bool] = {}
+    for flags in by_device.values():
+        found.update(zip(flags, torch.stack([*flags.values()]).tolist()))
+    return [found.get(at, True) for at in range(len(tensors))]
 
 
 def check_finite(engine: "Engine", kept: str = "") -> None:
     """This rank's part. What was infinite from the start, such as a mask, may stay so."""
-    began_finite = engine.weights.began_finite
-    for name, what, finite in _findings(engine):
-        if not finite and name in began_finite:
+    checked = [(what, t) for name, what, t in _held(engine) if name in engine.weights.began_finite]
+    for (what, _), finite in zip(checked, are_finite([tensor for _, tensor in checked])):
+        if not finite:
             raise Diverged(
                 f"{what} is not finite after step {engine.steps}. {WAY_OUT} {kept}".rstrip()
             )
 
 
-def _findings(engine: "Engine") -> Iterator[tuple[str, str, bool]]:
+def _held(engine: "Engine") -> Iterator[tuple[str, str, Tensor]]:
     for name, parameter in engine.weights.parameters.items():
-        yield name, name, is_finite(parameter)
+        yield name, name, parameter
         for key, held in engine.optimizer.state.get(parameter, {}).items():
             if isinstance(held, Tensor):
-                yield name, f"the optimizer's {key} of {name}", is_finite(held)
+                yield name, f"the optimizer's {key} of {name}", held
     for name, buffer in engine.model.named_buffers():
-        yield name, name, is_finite(buffer)
+        yield name, name, buffer

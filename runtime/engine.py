@@ -22,7 +22,7 @@ from autopar.ir.graph import Graph
 from autopar.ir.hf import keep_to_torch_ops
 from autopar.ir.job import call_model, default_loss, default_optimizer
 from autopar.ir.signature import map_tensors
-from autopar.runtime.agreement import agree, from_rank_zero, together
+from autopar.runtime.agreement import Disagreement, agree, from_rank_zero, together
 from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows
 from autopar.runtime.bookmarks import Bookmarks
 from autopar.runtime.communication import WORLD, Communicator
@@ -34,7 +34,7 @@ from autopar.runtime.guard import Guard
 from autopar.runtime.masks import planned_kernels
 from autopar.runtime.ownership import check_unclaimed, claim
 from autopar.runtime.process import check_planned_device, start_process_group
-from autopar.runtime.program_cache import ProgramCache
+from autopar.runtime.program_cache import Entry, ProgramCache, Request
 from autopar.runtime.update import Updater, check_optimizer
 from autopar.runtime.weights import Weights
 
@@ -177,32 +177,73 @@ class Engine:
         """Raise on all ranks unless all are making this call."""
         agree(
             call,
-            "All must make the same Engine calls, with the same global batch: "
-            "seed the dataset, and a shuffling loader, alike on every rank.",
+            "All must make the same Engine calls, with the same global batch and the same values "
+            "in what the model reads: seed the dataset, and a shuffling loader, alike on every "
+            "rank.",
             wait,
             content,
         )
 
-    def _run(self, mode: str, batch: Any) -> tuple[Any, Tensor | None]:
-        """The function's result, and this rank's share of the loss in it."""
-        self._batches += 1
-        if dist.get_world_size() > 1:
-            description, content = describe_batch(batch)
-            self.agree(f"{mode} on {description}", self._batches <= _AWAITED_BATCHES, content)
+    def _choose(self, mode: str, batch: Any) -> tuple[Entry, Request, dict[str, int]]:
+        """The graph for this batch, once all ranks have shown that theirs is the same."""
+        description, content = describe_batch(batch) if dist.get_world_size() > 1 else ("", [])
+        call, is_awaited = f"{mode} on {description}", self._batches < _AWAITED_BATCHES
         share, mark = (batch.share, batch.mark) if isinstance(batch, Batch) else (None, None)
         batch = batch.whole_shaped() if isinstance(batch, Batch) else batch
-        if mark and mode == "train":
-            self.bookmarks.check(mark)
-        self._ensure_started(batch)
-        executor, leaves, env = self.programs[mode].find(batch)
-        gathered = {}
-        if share is not None:
-            if share != self._row_share():
+        if self.context is None:
+            self.agree(call, True, content)
+            self._ensure_started(batch)
+
+        def complete(at: int) -> None:
+            assert share is not None
+            self.agree(f"{call}, of which Python reads tensor {at}", True, content)
+            request.leaves[at].copy_(gather_rows(request.leaves[at], share, self.weights.links))
+
+        seed = hash((self.seed, self.draws + (mode == "train")))
+        request = Request(batch, seed, complete if share else None)
+        try:
+            if mark and mode == "train":
+                self.bookmarks.check(mark)
+            if share not in (None, self._row_share()):
                 raise AutoparError(
                     "this batch is from another Engine's dataloader. Use this one's."
                 )
+            entry, env = self.programs[mode].choose(request)
+        except AutoparError as error:
+            if not isinstance(error, Disagreement):
+                self.agree(f"{call}, which is refused: {str(error).splitlines()[0]}", True, content)
+            raise
+        if dist.get_world_size() > 1:
+            ops, constants = entry.digest
+            numbers = "".join(
+                f", {env[name]:.9g}" for name in entry.graph.signature.numbers.formulas
+            )
+            if self._batches.bit_count() <= 1:  # They may be a whole teacher's weights.
+                content = [*content, *constants]
+            self.agree(f"{call}, with ops {ops}{numbers}", is_awaited, content)
+        self._batches += 1
+        return entry, request, env
+
+    def _thaw(self) -> None:
+        check_optimizer(self.optimizer, self.weights.context, self.model.named_parameters())
+        with torch.no_grad():
+            self.weights.thaw(self._optimizers)
+        self.guard.watch(self.weights, self.updater)
+        for programs in self.programs.values():
+            programs.drop_executors()
+
+    def _run(self, mode: str, batch: Any) -> tuple[Any, Tensor | None]:
+        """The function's result, and this rank's share of the loss in it."""
+        entry, request, env = self._choose(mode, batch)
+        if entry.executor is None and mode == "train" and self.weights.thawed():
+            self._thaw()
+        executor, leaves = self.programs[mode].executor_of(entry), request.leaves
+        share, mark = (batch.share, batch.mark) if isinstance(batch, Batch) else (None, None)
+        gathered = {}
+        if share is not None:
             for value in executor.inputs_read_whole:
-                gathered[value] = gather_rows(leaves[int(value.name)], share, self.weights.links)
+                if (at := int(value.name)) in request.partial:
+                    gathered[value] = gather_rows(leaves[at], share, self.weights.links)
         self.bookmarks.settle(mode == "train", mark)
         self.draws += mode == "train"
         scale = self.updater.scale.factor if self.updater.scale else None
@@ -328,6 +369,7 @@ class Engine:
         self._ensure_started()
         if self.weights.with_gradient and not self._are_applied:
             raise AutoparError("a checkpoint holds no gradients. Call update before save.")
+        together(self.programs["train"].recheck)
         checkpoint.save(self, Path(path), scheduler, extra)
 
     @collective_call

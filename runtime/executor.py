@@ -100,6 +100,8 @@ class Executor:
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 self._run_schedule()
                 results = {value: self._result(value) for value in self.roles}
+                for failures, assertion in self.graph.assertions.items():
+                    assertion.check(results[failures])
                 updates = [
                     (source(t, ()), results[v].clone()) for t, v in self.graph.updates.items()
                 ]

@@ -98,7 +98,8 @@ class Guard:
 
     def watch(self, weights: Weights, updater: Updater) -> None:
         """From the end of the current call."""
-        self._gradients = Gradients(weights, updater)
+        self._gradients = self._gradients or Gradients(weights, updater)
+        self._classes.clear()
         for name, parameter in weights.parameters.items():
             home = HOMES[parameter] = _home(weights, name, weakref.ref(self._gradients))
             bases = (PieceTensor,) * bool(home.split) + (EngineParameter, type(parameter))

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from autopar.ir.graph import Graph, Value, ancestors
+from autopar.ir.graph import Graph, Value, ancestors, leaves
 from autopar.ir.placement import MICRO, ROW_AXES, Layout, Place, window
+from autopar.ir.sizes import Env, Sym
 from autopar.runtime.communication import Communicator
 from autopar.runtime.demand import Evaluator, Source, Wanted, demands
 from autopar.runtime.masks import dense_mask, is_mask, mask_form
@@ -37,6 +38,16 @@ class Hoisted:
         self._fleeting = {
             r for r, values in state.items() if any(v.name != "literal" for v in values)
         }
+        self._ignored = set(graph.signature.numbers.formulas)
+        if self._ignored:
+            nodes = {value.node for root in roots for value in ancestors(root) if value.node}
+            used = (x for node in nodes for x in leaves((node.args, node.kwargs)))
+            if any(name in str(x) for x in used if isinstance(x, Sym) for name in self._ignored):
+                self._ignored.clear()
+
+    def _relevant(self, env: Env) -> tuple[Any, ...]:
+        """An annealed weight seldom touches a mask, which is then not examined again."""
+        return tuple(item for item in env.items() if item[0] not in self._ignored)
 
     def start_step(self, source: Source, env: dict[str, int]) -> None:
         self._evaluator = Evaluator(self.graph, source, self.device, self.links)
@@ -44,9 +55,9 @@ class Hoisted:
         stamp = [(id(tensor), tensor._version) for tensor in tensors]
         if stamp != self._stamp or len(self._forms) > _MAX_FORMS:
             self._forms.clear()
-        if env != self._env:
+        if self._relevant(env) != self._env:
             self.lasting.clear()
-        self._stamp, self._env = stamp, env
+        self._stamp, self._env = stamp, self._relevant(env)
 
     def end_step(self) -> None:
         self._step.clear()
@@ -76,7 +87,8 @@ class Hoisted:
         read = [wanted for wanted in demands(self.graph, mask, layout) if wanted[0].kind == "input"]
         if not all(self._all_ones(*wanted, place) for wanted in read):
             return None
-        key = (mask, layout, *place.env.items(), MICRO in dict(layout) and place.coordinates[MICRO])
+        micro = MICRO in dict(layout) and place.coordinates[MICRO]
+        key = (mask, layout, self._relevant(place.env), micro)
         if key not in self._forms:
             evaluator = self._evaluator
             if window(mask.shape, layout, place).numel <= _EXAMINED_ON_HOST:

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from autopar.ir.context import DistContext
@@ -14,7 +14,7 @@ from autopar.ir.rules.base import Option
 from autopar.ir.schedules import Action
 from autopar.ir.sizes import Env, evaluate
 from autopar.ir.strategy import Strategy
-from autopar.runtime.buckets import plan_buckets
+from autopar.runtime.buckets import Bucket, plan_buckets
 from autopar.runtime.communication import WORLD, Collective, Group, count_communicators, wire_op
 from autopar.runtime.partition import BlockProgram, Call, Move, joined_layout
 from autopar.runtime.passes import run_passes
@@ -31,9 +31,12 @@ def lower(
     context: DistContext,
     frozen: Collection[str] = (),
     strategy: Strategy | None = None,
+    buckets: Sequence[Bucket] | None = None,
 ) -> Program:
     """`strategy` replaces the plan's; it may differ only in what leaves the buckets alone."""
-    buckets = plan_buckets(context.weights, context.stages, frozen, context.mesh, context.strategy)
+    buckets = buckets or plan_buckets(
+        context.weights, context.stages, frozen, context.mesh, context.strategy
+    )
     attrs, cuts = context.attrs_for(graph), context.cuts_for(graph)
     strategy = strategy or context.strategy
     program = run_passes(
@@ -44,7 +47,6 @@ def lower(
             attrs,
             context.weights,
             cuts,
-            frozenset(frozen),
             tuple(buckets),
         )
     )

@@ -62,6 +62,11 @@ def without_dropout(compute_loss: Function) -> Function:
     return loss
 
 
+def _draws(graph: Graph) -> dict[str, str]:
+    in_python = dict.fromkeys(graph.signature.values.drawing, "a branch")
+    return in_python | {node.module: node.op_name for node in graph.nodes() if node.random}
+
+
 def remove_randomness(model: nn.Module, graph_of: Callable[[], Graph] | None = None) -> list[str]:
     """Put the modules that still draw, as stochastic depth does, in eval mode. Returns them."""
     for module in model.modules():
@@ -69,12 +74,12 @@ def remove_randomness(model: nn.Module, graph_of: Callable[[], Graph] | None = N
             module.dropout = 0.0
     if graph_of is None:
         return []
-    drawing = list(dict.fromkeys(node.module for node in graph_of().nodes() if node.random))
+    drawing = list(_draws(graph_of()))
     for name in drawing:
         model.get_submodule(name).training = False
-    if node := next((node for node in graph_of().nodes() if node.random), None):
+    for place, what in _draws(graph_of()).items():
         raise AutoparError(
-            f"{node.op_name} in {node.module or 'the model or its loss'} draws random numbers even "
+            f"{what} in {place or 'the model or its loss'} draws random numbers even "
             "in eval mode, so no two runs agree. To verify, put those numbers in the batch."
         )
     return [name or "the model" for name in drawing]

@@ -153,7 +153,12 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         _refuse(name, home, "a captured loss can use only the pieces of its own Engine's model")
     if func.__name__ == "__set__":
         is_same = len(pieces) == 2 and args[0].is_set_to(args[1])  # As after a `to` that is idle.
-        return None if is_same else _refuse(f"{name} = …", home, "it must stay where it is")
+        if not is_same:
+            raise AutoparError(
+                f"{home.name} cannot leave the Engine's memory, as by p.{name} = … or "
+                "model.to(…): this plan splits it. Write in place instead: p.data.copy_(…)."
+            )
+        return None
     if name in ("linalg_vector_norm", "_foreach_norm") and _is_clipping():
         norm = _norm(pieces[0], home, *args[1:], **kwargs)
         return [norm] if name == "_foreach_norm" else norm

@@ -49,7 +49,6 @@ class Program:
     attrs: DistAttrs
     weights: Mapping[str, WeightAttr]
     cuts: Cuts
-    frozen: frozenset[str]  # The parameters that are not trained.
     buckets: tuple[Bucket, ...]
     uses: tuple[list[int], ...] = ()  # For each block, the buckets that it reads.
     micro_batches: int = 1

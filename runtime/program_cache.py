@@ -1,22 +1,24 @@
 """Finds the captured program that serves a batch, and captures a new one when none does."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import TreeSpec
 
 from autopar.ir.capture import Function, Specs, capture
-from autopar.ir.errors import AutoparError, CaptureError
+from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Graph
-from autopar.ir.graph_difference import first_difference
+from autopar.ir.graph_difference import digest, first_difference
+from autopar.ir.known_values import RowsMissing, Sources, ValueGuards
 from autopar.ir.precision import Precision
-from autopar.ir.signature import Dims, flatten_batch, snapshot
+from autopar.ir.signature import CONTENT, Dims, flatten_batch, snapshot
+from autopar.ir.spots import Spot, is_number
 from autopar.runtime.executor import Executor
 from autopar.runtime.lowering import lower
 from autopar.runtime.ownership import check_same_memory, check_same_parameters
@@ -26,17 +28,44 @@ from autopar.runtime.weights import Weights
 
 _MAX_PROGRAMS = 32
 _WARN_AFTER = 12
+_MAX_LIVE = 256
+_MAX_FRUITLESS = 2
+Live = tuple[Spot | int, ...]
 
 
 @dataclass
-class _Entry:
-    executor: Executor
-    trained: list[bool]
-    # How it was captured: the batch, with tensors that hold no data, and the dims that vary.
-    example: tuple[Any, Dims] | None = None
+class Request:
+    """A batch, and what a guard needs to read it."""
 
-    def bind(self, leaves: list[Any], spec: TreeSpec, trained: list[bool]) -> dict[str, int] | None:
-        return self.executor.graph.signature.bind(leaves, spec) if trained == self.trained else None
+    batch: Any
+    seed: int | None = None
+    # Where the batch holds only this rank's rows, this sets the others in one of its leaves.
+    complete: Callable[[int], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.leaves, self.spec = flatten_batch(self.batch)
+        self.partial = set(range(len(self.leaves))) if self.complete else set()
+
+    def fetch(self, leaves: Collection[int]) -> None:
+        for at in sorted(self.partial.intersection(leaves)):
+            assert self.complete
+            self.complete(at)
+            self.partial.remove(at)
+
+
+@dataclass(eq=False)
+class Entry:
+    graph: Graph
+    trained: list[bool]
+    # How it was captured. Only those of the batch's tensors that a guard reads hold data.
+    example: Request | None = None
+    varying: Dims = frozenset()
+    live: Live = ()
+    executor: Executor | None = None
+
+    @functools.cached_property
+    def digest(self) -> tuple[str, list[Tensor]]:
+        return digest(self.graph)
 
 
 class ProgramCache:
@@ -49,20 +78,30 @@ class ProgramCache:
         self.weights, self.function, self.specs, self.mode = weights, function, specs, mode
         self.captures = 0
         self.rechecks = 0  # Captures that were made only to be compared.
-        self._entries: list[_Entry] = []  # The latest used comes first.
+        self._entries: list[Entry] = []  # The latest used comes first.
         self._varying: Dims = frozenset()
+        self._read: set[int] = set()  # The leaves whose content Python has read.
+        self._live: dict[Any, Spot | int] = {}
+        self._fruitless = 0  # Tries in a row to make numbers inputs that served no second batch.
         self._batches = 0
         self._is_checked = True
 
     @property
     def executors(self) -> list[Executor]:
-        return [entry.executor for entry in self._entries]
+        return [entry.executor for entry in self._entries if entry.executor]
 
     def find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
-        """The executor, the batch's leaves, and the sizes that its symbols stand for."""
+        """The executor, the batch's leaves, and the values that its symbols stand for."""
+        request = Request(batch)
+        entry, env = self.choose(request)
+        return self.executor_of(entry), request.leaves, env
+
+    def choose(self, request: Request) -> tuple[Entry, dict[str, int]]:
+        """The graph that serves it. This sends nothing but the rows that Python reads."""
         check_same_memory(self.weights.parameters, self.weights.memory)
+        request.fetch(self._read)
         with self._in_mode():
-            captures, found = self.captures, self._find(batch)
+            captures, found = self.captures, self._choose(request)
             is_due = self.mode == "train" and (self._batches + 1).bit_count() == 1
             if is_due and self.captures == captures:
                 self._compare_with_new_capture(self._entries[0])
@@ -70,20 +109,28 @@ class ProgramCache:
         self._is_checked = False
         return found
 
-    def recheck(self, batch: Any = None) -> None:
-        """Capture again, and raise if the graph differs with no guard to explain it.
+    def executor_of(self, entry: Entry, may_compile: bool = True) -> Executor:
+        """All ranks must call, with the same graph."""
+        if entry.executor is None:
+            entry.executor = Executor(self._lower(entry.graph), self.weights, may_compile)
+        return entry.executor
 
-        It checks the graph that serves `batch`, or else the latest one that was used.
-        """
-        if self._is_checked:
-            return
-        with self._in_mode():
-            for entry in self._entries[:1] if batch is None else self._entries:
-                served = entry.example[0] if batch is None and entry.example else batch
-                if entry.bind(*flatten_batch(served), self._trained()) is not None:
-                    self._compare_with_new_capture(entry)
-                    break
+    def drop_executors(self) -> None:
+        for entry in self._entries:
+            entry.executor = None
+
+    def recheck(self) -> None:
+        """Capture the latest graph again, and raise if it differs with no guard to explain it."""
+        if not self._is_checked:
+            with self._in_mode():
+                self._compare_with_new_capture(self._entries[0])
         self._is_checked = True
+
+    def add(self, graph: Graph, may_compile: bool = True) -> Executor:
+        """Serve the batches that fit `graph`, for whose guards the caller vouches."""
+        graph.signature.python_state, graph.signature.values = None, ValueGuards()
+        self._entries.insert(0, Entry(graph, self._trained()))
+        return self.executor_of(self._entries[0], may_compile)
 
     def _in_mode(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model)
@@ -92,39 +139,73 @@ class ProgramCache:
         with torch._C.DisableTorchFunction():
             return [parameter.requires_grad for parameter in self.weights.parameters.values()]
 
-    def _find(self, batch: Any) -> tuple[Executor, list[Any], dict[str, int]]:
-        leaves, spec = flatten_batch(batch)
-        trained = self._trained()
+    def _bind(self, entry: Entry, request: Request) -> dict[str, int] | None:
+        signature = entry.graph.signature
+        if entry.trained != self._trained():
+            return None
+        env = signature.bind(request.leaves, request.spec)
+        if env is None or not signature.values.calls:
+            return env
+        sources = Sources(request.leaves, self.weights.model.get_buffer, seed=request.seed)
+        return env if signature.values.hold(sources, env) else None
+
+    def _choose(self, request: Request) -> tuple[Entry, dict[str, int]]:
         for at, entry in enumerate(self._entries):
-            if (env := entry.bind(leaves, spec, trained)) is not None:
+            if (env := self._bind(entry, request)) is not None:
                 self._entries.insert(0, self._entries.pop(at))
-                return entry.executor, leaves, env
-        for executor in self.executors:
-            self._varying |= executor.graph.signature.differing_dims(leaves, spec)
-        example = spec.unflatten(map(_without_data, leaves)), self._varying
-        executor = self._enter(self._capture(batch), example, may_compile=True)
-        return executor, leaves, dict(executor.graph.example)
+                self._fruitless *= not entry.live
+                return entry, env
+        for entry in self._entries:
+            self._varying |= entry.graph.signature.differing_dims(request.leaves, request.spec)
+        check_same_parameters(self.weights.model, self.weights.parameters)
+        self.captures += 1
+        if self.captures == _WARN_AFTER:
+            warnings.warn(
+                f"the model was captured {_WARN_AFTER} times, which is slow. Keep the structure of "
+                "batches the same, and use torch.where for what Python decides anew at each step.",
+                stacklevel=6,
+            )
+        graph, live = self._capture(request)
+        read = graph.signature.values.inputs
+        kept = (_kept(leaf, at in read) for at, leaf in enumerate(request.leaves))
+        example = Request(request.spec.unflatten(kept), request.seed)
+        entry = Entry(graph, self._trained(), example, self._varying, live)
+        self._entries = [entry, *self._entries[: _MAX_PROGRAMS - 1]]
+        return entry, dict(graph.example)
 
-    def add(self, graph: Graph, may_compile: bool = True) -> Executor:
-        """Serve the batches that fit `graph`, for whose Python state the caller vouches."""
-        graph.signature.python_state = None
-        return self._enter(graph, None, may_compile)
+    def _capture(self, request: Request) -> tuple[Graph, Live]:
+        """A graph that takes changing numbers as inputs counts only if it is the plain one."""
+        general = None
+        if live := self._changing_numbers(request):
+            self._fruitless += 1
+            with contextlib.suppress(CaptureError), warnings.catch_warnings(action="ignore"):
+                general = self._graph_for(request, self._varying, live)
+            self.rechecks += 1
+        plain = self._graph_for(request, self._varying)
+        if general is None or first_difference(general, plain):
+            return plain, ()
+        return general, live
 
-    def _enter(self, graph: Graph, example: tuple[Any, Dims] | None, may_compile: bool) -> Executor:
-        executor = Executor(self._lower(graph), self.weights, may_compile)
-        self._entries = [
-            _Entry(executor, self._trained(), example),
-            *self._entries[: _MAX_PROGRAMS - 1],
-        ]
-        return executor
+    def _changing_numbers(self, request: Request) -> Live:
+        state = self._entries[0].graph.signature.python_state if self._entries else None
+        self._live |= {spot.identity: spot for spot in state.moved_numbers()} if state else {}
+        self._live |= {at: at for at, dim in sorted(self._varying) if dim == CONTENT}
+        leaves = dict(enumerate(request.leaves))
+        live = tuple(
+            one
+            for one in self._live.values()
+            if is_number(one.get() if isinstance(one, Spot) else leaves.get(one))
+        )
+        return live if self._fruitless < _MAX_FRUITLESS and len(live) <= _MAX_LIVE else ()
 
-    def _compare_with_new_capture(self, entry: _Entry) -> None:
-        if entry.example is None:
+    def _compare_with_new_capture(self, entry: Entry) -> None:
+        if entry.example is None or self._bind(entry, entry.example) is None:
             return
         self.rechecks += 1
         # No meter of memory or work may count it, and the model has given its warnings before.
         with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
-            difference = first_difference(entry.executor.graph, self._graph_for(*entry.example))
+            now = self._graph_for(entry.example, entry.varying, entry.live)
+            difference = first_difference(entry.graph, now)
         if difference:
             raise CaptureError(
                 f"the model now computes something else than when it was captured: {difference}. "
@@ -133,55 +214,48 @@ class ProgramCache:
                 "batch, as a tensor."
             )
 
-    def _capture(self, batch: Any) -> Graph:
+    def _graph_for(self, request: Request, varying: Dims, live: Live = ()) -> Graph:
         weights = self.weights
-        check_same_parameters(weights.model, weights.parameters)
-        if thawed := [name for name in weights.frozen if weights.parameters[name].requires_grad]:
-            raise AutoparError(
-                f"{thawed[0]} was frozen when the Engine was made, and has no room for a gradient. "
-                "Make the Engine with it trainable, and freeze it afterwards until it is needed."
+        try:
+            return capture(
+                weights.model,
+                self.function,
+                request.batch,
+                Precision.of(weights.context.strategy.amp),
+                device_type=self.device_type,
+                mode=self.mode,
+                specs=self.specs,
+                varying=varying,
+                partial=request.partial,
+                seed=request.seed,
+                live=live,
             )
-        self.captures += 1
-        if self.captures == _WARN_AFTER:
-            warnings.warn(
-                f"the model was captured {_WARN_AFTER} times, which is slow. Keep numbers that "
-                "change in tensors, and keep the structure of batches the same.",
-                stacklevel=6,
-            )
-        return self._graph_for(batch, self._varying)
-
-    def _graph_for(self, batch: Any, varying: Dims) -> Graph:
-        weights = self.weights
-        precision = Precision.of(weights.context.strategy.amp)
-        return capture(
-            weights.model,
-            self.function,
-            batch,
-            precision,
-            device_type=self.device_type,
-            mode=self.mode,
-            specs=self.specs,
-            varying=varying,
-        )
+        except RowsMissing as missing:
+            self._read.update(missing.args)
+        request.fetch(self._read)
+        return self._graph_for(request, varying, live)
 
     def _lower(self, graph: Graph) -> Program:
-        context, frozen = self.weights.context, self.weights.frozen
+        context, buckets = self.weights.context, self.weights.buckets
         whole_batch = context.strategy.updated({"gradient_merge.micro_batches": 1})
         try:
-            return lower(graph, context, frozen)
+            return lower(graph, context, buckets=buckets)
         except RowsCoupled as reason:
             if self.mode == "train":
                 warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=6)
-            return lower(graph, context, frozen, whole_batch)
+            return lower(graph, context, strategy=whole_batch, buckets=buckets)
 
 
-def _without_data(leaf: Any) -> Any:
+def _kept(leaf: Any, with_data: bool) -> Any:
     if not isinstance(leaf, Tensor):
         return snapshot(leaf)
     with _disable_current_modes(), torch.enable_grad():
-        empty = torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
-        empty.requires_grad = leaf.requires_grad
-        return empty if leaf.is_leaf else empty.clone()
+        if with_data:
+            kept = leaf.detach().to("cpu", copy=True)
+        else:
+            kept = torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        kept.requires_grad = leaf.requires_grad
+        return kept if leaf.is_leaf else kept.clone()
 
 
 @contextlib.contextmanager

@@ -51,6 +51,19 @@ def deferring() -> Iterator[None]:
         RECEIVED.clear()
 
 
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """A worker that starts within this is safe from the signal until `obey_only_parent`."""
+    if not hasattr(signal, "sigwaitinfo"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def obey_only_parent(_worker: int) -> None:
     """For a loader's worker, whose death by the job's SIGTERM would fail the rank as it saves."""
 

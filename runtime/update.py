@@ -1,10 +1,12 @@
 """The second half of a step: the norm, clipping, loss scaling and the user's optimizer."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, optim
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 
 from autopar.ir.context import DistContext
 from autopar.ir.errors import AutoparError, PlanError
@@ -66,6 +68,20 @@ def check_optimizer(
             )
 
 
+@functools.cache
+def _fused_adam_listens() -> bool:
+    """`grad_scale` and `found_inf` are private. If torch ignored them, nothing would clip."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        weight = torch.zeros(1, dtype=torch.float32, device="cpu")
+        adam = optim.Adam([weight], betas=(0.5, 0.5), fused=True)
+        for found_inf in (1.0, 0.0):
+            weight.grad = torch.full_like(weight, 8.0)
+            told = {"grad_scale": 4.0, "found_inf": found_inf}
+            vars(adam).update({name: weight.new_tensor(value) for name, value in told.items()})
+            adam.step()
+        return bool(adam.state[weight]["exp_avg"] == 1)
+
+
 class Updater:
     def __init__(self, weights: Weights, optimizer: optim.Optimizer) -> None:
         self.weights, self.optimizer = weights, optimizer
@@ -115,7 +131,8 @@ class Updater:
     def _fused(self) -> bool:
         """A fused Adam divides as it reads, which saves a pass over the gradients."""
         groups = self.optimizer.param_groups
-        return type(self.optimizer) in (optim.Adam, optim.AdamW) and all(g["fused"] for g in groups)
+        is_adam = type(self.optimizer) in (optim.Adam, optim.AdamW)
+        return is_adam and all(group["fused"] for group in groups) and _fused_adam_listens()
 
     def _step(
         self, norm: Tensor, max_norm: float | None, scale: Tensor | None, overflowed: Tensor | None

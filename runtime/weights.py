@@ -1,6 +1,8 @@
 """Takes over a model's parameters: afterwards each holds only this rank's piece."""
 
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from autopar.runtime.bucket_state import BucketState, Slot
 from autopar.runtime.buckets import Piece, piece_of, plan_buckets
 from autopar.runtime.checkpoint_chunks import Chunk, chunks_of_piece, chunks_of_whole, copy_overlap
 from autopar.runtime.communication import WORLD, Communicator
-from autopar.runtime.divergence import is_finite
+from autopar.runtime.divergence import are_finite
 from autopar.runtime.host_memory import release_host_memory
 from autopar.runtime.ownership import refuse_shared_memory
 
@@ -45,10 +47,11 @@ class Weights:
     ) -> None:
         self.model, self.context, self.links, self.device = model, context, links, device
         self.parameters = dict(model.named_parameters())
-        self.frozen = frozenset(n for n, p in self.parameters.items() if not p.requires_grad)
-        self.buckets = plan_buckets(
-            context.weights, context.stages, self.frozen, context.mesh, context.strategy
+        frozen = frozenset(n for n, p in self.parameters.items() if not p.requires_grad)
+        self._planned = functools.partial(
+            plan_buckets, context.weights, context.stages, frozen, context.mesh, context.strategy
         )
+        self.buckets = self._planned()
         self.bucket_of = {name: at for at, b in enumerate(self.buckets) for name in b.offsets}
         links.create(group for bucket in self.buckets for group in bucket.groups)
         self.pieces = {name: self.piece(name, links.rank) for name in self.parameters}
@@ -120,7 +123,7 @@ class Weights:
                 assert whole is not None
                 adopt(tensor, whole.to(self.device))
         held = {} if fake else self.parameters | buffers
-        self.began_finite = {n for n, t in held.items() if is_finite(t)}
+        self.began_finite = set(itertools.compress(held, are_finite([*held.values()])))
         if not fake and self.context.mesh.world_size > 1:
             known = {*self.parameters, *buffers, *lazy[0]}
             _share_attributes({name: t for name, t in tensors.items() if name not in known})
@@ -133,12 +136,7 @@ class Weights:
         group: Mapping[str, Any],
     ) -> None:
         parameter, piece = self.parameters[name], self.pieces[name]
-        at = self.bucket_of[name]
-        whole = initial(name, piece.stop > piece.start)
-        if at in self.states:
-            own = self.states[at].shard_view(self.states[at].master, name, piece)
-        else:
-            own = torch.empty(0, dtype=self.buckets[at].master_dtype, device=self.device)
+        whole, own = initial(name, piece.stop > piece.start), self._room(name)
         if whole is not None:
             own.copy_(self.own_piece(name, whole))
         for key, held in state.items():
@@ -150,6 +148,42 @@ class Weights:
                 state[key] = placed(key, held, group, self.device)
         adopt(parameter, own)
         self.memory[name] = own.untyped_storage()
+
+    def thawed(self) -> list[str]:
+        """The weights that are now trained, and have no room for a gradient yet."""
+        cold = (name for b in self.buckets if not b.traits.trained for name in b.offsets)
+        return [name for name in cold if self.parameters[name].requires_grad]
+
+    def thaw(self, optimizers: Collection[Optimizer]) -> None:
+        """All ranks must call. A new piece is a part of the old one, so nothing is sent."""
+        warm = [name for b in self.buckets if b.traits.trained for name in b.offsets]
+        for at, bucket in enumerate(self._planned({*warm, *self.thawed()})):
+            if bucket.traits == self.buckets[at].traits:
+                continue
+            before, self.buckets[at] = dict(self.pieces), bucket
+            self.links.create(bucket.groups)
+            self.pieces |= {name: self.piece(name, self.links.rank) for name in bucket.offsets}
+            if at in self.states:
+                self.states[at] = BucketState(bucket, self.pieces, self.links, self.device)
+                self.slots |= self.states[at].slots
+            for name in bucket.offsets:
+                self._move_piece(name, before[name].start, optimizers)
+
+    def _move_piece(self, name: str, start: int, optimizers: Collection[Optimizer]) -> None:
+        parameter, piece, own = self.parameters[name], self.pieces[name], self._room(name)
+        span = slice(piece.start - start, piece.stop - start)
+        for state in (optimizer.state.get(parameter, {}) for optimizer in optimizers):
+            for key, held in state.items():
+                if is_per_element(key, held, parameter):
+                    state[key] = held.reshape(-1)[span].reshape(own.shape).to(own, copy=True)
+        adopt(parameter, own.copy_(parameter.detach().reshape(-1)[span].reshape(own.shape)))
+        self.memory[name] = own.untyped_storage()
+
+    def _room(self, name: str) -> Tensor:
+        at = self.bucket_of[name]
+        if at in self.states:
+            return self.states[at].shard_view(self.states[at].master, name, self.pieces[name])
+        return torch.empty(0, dtype=self.buckets[at].master_dtype, device=self.device)
 
     def drop_gradients(self) -> None:
         for state in self.states.values():

@@ -26,6 +26,7 @@ preload_in_ranks(
         "pytest",
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",
+        "tests.warm_ranks",
     ]
 )
 

@@ -109,8 +109,9 @@ def shared_captures():
         leaves, spec = flatten_batch(batch)
         shapes = [getattr(leaf, "shape", leaf) for leaf in leaves]
         flags = [m.training for m in model.modules()], [p.requires_grad for p in model.parameters()]
-        key = repr((type(model), function, spec, shapes, flags, precision, options))
-        if key not in graphs:
+        settings = options | {"seed": None}
+        key = repr((type(model), function, spec, shapes, flags, precision, settings))
+        if key not in graphs or graphs[key].signature.values.calls:
             graphs[key] = capture(model, function, batch, precision, **options)
         return graphs[key]
 

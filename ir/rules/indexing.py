@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Node, Value
 from autopar.ir.primitives import primitive, traced_value
 from autopar.ir.rules.base import Rule, aten, named, rewrite, rule
@@ -170,7 +169,7 @@ def one_hot(ids: Value, classes: Any) -> Rule:
 @rewrite(aten.one_hot.default)
 def one_hot_of_known_width(ids: Tensor, classes: Any) -> Any:
     if isinstance(classes, int) and classes < 0:
-        raise CaptureError("one_hot takes its width from a tensor's values. Pass num_classes.")
+        return aten.one_hot.default(ids, int(ids.max()) + 1)
     return NotImplemented
 
 

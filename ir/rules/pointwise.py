@@ -65,7 +65,7 @@ def add(a: Any, b: Any, alpha: Any = 1) -> Rule:
 def add_number(a: Any, b: Any, alpha: Any = 1) -> Any:
     """A number joins a loss as a tensor, which a partial sum can take in once."""
     is_loss = isinstance(a, Tensor) and a.ndim == 0 and traced_value(a).requires_grad
-    if is_loss and isinstance(b, int | float):
+    if is_loss and type(b) in (int, float, bool, torch.SymInt, torch.SymFloat):
         return Keep((a, torch.full((), b, dtype=a.dtype)))
     return NotImplemented
 

@@ -162,7 +162,7 @@ def test_a_loss_that_is_not_finite_gives_status_1_and_keeps_the_checkpoint(capfd
     Path("model.py").write_text(
         "from tiny_gpt import *\nimport tiny_gpt\n"
         "def compute_loss(model, batch):\n"
-        "    return tiny_gpt.compute_loss(model, batch) / (batch['ids'][0, 0] != 1)\n"
+        "    return tiny_gpt.compute_loss(model, batch) / (batch['ids'][0, 0] != 12)\n"
     )
     save_plan("dp=2")
     line = "run model.py --context plan.pkl --checkpoint ckpt --save-every 1 --no-shuffle"

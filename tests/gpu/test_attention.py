@@ -151,11 +151,13 @@ CALLS = [
 
 def kernels_that_run():
     from autopar.ir.attention_kernels import enabled_kernels, has_fast_cudnn
+    from autopar.ir.primitives import is_capturing
 
     real, found = F.scaled_dot_product_attention, []
 
     def noting(*args, **kwargs):
-        found[-1][1].extend(enabled_kernels())
+        if not is_capturing():  # A guard sees this patch, and captures again.
+            found[-1][1].extend(enabled_kernels())
         return real(*args, **kwargs)
 
     fast = has_fast_cudnn(torch.device("cuda", 0))

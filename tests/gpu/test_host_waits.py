@@ -57,7 +57,7 @@ def dense_steps(contexts):
             engine.update()
             for batch in engine.dataloader(rows(11), 6):
                 engine.step(batch)
-        with wait_budget(2):  # For the last step's figures, and the last of the ranks' checks.
+        with wait_budget(3):  # After the last step: its figures, the ranks' check, the weights'.
             history = engine.fit(rows(24), 6, progress=False)
         assert history["step"] == [10, 11, 12, 13] and len(history["spread"]) == 4
 
@@ -133,9 +133,13 @@ def stays(tensor, device):
     return tensor
 
 
+def host():
+    return torch.device("cpu")
+
+
 PLANTED = {
     "tensors on the GPU and on the host": (demand, "upload", stays),
-    "No backend type associated with device type cpu": (agreement, "upload", stays),
+    "No backend type associated with device type cpu": (agreement, "start_process_group", host),
     "comes before the wait for _allgather": (BucketState, "wait", lambda self: None),
     "touches freed memory": (BucketState, "gather", lambda self: None),
     "the host waited .*a copy from the host": (demand, "upload", lambda t, device: t.to(device)),

@@ -25,7 +25,7 @@ def captured(loss, batch=None, model=None):
 
 
 def branches(model, x):
-    if x.sum() > 0:
+    if model(x).sum() > 0:
         return model(x).sum()
     return model(x).mean()
 
@@ -63,7 +63,7 @@ def remembers_a_tensor(model, x):
 
 
 def drops_a_layer(model, x):
-    return (x if torch.rand([]) < 0.1 else model(x)).sum()
+    return (x if torch.rand([]) < model.bias[0] else model(x)).sum()
 
 
 def penalises_gradients(model, x):
@@ -71,7 +71,7 @@ def penalises_gradients(model, x):
 
 
 def branches_on_a_count(model, x):
-    chosen = model(x)[x[:, 0] > 0]
+    chosen = model(x)[model(x)[:, 0] > 0]
     return chosen.mean() if len(chosen) else model(x).sum() * 0
 
 
@@ -104,10 +104,10 @@ CONSTANT = torch.ones(3)
 RANDOM = random.Random(0)
 GENERATOR = np.random.default_rng(0)
 REFUSED = {
-    "a branch on data": (branches, r"reads a tensor's value[\s\S]*test_capture.py:\d+: if x.sum"),
-    "item": (lambda m, x: m(x).sum() / x.sum().item(), "reads a tensor's value"),
-    "tolist": (lambda m, x: m(x).sum() * x.tolist()[0][0], "reads a tensor's value"),
-    "numpy": (lambda m, x: m(x).sum() * x.numpy().sum(), "reads a tensor's value"),
+    "a branch on data": (branches, r"reads a tensor's value[\s\S]*test_capture.py:\d+: if model"),
+    "item": (lambda m, x: m(x).sum() / m(x).sum().item(), "reads a tensor's value"),
+    "tolist": (lambda m, x: m(x).sum() * m(x).tolist()[0][0], "reads a tensor's value"),
+    "numpy": (lambda m, x: m(x).sum() * m(x).detach().numpy().sum(), "reads a tensor's value"),
     "a tensor hook": (hooks_a_tensor, r"a tensor hook[\s\S]*y.register_hook"),
     "a counter on the model": (counts_on_the_model, "changes model.calls"),
     "a global counter": (counts_in_a_global, "changes CALLS"),
@@ -122,7 +122,7 @@ REFUSED = {
     "a counter made on first use": (counts_in_a_new_tensor, "makes the tensor calls"),
     "a counter changed in place": (counts_in_place, "makes the tensor calls"),
     "a seed": (repeats_its_noise, "torch.manual_seed"),
-    "layer drop": (drops_a_layer, r"random number[\s\S]*torch.rand"),
+    "a drop that the weights decide": (drops_a_layer, r"depends on the weights[\s\S]*torch.rand"),
     "an activation's data": (assigns_data(lambda m, x: m(x)), r"\.data[\s\S]*tensor.data ="),
     "a weight's data": (assigns_data(lambda m, x: m.weight), r"a tensor's \.data"),
     "a constant's data": (assigns_data(lambda m, x: CONSTANT), r"a tensor's \.data"),
@@ -131,22 +131,22 @@ REFUSED = {
         "requires_grad of bias",
     ),
     "a gradient penalty": (penalises_gradients, "gradient penalty"),
-    "nonzero": (lambda m, x: m(x)[x[:, 0].nonzero()].sum(), r"a size depends[\s\S]*nonzero"),
+    "nonzero": (lambda m, x: m(x)[m(x)[:, 0].nonzero()].sum(), r"a size depends[\s\S]*nonzero"),
     "one_hot without a width": (
-        lambda m, x: (m(x) * F.one_hot(x[:, 0].long())).sum(),
-        "num_classes",
+        lambda m, x: (m(x) * F.one_hot(m(x)[:, 0].long())).sum(),
+        "depends on the weights",
     ),
     "a branch on a count": (branches_on_a_count, r"a size depends[\s\S]*len\(chosen\)"),
     "chosen rows that meet": (
-        lambda m, x: m(x)[x[:, 0] > 0].softmax(0).sum(),
+        lambda m, x: m(x)[m(x)[:, 0] > 0].softmax(0).sum(),
         r"size depends[\s\S]*softmax",
     ),
     "rows of two masks": (
-        lambda m, x: (m(x)[x[:, 0] > 0] * x[x[:, 1] > 0]).sum(),
+        lambda m, x: (m(x)[m(x)[:, 0] > 0] * x[m(x)[:, 1] > 0]).sum(),
         "a size depends",
     ),
-    "chosen rows beside all": (lambda m, x: (m(x)[x[:, 0] > 0] * x).sum(), "a size depends"),
-    "the first chosen row": (lambda m, x: m(x)[x[:, 0] > 0][0].sum(), "a size depends"),
+    "chosen rows beside all": (lambda m, x: (m(x)[m(x)[:, 0] > 0] * x).sum(), "a size depends"),
+    "the first chosen row": (lambda m, x: m(x)[m(x)[:, 0] > 0][0].sum(), "a size depends"),
 }
 
 

@@ -28,19 +28,19 @@ def started(loss):
     return engine, engine.programs["train"]
 
 
-def hidden_changes_stop_the_run():
+def hidden_changes_stop_the_run(folder):
     csv.field_size_limit(1)  # A number that lives in compiled code.
     engine, cache = started(lambda model, x: model(x).square().mean() * csv.field_size_limit())
     engine.step(X), engine.step(X)
     csv.field_size_limit(2)
     engine.step(X)
-    for check in (cache.recheck, lambda: cache.recheck(X[:4]), *[lambda: engine.step(X)] * 2):
+    for check in (cache.recheck, lambda: engine.save(folder), *[lambda: engine.step(X)] * 2):
         with pytest.raises(CaptureError, match=r"mul.*, 1\) has become .*, 2\)"):
             check()
-    assert engine.steps == 3
+    assert engine.steps == 3 and not any(folder.iterdir())
 
 
-def checks_leave_no_trace():
+def checks_leave_no_trace(folder):
     gain = [1.0]
     engine, cache = started(lambda model, x: model(x).square().mean() * gain[0])
     cache.recheck()
@@ -65,8 +65,8 @@ def checks_leave_no_trace():
 
 
 @pytest.mark.parametrize("check", [hidden_changes_stop_the_run, checks_leave_no_trace])
-def test_on_two_ranks(check):
-    run_ranks(check, 2)
+def test_on_two_ranks(check, tmp_path):
+    run_ranks(check, 2, tmp_path)
 
 
 LOSSES = {

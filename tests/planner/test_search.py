@@ -278,6 +278,12 @@ def test_when_nothing_fits(tiny_batch):
         autopar.tune(tiny_batch, "2xh100", memory="4GiB")
 
 
+def test_when_nothing_fits_it_says_that_the_loss_rules_out_micro_batches():
+    job = autopar.Job(small_models.mixtral(), small_models.tokens())
+    with pytest.raises(CheckFailed, match=r"(?s)one micro-batch.*load-balancing.*a sum over rows"):
+        autopar.tune(job, "2xh100", memory="1MiB")
+
+
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=9), st.integers(1, 5))
 def test_balanced_cuts_minimise_the_slowest_stage(seconds, stages):
     def slowest(cuts):

@@ -75,12 +75,12 @@ def zeroed(net):
 
 
 REFUSED = [
-    (zeroed, r"last.weight has left .* p.data.copy_"),
-    (lambda net: net.double(), "first.weight has left"),
+    (zeroed, r"last.weight (has left|cannot leave) .* p.data.copy_"),
+    (lambda net: net.double(), "first.weight (has left|cannot leave)"),
     (lambda net: setattr(net, "last", nn.Linear(4, 1)), "last.weight was .* replaced"),
     (lambda net: setattr(net.last, "bias", nn.Parameter(torch.ones(1))), "last.bias was"),
     (lambda net: setattr(net, "between", nn.PReLU()), "between.weight was added"),
-    (lambda net: net.last.weight.register_hook(torch.neg), "gradient hook on last.weight"),
+    (lambda net: net.last.weight.register_hook(torch.neg), "hook on last.weight"),
     (lambda net: net.last.register_full_backward_hook(print), "backward hook on last"),
 ]
 
@@ -91,8 +91,8 @@ def refusals_after_a_step():
         for change, message in REFUSED:
             engine = autopar.Engine(Net(), context=context)
             engine.step(BATCH)
-            change(engine.model)
             with pytest.raises(autopar.AutoparError, match=message):
+                change(engine.model)  # A piece refuses at once.
                 engine.step(BATCH)
     hooked = Net()
     hooked.last.weight.register_hook(torch.neg)

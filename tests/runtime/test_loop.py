@@ -213,8 +213,8 @@ def reads_own_rows(cases):
         engine, dataset = sgd_engine(context, loss, build), Watched(rows)
         losses = [float(engine.step(batch)) for batch in engine.dataloader(dataset, 5)]
         assert losses == pytest.approx(serial_losses(build, loss, in_batches(rows, 5)), 1e-5)
-        # The last batch has one row, too few to share.
-        assert dataset.read == ([0, 1, 2, 5, 6, 7, 10], [3, 4, 8, 9, 10])[engine.rank]
+        # Both read the first batch's ends, to compare. The last batch has too few rows to share.
+        assert dataset.read == ([0, 1, 2, 4, 5, 6, 7, 10], [3, 4, 0, 8, 9, 10])[engine.rank]
 
 
 def test_a_rank_reads_only_its_own_rows_and_the_loss_is_exact():

@@ -248,9 +248,9 @@ def drifts(context):
     x, y = rows()[:4]
     for _ in range(5):
         engine.step((x, y))
-    with pytest.raises(AutoparError, match="other content"):
+    with pytest.raises(AutoparError, match="checksum"):
         engine.step((x.roll(rank, 0), y.roll(rank, 0)))
-    with pytest.raises(AutoparError, match="other content"):
+    with pytest.raises(AutoparError, match="checksum"):
         fit(engine, rows(seed=rank))
     with pytest.raises(AutoparError, match=r"data /16/True/0.*\n.*data /16/True/1"):
         fit(engine, rows(), shuffle=True, seed=rank)
