@@ -22,7 +22,7 @@ from autopar.runtime.checksum import checksum
 from autopar.runtime.engine import Engine
 from autopar.runtime.hand_plan import hand_plan
 
-ROUNDS = 9
+ROUNDS = 15
 
 
 def checks_s(engine, batch):

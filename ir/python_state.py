@@ -3,15 +3,16 @@
 import operator
 import random
 import types
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain, compress, repeat
+from itertools import chain, compress, count, repeat
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from autopar.ir.dict_versions import version_reader
 from autopar.ir.live_numbers import Live
 from autopar.ir.spots import Spot, is_number
 
@@ -20,7 +21,7 @@ PLAIN = (
     *(np.number, np.bool_, np.dtype, torch.dtype, torch.device),
 )
 MISSING = object()
-_KEYS: Any = type({}.keys())
+_TABLES = (dict, OrderedDict)
 # Loaders draw from these between steps. A pass that does so is refused, so they need no guard.
 GLOBAL_GENERATORS = (vars(random)["_inst"], vars(np.random.mtrand)["_rand"])
 FROZEN_RANDOM = (
@@ -57,24 +58,20 @@ class PythonState:
         return is_new
 
     def guard_items(self, container: Collection[Any]) -> None:
+        """Of a plain or an ordered dict, the values too."""
         self._containers.append(container)
 
     def freeze(self) -> "PythonState":
         """What the guards give now is what they must give from now on."""
-        present, absent = defaultdict(list), defaultdict(list)  # Like modules read like keys.
-        for fields, keys in self._fields.values():
-            present[tuple(key for key in keys if key in fields)].append(fields)
-            absent[frozenset(key for key in keys if key not in fields)].append(fields.keys())
-        # An itemgetter gives a tuple only for two keys or more.
-        self._present = [
-            (operator.itemgetter(*keys, *keys[:1] * (len(keys) == 1)), tables)
-            for keys, tables in present.items()
-            if keys
-        ]
-        self._absent = [(keys, views) for keys, views in absent.items() if keys]
-        self._columns = [(read, list(zip(*calls))) for read, calls in self._calls.items()]
+        filled = [container for container in self._containers if container]
         self._empty = [container for container in self._containers if not container]
-        self._filled = [container for container in self._containers if container]
+        watched: list[tuple[dict[Any, Any], Any]] = [*self._fields.values()]
+        watched += [(cast(Any, c), None) for c in filled if type(c) in _TABLES]
+        self._tables = [table for table, _ in watched]
+        self._expected = [(keys, _held(table, keys)) for table, keys in watched]
+        self._versions = list(map(version_reader(), self._tables))
+        self._columns = [(read, list(zip(*calls))) for read, calls in self._calls.items()]
+        self._filled = [c for c in filled if type(c) not in _TABLES or _can_be_reordered(c)]
         self._lengths = list(map(len, self._filled))
         self._values = self._read()
         del self._calls, self._fields, self._containers
@@ -83,23 +80,36 @@ class PythonState:
     def unchanged(self) -> bool:
         if any(self._empty) or list(map(len, self._filled)) != self._lengths:
             return False
-        for keys, views in self._absent:
-            if not all(map(_KEYS.isdisjoint, views, repeat(keys))):
+        versions = list(map(version_reader(), self._tables))
+        for at in compress(count(), map(operator.ne, versions, self._versions)):
+            keys, was = self._expected[at]
+            if not all_same(was, _held(self._tables[at], keys)):
                 return False
+        self._versions = versions
         try:
             return all_same(self._values, self._read())
         except (AttributeError, KeyError, ValueError):  # Something was deleted or closed.
             return False
 
     def _read(self) -> list[Any]:
-        fields = chain.from_iterable(map(get, tables) for get, tables in self._present)
         results = (map(read, *columns) for read, columns in self._columns)
         with torch._C.DisableTorchFunction():
-            return list(chain.from_iterable(chain(fields, results, self._filled)))
+            return list(chain.from_iterable(chain(results, self._filled)))
+
+
+def _can_be_reordered(table: Collection[Any]) -> bool:
+    """`move_to_end` leaves the version as it is."""
+    return type(table) is OrderedDict and len(table) > 1
+
+
+def _held(table: dict[Any, Any], keys: Collection[Any] | None) -> list[Any]:
+    if keys is None:
+        return [*table, *table.values()]
+    return list(map(table.get, keys, repeat(MISSING)))
 
 
 def all_same(was: Sequence[Any], now: Sequence[Any]) -> bool:
-    replaced = compress(range(len(was)), map(operator.is_not, was, now))
+    replaced = compress(count(), map(operator.is_not, was, now))
     return len(was) == len(now) and all(same(was[at], now[at]) for at in replaced)
 
 

@@ -255,7 +255,8 @@ class Reach:
                 self._states.append((name, _entries, value, _entries(value)))
                 self.state.guard_items(value if kind is base else base.keys(value))
                 if dict.__len__(value):
-                    self.state.guard_items(base.values(value))
+                    if kind is not base:
+                        self.state.guard_items(base.values(value))
                     self._meet_all(name, [*dict.keys(value), *dict.values(value)])
                     if kind is base:
                         self._note_numbers(value, value.items())

@@ -1,6 +1,7 @@
 """Refuses what would go silently wrong once a model's parameters are pieces of buckets."""
 
 import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,9 +45,9 @@ def check_same_parameters(model: nn.Module, taken: Mapping[str, Tensor]) -> None
 def check_same_memory(taken: Mapping[str, Tensor], memory: Mapping[str, UntypedStorage]) -> None:
     """The blocks read the buckets, so they would see no update of a parameter that has moved."""
     with torch._C.DisableTorchFunctionSubclass():
-        held = {name: parameter.untyped_storage() for name, parameter in taken.items()}
-    for name in taken:
-        if held[name] is not memory[name]:
+        held = map(Tensor.untyped_storage, taken.values())
+        moved = itertools.compress(taken, map(operator.is_not, held, map(memory.get, taken)))
+        if name := next(moved, None):
             raise AutoparError(
                 f"{name} has left the Engine's memory, as after p.data = … or model.to(…). "
                 "Write in place instead: p.data.copy_(…)."

@@ -33,7 +33,9 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from autopar.ir import python_state
 from autopar.ir.capture import capture
+from autopar.ir.dict_versions import version_reader
 from autopar.ir.errors import CaptureError
 from autopar.ir.signature import flatten_batch
 
@@ -535,3 +537,14 @@ def test_torchs_own_observers_change_nothing():
     graph = captured(lambda: 1)
     with FlopCounterMode(display=False):
         assert serves(graph) and serves(captured(lambda: 1))
+
+
+@pytest.mark.parametrize("version", [None, lambda table: 0])
+def test_guards_hold_where_torch_cannot_tell_that_a_dict_has_changed(version, monkeypatch):
+    monkeypatch.setattr(torch._C._dynamo.guards, "dict_version", version)
+    monkeypatch.setattr(python_state, "version_reader", functools.cache(version_reader.__wrapped__))
+    table, state = {"gain": 1}, python_state.PythonState()
+    state.guard_items(table)
+    assert state.freeze().unchanged()
+    table["gain"] = 2
+    assert not state.unchanged()
