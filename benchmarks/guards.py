@@ -35,10 +35,12 @@ def checks_s(engine, batch):
 
 
 def in_turns(engine, batch):
-    """After a step, so that the caches are as cold as they are in training."""
+    """After a step the CPU's caches are cold, as they are in training."""
     pairs = [(jobs.timed_step(engine, batch)[0], checks_s(engine, batch)) for _ in range(ROUNDS)]
     step_s, check_s = map(statistics.median, zip(*pairs))
-    return {"step_ms": round(1e3 * step_s, 1), "checks_ms": round(1e3 * check_s, 2)}
+    again_s = statistics.median(checks_s(engine, batch) for _ in range(ROUNDS))
+    figures = {"step_ms": step_s, "checks_ms": check_s, "checks_back_to_back_ms": again_s}
+    return {name: round(1e3 * seconds, 2) for name, seconds in figures.items()}
 
 
 def of_job(shape):
