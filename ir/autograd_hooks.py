@@ -15,6 +15,7 @@ from autopar.ir.elementwise_probe import is_elementwise
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Value, leaves, map_leaves
 from autopar.ir.lazy_tensor import BASE_DATA
+from autopar.ir.live_numbers import as_symbol
 from autopar.ir.primitives import is_traced
 from autopar.ir.rules.base import aten
 from autopar.ir.rules.custom import UserOp
@@ -73,7 +74,9 @@ def watching_autograd(tracer: Tracer) -> Iterator[None]:
             return run(function, args)
         if function is CheckpointFunction:  # Recompute is the plan's business.
             return args[0](*args[2:])
-        args = map_leaves(args, tracer.traced)  # A constant may lie on any device.
+        args = map_leaves(
+            args, lambda x: tracer.traced(as_symbol(x))
+        )  # A constant may lie on any device.
         with tracer.inside_node() as touched, torch.no_grad():
             dtypes = tuple(x.dtype for x in leaves(run(function, args)) if isinstance(x, Tensor))
         given = {id(leaf) for leaf in leaves(args)}

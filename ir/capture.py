@@ -279,6 +279,8 @@ def _trace_with(
         results = [*map(printer, output_leaves), *tracer.assertions, *updates.values()]
         nodes = keep_every_row(nodes, results, selections)
     nodes, replaced = normalise(nodes, [*outputs, *updates.values()], call.mode == "train")
+    if call.live:
+        call.live.inputs.check_uses(nodes)
     outputs = [replaced.get(value, value) for value in outputs]
     used = {value for node in nodes for value in node.inputs}
     if any(value in used or value in outputs for n in tracer.known.drawn for value in n.outputs):

@@ -37,7 +37,7 @@ _ASIDE = (
     *(_folder(torch.__file__, "fx", "experimental"), _folder(torch.__file__, "_subclasses")),
     *(
         _folder(__file__) + name
-        for name in ("tracer.py", "elementwise_probe.py", "known_values.py")
+        for name in ("tracer.py", "elementwise_probe.py", "known_values.py", "raising_branches.py")
     ),
 )
 

@@ -1,7 +1,9 @@
 """Whether two captures compute the same: their ops, and the constants that they froze."""
 
 import hashlib
-from collections.abc import Iterator
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
 from enum import Enum
 from itertools import zip_longest
 from typing import Any
@@ -12,6 +14,7 @@ from autopar.ir.graph import Graph, Value, map_leaves
 from autopar.ir.python_state import PLAIN
 from autopar.ir.sizes import Env, Sym, evaluate
 
+_PRIME = 2**32 - 5
 _SHOWN = (*PLAIN, Enum, Sym, slice, torch.layout, torch.memory_format)
 
 
@@ -19,7 +22,11 @@ def first_difference(was: Graph, now: Graph) -> str | None:
     """In words, or None. Both were captured for batches of one form."""
     constants: tuple[list[Value], list[Value]] = [], []
     env = was.example | now.example
-    for old, new in zip_longest(_lines(was, constants[0], env), _lines(now, constants[1], env)):
+
+    def show(number: Any) -> Any:
+        return _rounded(evaluate(number, env) if isinstance(number, Sym) else number)
+
+    for old, new in zip_longest(_lines(was, constants[0], show), _lines(now, constants[1], show)):
         if old != new:
             return f"{old or 'nothing'} has become {new or 'nothing'}"
     for old_constant, new_constant in zip(*constants):
@@ -28,22 +35,45 @@ def first_difference(was: Graph, now: Graph) -> str | None:
     return None
 
 
-def digest(graph: Graph) -> tuple[str, list[torch.Tensor]]:
-    """A hash of its ops, and the constants that they read."""
-    constants: list[Value] = []
-    text = "\n".join(_lines(graph, constants, {}))
-    tensors = [value.tensor for value in constants if value.tensor is not None]
-    return hashlib.blake2b(text.encode(), digest_size=4).hexdigest(), tensors
+class Digest:
+    """A hash of a graph's ops and numbers, alike whether a number is fixed in it or is an input."""
+
+    def __init__(self, graph: Graph) -> None:
+        constants: list[Value] = []
+        numbers: list[Any] = []
+        text = "\n".join(_lines(graph, constants, numbers.append))
+        self.constants = [value.tensor for value in constants if value.tensor is not None]
+        self._fixed = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest())
+        self._weights = Counter[Sym]()
+        for place, number in enumerate(numbers):
+            if isinstance(number, Sym):
+                self._weights[number] += hash((place, 0)) | 1
+            else:
+                self._fixed += (hash((place, 0)) | 1) * _hashed(number)
+
+    def at(self, env: Env) -> str:
+        changing = (weight * _hashed(evaluate(n, env)) for n, weight in self._weights.items())
+        return f"{(self._fixed + sum(changing)) % _PRIME:08x}"
 
 
-def _lines(graph: Graph, constants: list[Value], env: Env) -> Iterator[str]:
-    """With an `env`, sizes and live numbers that are arguments are shown by their values."""
+def _rounded(number: Any) -> Any:
+    """Symbols round otherwise than Python does, and machines differ."""
+    if isinstance(number, float) and not (number := float(f"{number:.12g}")).is_integer():
+        return number
+    return int(number) if abs(number) < 2**63 else number
+
+
+def _hashed(number: Any) -> int:
+    return zlib.crc32(repr(_rounded(number)).encode())
+
+
+def _lines(graph: Graph, constants: list[Value], show: Callable[[Any], Any]) -> Iterator[str]:
+    """`show` is for the numbers among the arguments."""
     met: set[Value] = set()
 
     def shown(leaf: Any) -> Any:
-        leaf = evaluate(leaf, env) if env and isinstance(leaf, Sym) else leaf
-        if isinstance(leaf, float):  # Symbols round otherwise than Python, and machines differ.
-            return float(f"{leaf:.12g}")
+        if isinstance(leaf, Sym | float) or type(leaf) is int:
+            return show(leaf)
         if not isinstance(leaf, Value):
             # Any other object is an argument of the user's own op, which reads it at each step.
             return leaf if isinstance(leaf, _SHOWN) else type(leaf).__name__

@@ -9,20 +9,26 @@ import contextlib
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils import _pytree as pytree
 
-from autopar.ir.sizes import SYMBOLIC
+from autopar.ir.errors import CaptureError
+from autopar.ir.graph import Node, Value, leaves
+from autopar.ir.rules.custom import UserOp
+from autopar.ir.sizes import SYMBOLIC, Sym
 from autopar.ir.spots import Spot, is_number
 
 Formula = Callable[[Sequence[Any]], Any]  # Of the batch's leaves.
 _MATH = "exp expm1 log log1p log2 log10 sqrt pow sin cos tan tanh fabs floor ceil"
+_OPEN = (Value, Sym, int, float, str, type(None), torch.dtype)
 _ARITHMETIC = "add sub mul truediv floordiv mod pow"
 
 
@@ -32,6 +38,16 @@ class LiveInputs:
 
     formulas: dict[str, tuple[Formula, type]] = field(default_factory=dict)
     conditions: list[tuple[Formula, Any]] = field(default_factory=list)
+    is_typed: bool = False  # An int in a float's place would change some op's dtype.
+
+    def check_uses(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            arguments = leaves((node.args, node.kwargs))
+            if isinstance(node.op, UserOp) and not all(isinstance(x, _OPEN) for x in arguments):
+                raise CaptureError(f"an argument of {node.op_name} may hold a stand-in.")
+            if any(isinstance(x, Sym) and re.search(r"\bn\d", str(x)) for x in arguments):
+                has_floats = any(value.dtype.is_floating_point for value in node.inputs)
+                self.is_typed |= not has_floats and node.kwargs.get("dtype") is None
 
     def values(self, leaves: Sequence[Any]) -> dict[str, Any] | None:
         """Each symbol's value now, or None if Python would take another path."""
@@ -39,8 +55,9 @@ class LiveInputs:
             if any(formula(leaves) != outcome for formula, outcome in self.conditions):
                 return None
             now = {name: (formula(leaves), kind) for name, (formula, kind) in self.formulas.items()}
-            if any(kind is int and type(value) is not int for value, kind in now.values()):
-                return None
+            for value, kind in now.values():
+                if (type(value) is int) != (kind is int) and (kind is int or self.is_typed):
+                    return None
             return {name: kind(value) for name, (value, kind) in now.items()}
         except (ArithmeticError, TypeError, ValueError):
             return None
@@ -131,6 +148,14 @@ class Live:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map(as_symbol, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def __copy__(self, *memo: Any) -> "Live":
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.value), (_lifted(float if isinstance(self.value, float) else int, self),)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any) -> Any:
         return _lifted(getattr(ufunc, method), *args)

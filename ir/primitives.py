@@ -19,7 +19,7 @@ def is_capturing() -> bool:
 
 def is_traced(x: Tensor) -> bool:
     """Capture wants only a result's shape: working it out is slow, and kernels add guards."""
-    return hasattr(x, "tracked")
+    return issubclass(type(x), Tensor) and hasattr(x, "tracked")
 
 
 def traced_value(tensor: Tensor) -> Value:

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from autopar.ir.aliasing import Tracked
-from autopar.ir.assertions import Assertion, demanded_truth
+from autopar.ir.assertions import Assertion
 from autopar.ir.attention_kernels import in_our_order
 from autopar.ir.autograd_hooks import watching_autograd
 from autopar.ir.blocks import layer_paths
@@ -32,6 +32,7 @@ from autopar.ir.live_numbers import LiveNumbers, lifting_functions
 from autopar.ir.precision import Precision
 from autopar.ir.primitives import is_traced
 from autopar.ir.python_state import FROZEN_RANDOM
+from autopar.ir.raising_branches import demand_of
 from autopar.ir.reach import public_fields
 from autopar.ir.rules.base import aten
 from autopar.ir.tracer import Tracer
@@ -217,9 +218,9 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
 
     def truth(tensor: Tensor) -> bool:
         is_unknown = tracer.touched is None and tensor.numel() == 1 and not tracer.knows(tensor)
-        if is_unknown and (demand := demanded_truth(sys._getframe(1))):
-            tracer.require(tensor, Assertion.here(demand[1], None), wanted=demand[0])
-            return demand[0]
+        if is_unknown and (demand := demand_of(sys._getframe(1))):
+            tracer.require(tensor, Assertion.here(demand.kind, demand.message), demand.truth)
+            return demand.truth
         return Tensor.__bool__(tensor)
 
     @at_full_speed

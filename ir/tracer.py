@@ -28,6 +28,7 @@ from autopar.ir.rules.copies import strided_copy
 from autopar.ir.rules.custom import LibraryOp
 from autopar.ir.selection import UNKNOWN_SIZE, Selections
 from autopar.ir.sizes import SYMBOLIC
+from autopar.ir.unread import LeafWasRead, Unread
 from autopar.ir.watcher import at_full_speed
 
 _CHECKS = {"_assert_scalar", "_assert_tensor_metadata", "record_stream"}
@@ -342,6 +343,9 @@ class Tracer(TorchDispatchMode):
             while value.node and value.node.op in (aten.alias.default, aten.clone.default):
                 value = value.node.inputs[0]
             return was if was is not None and value.tensor is was else now
+        for leaf in leaves(now) if type(now) in (Unread, list, tuple, dict) else ():
+            if type(leaf) is Unread:
+                raise LeafWasRead(leaf)
         parts = now if type(now) in (list, tuple, torch.Size) else [now]
         if not any(type(part) is torch.SymInt and part.node.has_hint() for part in parts):
             return now

@@ -196,7 +196,8 @@ class Engine:
 
         def complete(at: int) -> None:
             assert share is not None
-            self.agree(f"{call}, of which Python reads tensor {at}", True, content)
+            way_out = "do so on every rank, or pass own_rows=False"
+            self.agree(f"{call}, whose tensor {at} Python reads whole ({way_out})", True, content)
             request.leaves[at].copy_(gather_rows(request.leaves[at], share, self.weights.links))
 
         seed = hash((self.seed, self.draws + (mode == "train")))
@@ -214,13 +215,9 @@ class Engine:
                 self.agree(f"{call}, which is refused: {str(error).splitlines()[0]}", True, content)
             raise
         if dist.get_world_size() > 1:
-            ops, constants = entry.digest
-            numbers = "".join(
-                f", {env[name]:.9g}" for name in entry.graph.signature.numbers.formulas
-            )
             if self._batches.bit_count() <= 1:  # They may be a whole teacher's weights.
-                content = [*content, *constants]
-            self.agree(f"{call}, with ops {ops}{numbers}", is_awaited, content)
+                content = [*content, *entry.digest.constants]
+            self.agree(f"{call}, with ops and numbers {entry.digest.at(env)}", is_awaited, content)
         self._batches += 1
         return entry, request, env
 

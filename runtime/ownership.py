@@ -45,7 +45,7 @@ def check_same_parameters(model: nn.Module, taken: Mapping[str, Tensor]) -> None
 def check_same_memory(taken: Mapping[str, Tensor], memory: Mapping[str, UntypedStorage]) -> None:
     """The blocks read the buckets, so they would see no update of a parameter that has moved."""
     with torch._C.DisableTorchFunctionSubclass():
-        held = map(Tensor.untyped_storage, taken.values())
+        held = map(operator.methodcaller("untyped_storage"), taken.values())
         moved = itertools.compress(taken, map(operator.is_not, held, map(memory.get, taken)))
         if name := next(moved, None):
             raise AutoparError(

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autopar.ir.capture import Function, Specs, capture
 from autopar.ir.errors import CaptureError
 from autopar.ir.graph import Graph
-from autopar.ir.graph_difference import digest, first_difference
+from autopar.ir.graph_difference import Digest, first_difference
 from autopar.ir.known_values import RowsMissing, Sources, ValueGuards
 from autopar.ir.precision import Precision
 from autopar.ir.signature import CONTENT, Dims, flatten_batch, snapshot
@@ -64,8 +64,8 @@ class Entry:
     executor: Executor | None = None
 
     @functools.cached_property
-    def digest(self) -> tuple[str, list[Tensor]]:
-        return digest(self.graph)
+    def digest(self) -> Digest:
+        return Digest(self.graph)
 
 
 class ProgramCache:

@@ -1,12 +1,16 @@
 """Numbers that change at every step cost no capture, and all ranks must have the same ones."""
 
+import copy
 import dataclasses
+import logging
 import math
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from exactness import assert_tensors_match, built, hand_plan
 from torch import nn
@@ -70,6 +74,43 @@ def asks_for_its_type(model, batch):
     return model(batch["x"]).square().mean() * (weight + factor), {}
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, alpha):
+        ctx.alpha = getattr(alpha, "alpha", alpha)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.alpha * grad, None
+
+
+def reverses(model, batch):
+    hidden = Reverse.apply(model[0](batch["x"]), copy.deepcopy({"alpha": weight})["alpha"])
+    return F.cross_entropy(model[2](hidden), batch["y"]), {}
+
+
+def reverses_by_an_object(model, batch):
+    hidden = Reverse.apply(model[0](batch["x"]), SimpleNamespace(alpha=weight))
+    return F.cross_entropy(model[2](hidden), batch["y"]), {}
+
+
+def warms_up_a_mask(model, batch):
+    mask = (batch["y"] > 0).long() * min(1, SLOTTED.step / 3)
+    return (model(batch["x"])[:, 0] * mask).mean(), {}
+
+
+def keeps_the_batchs_number(model, batch):
+    model.share = batch["share"]
+    return model(batch["x"]).square().mean(), {}
+
+
+def logs_on_one_rank(model, batch):
+    if dist.get_rank() == 0:
+        logging.getLogger("quiet").debug(f"the weight is {weight:.2f}")
+    return model(batch["x"]).square().mean() * weight, {}
+
+
 def anneals(loss, steps, mesh, strategy):
     model, serial = built(mlp), built(mlp)
     ours, theirs = (torch.optim.SGD(m.parameters(), lr=0.05) for m in (model, serial))
@@ -106,6 +147,15 @@ def test_a_branch_on_the_number_takes_one_more():
 @pytest.mark.parametrize("loss", [needs_the_number, asks_for_its_type])
 def test_a_number_that_cannot_be_an_input_is_captured_for_each_value(loss):
     assert run_ranks(anneals, 1, loss, 6, "dp=1", {}) == [(6, 2)]
+
+
+def other_habits():
+    losses = (reverses, reverses_by_an_object, warms_up_a_mask, keeps_the_batchs_number)
+    return [anneals(loss, 9, "dp=2", {})[0] for loss in (*losses, logs_on_one_rank)]
+
+
+def test_other_habits_with_a_changing_number():
+    assert run_ranks(other_habits, 2) == [[2, 9, 3, 9, 9], [2, 9, 3, 9, 2]]
 
 
 CLASS_WEIGHTS = torch.ones(3)

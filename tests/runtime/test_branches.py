@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import inspect
+import textwrap
 import warnings
 from types import SimpleNamespace
 
@@ -237,13 +239,41 @@ def test_a_write_that_a_strided_view_would_show_is_refused():
         capture(Net(), loss, batch_of(0))
 
 
+def test_an_assertion_with_a_handler_is_refused():
+    def check(value):
+        with torch.no_grad():
+            assert 0 <= value < 100
+
+    def loss(model, batch):
+        check(value := plain(model, batch))
+        return value
+
+    def forgives(model, batch):
+        try:
+            return loss(model, batch)
+        except AssertionError:
+            return plain(model, batch) * 0
+
+    namespace = {"torch": torch}
+    exec(textwrap.dedent(inspect.getsource(check)), namespace)  # Without pytest's rewriting.
+    check = namespace["check"]
+    assert len(capture(Net(), loss, batch_of(0)).assertions) == 2
+    with pytest.raises(CaptureError, match="depends on the weights"):
+        capture(Net(), forgives, batch_of(0))
+
+
+class TooLarge(Exception):
+    pass
+
+
 def asserts(model, batch):
     out = model(batch["x"])
     torch._assert_async(~out.isnan().any(), "the output is NaN")
     torch._check_tensor_all_with(ValueError, batch["y"] < 3, lambda: "no such class")
     assert batch["mask"][:, 0].all(), "a row is empty"
     if (out.abs() > 1e6).any():
-        raise OverflowError(f"the output of shape {out.shape} is too large")
+        print("giving up")
+        raise TooLarge(f"the output of shape {out.shape} is too large")
     assert (out.abs() < 1e3).all()
     torch.distributions.Normal(out, 1.0)  # It checks its arguments.
     return out.square().mean()
@@ -256,7 +286,7 @@ def assertions_fire():
         engine = assert_matches_one_process(Net, [batch_of(0), batch_of(1)], context, asserts)
         for key, bad, kind, message in [
             ("x", torch.nan, RuntimeError, r"the output is NaN\n.*test_branches.py"),
-            ("x", 1e9, OverflowError, r"if \(out.abs"),
+            ("x", 1e9, TooLarge, r"is too large\n.*if \(out.abs"),
             ("x", 1e5, AssertionError, r"assert \(out.abs"),
             ("y", 3, ValueError, "no such class"),
             ("mask", False, AutoparError, "a row is empty"),
