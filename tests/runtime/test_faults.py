@@ -15,7 +15,8 @@ from autopar.runtime.engine import Engine
 from autopar.runtime.launch import run_ranks
 
 BATCH = tiny_gpt.example_batch()
-# In each attempt, rank 1 fails in its own way while it reads the third batch.
+# In each attempt, rank 1 fails in its own way while it reads the third batch. Before that it
+# has read its three rows of two batches, and one to compare with rank 0.
 FAULTY_MODEL = """
 import os, signal, time
 import tiny_gpt
@@ -28,7 +29,7 @@ class Rows(list):
         open(f"pids/{os.getpid()}", "w").close()
         self.reads += 1
         faults = os.environ["FAULTS"].split()[int(os.environ["TORCHELASTIC_RESTART_COUNT"]):]
-        if faults and os.environ["RANK"] == "1" and self.reads == 7:
+        if faults and os.environ["RANK"] == "1" and self.reads == 8:
             if faults[0] == "raise":
                 raise ValueError("first" + " cause")
             os.kill(os.getpid(), signal.SIGKILL) if faults[0] == "die" else time.sleep(600)
