@@ -27,8 +27,9 @@ def first_difference(was: Graph, now: Graph) -> str | None:
         return _rounded(evaluate(number, env) if isinstance(number, Sym) else number)
 
     for old, new in zip_longest(_lines(was, constants[0], show), _lines(now, constants[1], show)):
-        if old != new:
-            return f"{old or 'nothing'} has become {new or 'nothing'}"
+        # A model may rebuild a module around the same weights, which only moves its ops.
+        if (old or "").partition("\n")[0] != (new or "").partition("\n")[0]:
+            return f"{old or 'nothing'} has become {new or 'nothing'}".replace("\n", " ")
     for old_constant, new_constant in zip(*constants):
         if not _same_content(old_constant.tensor, new_constant.tensor):
             return f"a constant, {old_constant!r}, holds other numbers"
@@ -94,7 +95,7 @@ def _lines(graph: Graph, constants: list[Value], show: Callable[[Any], Any]) -> 
                 args, kwargs = map_leaves((node.args, node.kwargs), shown)
                 words = [*map(repr, args), *(f"{key}={arg!r}" for key, arg in kwargs.items())]
                 results = ", ".join(repr(shown(output)) for output in node.outputs)
-                place = f" in {node.module}" if node.module else ""
+                place = f"\nin {node.module}" if node.module else ""
                 yield f"{results} = {node.op_name}({', '.join(words)}){place}"
 
     for value in [*graph.results, *graph.updates]:

@@ -4,13 +4,21 @@ from collections import Counter
 
 import pytest
 from architecture_checks import sweep
-from architectures import listed
+from architectures import listed, tiny
+
+from autopar.ir.capture import capture
+from autopar.ir.job import default_loss
 
 
 def test_one_that_reads_its_batch(tmp_path):
     found = sweep(["Idefics3ForConditionalGeneration"], tmp_path / "log")
     for result in found.values():
         assert result["outcome"] == "exact" and result["reads_values"] and not result["lacks_media"]
+
+
+def test_a_first_pass_may_rebuild_a_module_around_the_same_weights():
+    subject = tiny("BigBirdForMaskedLM")  # Its attention becomes dense, for so short a text.
+    assert capture(subject.model, default_loss, subject.batch).blocks
 
 
 @pytest.mark.slow
