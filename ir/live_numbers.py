@@ -32,6 +32,11 @@ _OPEN = (Value, Sym, int, float, str, type(None), torch.dtype)
 _ARITHMETIC = "add sub mul truediv floordiv mod pow"
 
 
+def reads_live_number(node: Node) -> bool:
+    arguments = leaves((node.args, node.kwargs))
+    return any(isinstance(x, Sym) and re.search(r"\bn\d", str(x)) for x in arguments)
+
+
 @dataclass
 class LiveInputs:
     """What a graph needs of them."""
@@ -45,7 +50,7 @@ class LiveInputs:
             arguments = leaves((node.args, node.kwargs))
             if isinstance(node.op, UserOp) and not all(isinstance(x, _OPEN) for x in arguments):
                 raise CaptureError(f"an argument of {node.op_name} may hold a stand-in.")
-            if any(isinstance(x, Sym) and re.search(r"\bn\d", str(x)) for x in arguments):
+            if reads_live_number(node):
                 has_floats = any(value.dtype.is_floating_point for value in node.inputs)
                 self.is_typed |= not has_floats and node.kwargs.get("dtype") is None
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from autopar.ir.graph import Graph, Value, ancestors, leaves
+from autopar.ir.graph import Graph, Value, ancestors
+from autopar.ir.live_numbers import reads_live_number
 from autopar.ir.placement import MICRO, ROW_AXES, Layout, Place, window
-from autopar.ir.sizes import Env, Sym
+from autopar.ir.sizes import Env
 from autopar.runtime.communication import Communicator
 from autopar.runtime.demand import Evaluator, Source, Wanted, demands
 from autopar.runtime.masks import dense_mask, is_mask, mask_form
@@ -41,8 +42,7 @@ class Hoisted:
         self._ignored = set(graph.signature.numbers.formulas)
         if self._ignored:
             nodes = {value.node for root in roots for value in ancestors(root) if value.node}
-            used = (x for node in nodes for x in leaves((node.args, node.kwargs)))
-            if any(name in str(x) for x in used if isinstance(x, Sym) for name in self._ignored):
+            if any(map(reads_live_number, nodes)):
                 self._ignored.clear()
 
     def _relevant(self, env: Env) -> tuple[Any, ...]:
@@ -55,9 +55,9 @@ class Hoisted:
         stamp = [(id(tensor), tensor._version) for tensor in tensors]
         if stamp != self._stamp or len(self._forms) > _MAX_FORMS:
             self._forms.clear()
-        if self._relevant(env) != self._env:
+        if (relevant := self._relevant(env)) != self._env:
             self.lasting.clear()
-        self._stamp, self._env = stamp, self._relevant(env)
+        self._stamp, self._env = stamp, relevant
 
     def end_step(self) -> None:
         self._step.clear()

@@ -30,7 +30,7 @@ _MAX_PROGRAMS = 32
 _WARN_AFTER = 12
 _MAX_LIVE = 256
 _MAX_FRUITLESS = 2
-Live = tuple[Spot | int, ...]
+LivePlaces = tuple[Spot | int, ...]
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Entry:
     # How it was captured. Only those of the batch's tensors that a guard reads hold data.
     example: Request | None = None
     varying: Dims = frozenset()
-    live: Live = ()
+    live: LivePlaces = ()
     executor: Executor | None = None
 
     @functools.cached_property
@@ -139,9 +139,9 @@ class ProgramCache:
         with torch._C.DisableTorchFunction():
             return [parameter.requires_grad for parameter in self.weights.parameters.values()]
 
-    def _bind(self, entry: Entry, request: Request) -> dict[str, int] | None:
+    def _bind(self, entry: Entry, request: Request, trained: list[bool]) -> dict[str, int] | None:
         signature = entry.graph.signature
-        if entry.trained != self._trained():
+        if entry.trained != trained:
             return None
         env = signature.bind(request.leaves, request.spec)
         if env is None or not signature.values.calls:
@@ -150,10 +150,12 @@ class ProgramCache:
         return env if signature.values.hold(sources, env) else None
 
     def _choose(self, request: Request) -> tuple[Entry, dict[str, int]]:
+        trained = self._trained()
         for at, entry in enumerate(self._entries):
-            if (env := self._bind(entry, request)) is not None:
+            if (env := self._bind(entry, request, trained)) is not None:
                 self._entries.insert(0, self._entries.pop(at))
-                self._fruitless *= not entry.live
+                if entry.live:
+                    self._fruitless = 0
                 return entry, env
         for entry in self._entries:
             self._varying |= entry.graph.signature.differing_dims(request.leaves, request.spec)
@@ -173,7 +175,7 @@ class ProgramCache:
         self._entries = [entry, *self._entries[: _MAX_PROGRAMS - 1]]
         return entry, dict(graph.example)
 
-    def _capture(self, request: Request) -> tuple[Graph, Live]:
+    def _capture(self, request: Request) -> tuple[Graph, LivePlaces]:
         """A graph that takes changing numbers as inputs counts only if it is the plain one."""
         general = None
         if live := self._changing_numbers(request):
@@ -186,7 +188,7 @@ class ProgramCache:
             return plain, ()
         return general, live
 
-    def _changing_numbers(self, request: Request) -> Live:
+    def _changing_numbers(self, request: Request) -> LivePlaces:
         state = self._entries[0].graph.signature.python_state if self._entries else None
         self._live |= {spot.identity: spot for spot in state.moved_numbers()} if state else {}
         self._live |= {at: at for at, dim in sorted(self._varying) if dim == CONTENT}
@@ -199,7 +201,7 @@ class ProgramCache:
         return live if self._fruitless < _MAX_FRUITLESS and len(live) <= _MAX_LIVE else ()
 
     def _compare_with_new_capture(self, entry: Entry) -> None:
-        if entry.example is None or self._bind(entry, entry.example) is None:
+        if entry.example is None or self._bind(entry, entry.example, self._trained()) is None:
             return
         self.rechecks += 1
         # No meter of memory or work may count it, and the model has given its warnings before.
@@ -214,7 +216,7 @@ class ProgramCache:
                 "batch, as a tensor."
             )
 
-    def _graph_for(self, request: Request, varying: Dims, live: Live = ()) -> Graph:
+    def _graph_for(self, request: Request, varying: Dims, live: LivePlaces = ()) -> Graph:
         weights = self.weights
         try:
             return capture(
