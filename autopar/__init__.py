@@ -7,57 +7,59 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that launching a plan needs neither optuna nor scipy.
 _HOMES = {
-    "AutoparError": "ir.errors",
-    "ColWiseParallel": "ir.annotations",
-    "DistContext": "ir.context",
+    "AutoparError": "errors",
+    "ColWiseParallel": "ir.sharding.annotations",
+    "DistContext": "ir.plan.context",
     "Engine": "engine",
-    "Job": "ir.job",
-    "PrepareLayerInput": "ir.annotations",
-    "PrepareLayerOutput": "ir.annotations",
-    "Replicate": "ir.annotations",
-    "RowWiseParallel": "ir.annotations",
-    "Rule": "ir.rules.base",
-    "SequenceParallel": "ir.annotations",
-    "Shard": "ir.annotations",
-    "SlowCollectiveWarning": "costmodel.perf",
-    "SplitPoint": "ir.strategy",
-    "Strategy": "ir.strategy",
-    "collective_perf": "costmodel.perf",
-    "elementwise_optimizer": "runtime.update",
-    "has_checkpoint": "runtime.checkpoint_folder",
-    "lazy_init": "ir.lazy",
-    "load_state_dict": "runtime.export",
+    "Job": "frontend.job",
+    "PrepareLayerInput": "ir.sharding.annotations",
+    "PrepareLayerOutput": "ir.sharding.annotations",
+    "Replicate": "ir.sharding.annotations",
+    "RowWiseParallel": "ir.sharding.annotations",
+    "Rule": "ir.rules",
+    "SequenceParallel": "ir.sharding.annotations",
+    "Shard": "ir.sharding.annotations",
+    "SlowCollectiveWarning": "costmodel.calibration.perf",
+    "SplitPoint": "ir.plan.strategy_values",
+    "Strategy": "ir.plan.strategy",
+    "collective_perf": "costmodel.calibration.perf",
+    "elementwise_optimizer": "runtime.lower.optimizers",
+    "has_checkpoint": "runtime.checkpoint.folder",
+    "lazy_init": "frontend.lazy.init",
+    "load_state_dict": "runtime.checkpoint.export",
+    "materialize_model": "frontend.lazy.init",
     "parallelize": "semi_auto",
-    "register_rule": "ir.rules.custom",
-    "shard_tensor": "ir.annotations",
-    "tune": "planner.search",
+    "register_rule": "ir.ops.custom",
+    "shard_tensor": "ir.sharding.annotations",
+    "tune": "planner.tune",
 }
 __all__ = ["__version__", *_HOMES]
 
 if TYPE_CHECKING:
-    from autopar.costmodel.perf import SlowCollectiveWarning as SlowCollectiveWarning
-    from autopar.costmodel.perf import collective_perf as collective_perf
+    from autopar.costmodel.calibration.perf import SlowCollectiveWarning as SlowCollectiveWarning
+    from autopar.costmodel.calibration.perf import collective_perf as collective_perf
     from autopar.engine import Engine as Engine
-    from autopar.ir.annotations import ColWiseParallel as ColWiseParallel
-    from autopar.ir.annotations import PrepareLayerInput as PrepareLayerInput
-    from autopar.ir.annotations import PrepareLayerOutput as PrepareLayerOutput
-    from autopar.ir.annotations import Replicate as Replicate
-    from autopar.ir.annotations import RowWiseParallel as RowWiseParallel
-    from autopar.ir.annotations import SequenceParallel as SequenceParallel
-    from autopar.ir.annotations import Shard as Shard
-    from autopar.ir.annotations import shard_tensor as shard_tensor
-    from autopar.ir.context import DistContext as DistContext
-    from autopar.ir.errors import AutoparError as AutoparError
-    from autopar.ir.job import Job as Job
-    from autopar.ir.lazy import lazy_init as lazy_init
-    from autopar.ir.rules.base import Rule as Rule
-    from autopar.ir.rules.custom import register_rule as register_rule
-    from autopar.ir.strategy import SplitPoint as SplitPoint
-    from autopar.ir.strategy import Strategy as Strategy
-    from autopar.planner.search import tune as tune
-    from autopar.runtime.checkpoint_folder import has_checkpoint as has_checkpoint
-    from autopar.runtime.export import load_state_dict as load_state_dict
-    from autopar.runtime.update import elementwise_optimizer as elementwise_optimizer
+    from autopar.errors import AutoparError as AutoparError
+    from autopar.frontend.job import Job as Job
+    from autopar.frontend.lazy.init import lazy_init as lazy_init
+    from autopar.frontend.lazy.init import materialize_model as materialize_model
+    from autopar.ir.ops.custom import register_rule as register_rule
+    from autopar.ir.plan.context import DistContext as DistContext
+    from autopar.ir.plan.strategy import Strategy as Strategy
+    from autopar.ir.plan.strategy_values import SplitPoint as SplitPoint
+    from autopar.ir.rules import Rule as Rule
+    from autopar.ir.sharding.annotations import ColWiseParallel as ColWiseParallel
+    from autopar.ir.sharding.annotations import PrepareLayerInput as PrepareLayerInput
+    from autopar.ir.sharding.annotations import PrepareLayerOutput as PrepareLayerOutput
+    from autopar.ir.sharding.annotations import Replicate as Replicate
+    from autopar.ir.sharding.annotations import RowWiseParallel as RowWiseParallel
+    from autopar.ir.sharding.annotations import SequenceParallel as SequenceParallel
+    from autopar.ir.sharding.annotations import Shard as Shard
+    from autopar.ir.sharding.annotations import shard_tensor as shard_tensor
+    from autopar.planner.tune import tune as tune
+    from autopar.runtime.checkpoint.export import load_state_dict as load_state_dict
+    from autopar.runtime.checkpoint.folder import has_checkpoint as has_checkpoint
+    from autopar.runtime.lower.optimizers import elementwise_optimizer as elementwise_optimizer
     from autopar.semi_auto import parallelize as parallelize
 else:
 

@@ -9,19 +9,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from autopar.ir.annotations import Annotations, check_annotations
-from autopar.ir.capture import Function
-from autopar.ir.context import DistContext
-from autopar.ir.errors import PlanError
-from autopar.ir.job import Job
-from autopar.ir.lazy import is_lazy, materialize, named_tensors
+from autopar.errors import PlanError
+from autopar.frontend.job import Job
+from autopar.frontend.lazy.init import is_lazy, materialize, named_tensors
+from autopar.frontend.trace.model_state import Function
 from autopar.ir.mesh import ProcessMesh, parse_degrees
-from autopar.ir.strategy import Strategy
+from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.strategy import Strategy
+from autopar.ir.sharding.annotations import Annotations, check_annotations
+from autopar.planner.hand_plan import hand_plan
 from autopar.runtime import engine as runtime
-from autopar.runtime.agreement import from_rank_zero
-from autopar.runtime.hand_plan import hand_plan
-from autopar.runtime.process import group_timeout
-from autopar.runtime.weights import state_dict_with
+from autopar.runtime.ranks.agreement import from_rank_zero
+from autopar.runtime.ranks.process import group_timeout
+from autopar.runtime.state.weights import state_dict_with
 
 Mesh = str | Mapping[str, int] | None
 Settings = Strategy | Mapping[str, Any] | None
@@ -92,7 +92,7 @@ class Engine(runtime.Engine):
         cluster = load_cluster()
 
         def search() -> DistContext:
-            from autopar.planner.search import tune
+            from autopar.planner.tune import tune
 
             return tune(
                 job,

@@ -10,14 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autopar.engine import Engine, Mesh, Settings
-from autopar.ir.capture import Function
-from autopar.ir.context import DistContext
-from autopar.ir.errors import AutoparError, PlanError, did_you_mean
-from autopar.ir.job import Job
+from autopar.errors import AutoparError, PlanError, did_you_mean
+from autopar.frontend.job import Job
+from autopar.frontend.trace.model_state import Function
 from autopar.ir.mesh import ProcessMesh, parse_degrees
-from autopar.ir.strategy import Strategy
-from autopar.runtime.hand_plan import hand_plan
-from autopar.runtime.process import start_process_group
+from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.strategy import Strategy
+from autopar.planner.hand_plan import hand_plan
+from autopar.runtime.ranks.process import start_process_group
 
 Config = Mapping[str, Any] | None
 _PLAN = "parallelize_plan"

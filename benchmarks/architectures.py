@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[0] = str(ROOT / "tests")  # In place of this folder, where this file would hide the tests'.
+sys.path[0] = str(ROOT / "tests/support")  # This folder has a file of the same name.
 
 import torch  # noqa: E402
 import transformers  # noqa: E402

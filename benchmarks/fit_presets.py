@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from autopar.costmodel.device import Device, Roofline, attention_work, matmul_work
-from autopar.costmodel.links import Curve, Group, Network, NodeLink, formula_s
+from autopar.costmodel.hardware.device import Device, Roofline, attention_work, matmul_work
+from autopar.costmodel.hardware.links import Curve, Group, Network, NodeLink, formula_s
 from autopar.costmodel.records import to_plain
-from autopar.ir.files import write_atomically
+from autopar.files import write_atomically
 
 ROOT = Path(__file__).resolve().parent.parent
 Row = dict[str, Any]

@@ -14,13 +14,13 @@ import jobs
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from autopar.ir.job import Job
+from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.strategy import Strategy
-from autopar.runtime.batch import describe_batch
-from autopar.runtime.checksum import checksum
+from autopar.ir.plan.strategy import Strategy
+from autopar.planner.hand_plan import hand_plan
+from autopar.runtime.data.batch import describe_batch
 from autopar.runtime.engine import Engine
-from autopar.runtime.hand_plan import hand_plan
+from autopar.runtime.ranks.agreement import checksum
 
 ROUNDS = 15
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import autopar
-from autopar.runtime.launch import preload_in_ranks, run_ranks
-from autopar.runtime.memory_meter import TensorMemory, measure_peak_bytes
+from autopar.runtime.checks.memory_meter import TensorMemory, measure_peak_bytes
+from autopar.runtime.ranks.launch import preload_in_ranks, run_ranks
 
 RANKS = 2
 WARM_UP, TIMED = 1, 3

@@ -13,11 +13,11 @@ import by_hand
 import jobs
 
 import autopar
-from autopar.costmodel.calibrate import calibrate
-from autopar.ir.files import write_atomically
+from autopar.costmodel.calibration.calibrate import calibrate
+from autopar.files import write_atomically
 from autopar.planner.predict import predict
-from autopar.planner.results import describe
-from autopar.runtime.memory_meter import measure_peak_bytes
+from autopar.planner.report.phrases import describe
+from autopar.runtime.checks.memory_meter import measure_peak_bytes
 
 MICRO, STAGE, RECOMPUTE = "gradient_merge.micro_batches", "sharding.stage", "recompute.mode"
 LAYOUTS = [

@@ -17,14 +17,14 @@ from pathlib import Path
 import torch
 
 import autopar
-from autopar.costmodel.calibrate import calibrate, local_cluster, remember
-from autopar.costmodel.machine import cpu_model
+from autopar.costmodel.calibration.calibrate import calibrate, local_cluster, remember
+from autopar.costmodel.calibration.machine import cpu_model
 from autopar.costmodel.presets import gpu_for_model, preset
-from autopar.ir.files import write_atomically
+from autopar.files import write_atomically
 from autopar.planner.measure import measure_plans
 from autopar.planner.predict import predict
-from autopar.runtime.launch import run_ranks
-from autopar.runtime.process import start_process_group, usable_gpus
+from autopar.runtime.ranks.launch import run_ranks
+from autopar.runtime.ranks.process import start_process_group, usable_gpus
 
 CONFIG = Path(__file__).parent / "configs" / "llama-1b.json"
 TINY = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 512}

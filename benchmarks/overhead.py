@@ -16,9 +16,9 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import autopar
 from autopar.costmodel.presets import preset
-from autopar.ir.files import write_atomically
+from autopar.files import write_atomically
 from autopar.planner.predict import predict
-from autopar.runtime.launch import run_ranks
+from autopar.runtime.ranks.launch import run_ranks
 
 ROUNDS = 9
 

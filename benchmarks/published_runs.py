@@ -18,18 +18,18 @@ import torch
 from published_models import Decoder, Kernels, Shape
 from published_sources import Row, cluster_of, first_layers, kernels_of, settings_of, shape_of
 
-from autopar.costmodel.simulate import Prediction
-from autopar.ir.capture import capture
-from autopar.ir.errors import AutoparError
+from autopar.costmodel.simulate.step import Prediction
+from autopar.errors import AutoparError
+from autopar.frontend.capture import capture
+from autopar.frontend.job import Job
+from autopar.frontend.lazy.init import lazy_init
 from autopar.ir.graph import Graph
-from autopar.ir.job import Job
-from autopar.ir.lazy import lazy_init
 from autopar.ir.mesh import AXES, ProcessMesh
-from autopar.ir.precision import Precision
-from autopar.ir.stages import Cuts, even_cuts
-from autopar.ir.strategy import Strategy
-from autopar.planner.scoring import Candidate, Scorer
-from autopar.planner.space import SEQUENCE, Space
+from autopar.ir.plan.precision import Precision
+from autopar.ir.plan.stages import Cuts, even_cuts
+from autopar.ir.plan.strategy import Strategy
+from autopar.planner.search.score import Scorer
+from autopar.planner.search.space import SEQUENCE, Candidate, Space
 
 OUTCOMES = ("status", "step_time_s", "peak_memory_gib")
 _FIGURES = re.compile(r"\b(tok_s|tok_s_gpu|mfu_pct|tflops)=[^;]*")

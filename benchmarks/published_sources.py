@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from published_models import Kernels, Shape
 
-from autopar.costmodel.cluster import Cluster
+from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.presets import gpu_for_model, preset
-from autopar.ir.errors import AutoparError
+from autopar.errors import AutoparError
 
 Row = dict[str, str]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from browser import BROWSER, browse
 
-from autopar.ir.files import write_atomically
+from autopar.files import write_atomically
 
 ROOT = Path(__file__).resolve().parent.parent
 SEARCH = (

@@ -20,13 +20,13 @@ import time
 from pathlib import Path
 
 import autopar
-from autopar.ir.files import write_atomically
+from autopar.files import write_atomically
 from autopar.planner.predict import hand_layout
-from autopar.planner.results import describe
-from autopar.planner.screening import Screen
-from autopar.planner.search import make_scorer
-from autopar.planner.space import LEVEL, MICRO, MODE, SEQUENCE, STAGE
-from autopar.runtime.dry_run import dry_run
+from autopar.planner.report.phrases import describe
+from autopar.planner.search.score import make_scorer
+from autopar.planner.search.screen import Screen
+from autopar.planner.search.space import LEVEL, MICRO, MODE, SEQUENCE, STAGE
+from autopar.runtime.checks.dry_run import dry_run
 
 CONFIGS = Path(__file__).parent / "configs"
 CASES = {  # devices, batch, sequence

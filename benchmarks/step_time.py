@@ -19,10 +19,10 @@ from jobs import launch
 from scipy.stats import binom
 
 import autopar
-from autopar.costmodel.calibrate import calibrate
-from autopar.ir.files import write_atomically
-from autopar.planner.results import describe
-from autopar.runtime.launch import RankFailed
+from autopar.costmodel.calibration.calibrate import calibrate
+from autopar.files import write_atomically
+from autopar.planner.report.phrases import describe
+from autopar.runtime.ranks.launch import RankFailed
 
 
 def hand_modes(shape):

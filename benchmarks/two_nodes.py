@@ -19,9 +19,9 @@ from namespaces import namespaces, on_four_ranks
 
 import autopar
 from autopar.costmodel.profiles import load_cluster
-from autopar.ir.files import write_atomically
+from autopar.files import write_atomically
 from autopar.ir.mesh import ProcessMesh
-from autopar.runtime.process import start_process_group
+from autopar.runtime.ranks.process import start_process_group
 
 SHAPE = jobs.Shape(hidden=128, layers=4, heads=4, vocab=512, batch=8, seq=128)
 MESH = {"tp": 2, "pp": 2}

@@ -15,15 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[0] = str(ROOT / "tests")  # In place of this folder, whose zoo.py would hide the tests'.
+sys.path[0] = str(ROOT / "tests/support")  # This folder has a file of the same name.
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from zoo import ZOO  # noqa: E402
 from zoo_checks import Subject  # noqa: E402
 
-from autopar.ir.errors import CaptureError  # noqa: E402
-from autopar.runtime.launch import preload_in_ranks  # noqa: E402
+from autopar.errors import CaptureError  # noqa: E402
+from autopar.runtime.ranks.launch import preload_in_ranks  # noqa: E402
 
 RESULTS, PAGE = ROOT / "results" / "zoo.json", ROOT / "docs" / "models.md"
 START, END = "<!-- table: benchmarks/zoo.py -->\n", "<!-- end of table -->\n"
@@ -107,7 +107,7 @@ def main() -> int:
         parser.error(f"the zoo has no {unknown[0]}")
     built = [ZOO[name].build() for name in names]
     modules = {type(module).__module__ for model in built for module in model.modules()}
-    preload_in_ranks(["autopar.runtime.engine", "autopar.planner.search", *sorted(modules)])
+    preload_in_ranks(["autopar.runtime.engine", "autopar.planner.tune", *sorted(modules)])
     with ThreadPoolExecutor(options.jobs) as pool:
         return int(not all(list(pool.map(check, names))))
 

@@ -8,11 +8,11 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from autopar.costmodel.cluster import Cluster, uniform_hosts
-from autopar.costmodel.device import Device
-from autopar.costmodel.links import Network, NodeLink
+from autopar.costmodel.hardware.cluster import Cluster, uniform_hosts
+from autopar.costmodel.hardware.device import Device
+from autopar.costmodel.hardware.links import Network, NodeLink
 from autopar.costmodel.records import from_plain
-from autopar.ir.errors import AutoparError, did_you_mean
+from autopar.errors import AutoparError, did_you_mean
 
 GPUS = ("a100-40g", "a100-80g", "h100", "h200", "b200", "l40s")
 _ALIASES = {"a100": "a100-80g", "h100-80g": "h100", "h200-141g": "h200", "l40s-48g": "l40s"}

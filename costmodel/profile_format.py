@@ -6,13 +6,19 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from autopar.costmodel.cluster import DEFAULT_PORT, MAX_DEVICES, Cluster, Host, uniform_hosts
-from autopar.costmodel.device import DTYPE_BYTES, SHAPES, Device, slowest_and_smallest
-from autopar.costmodel.links import OPS, Network, NodeLink, Topology
-from autopar.costmodel.measurements import CollectivePoint, KernelPoint
+from autopar.costmodel.hardware.cluster import (
+    DEFAULT_PORT,
+    MAX_DEVICES,
+    Cluster,
+    Host,
+    uniform_hosts,
+)
+from autopar.costmodel.hardware.device import DTYPE_BYTES, SHAPES, Device, slowest_and_smallest
+from autopar.costmodel.hardware.links import OPS, Network, NodeLink, Topology
+from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint
 from autopar.costmodel.presets import gpu_for_model, preset
 from autopar.costmodel.records import check_keys, from_plain, to_plain
-from autopar.ir.errors import AutoparError, did_you_mean
+from autopar.errors import AutoparError, did_you_mean
 
 FORMAT = 1
 _KEYS = (

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autopar.costmodel.cluster import Cluster
+from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.presets import GPUS, SPEC, gpu_name, preset
-from autopar.ir.errors import AutoparError
-from autopar.ir.files import read_text
-from autopar.ir.typed_text import RepeatedKey, plain, strict_json, unique
+from autopar.errors import AutoparError
+from autopar.files import read_text
+from autopar.typed_text import RepeatedKey, plain, strict_json, unique
 
 
 def load_cluster(spec: str | Path | Cluster | None = None, devices: int | None = None) -> Cluster:
@@ -20,7 +20,7 @@ def load_cluster(spec: str | Path | Cluster | None = None, devices: int | None =
     if devices is not None and devices < 1:
         raise AutoparError(f"the number of devices must be 1 or more, not {devices}.")
     if spec is None:
-        from autopar.costmodel.calibrate import local_cluster  # Presets need no torch.
+        from autopar.costmodel.calibration.calibrate import local_cluster  # Presets need no torch.
 
         return local_cluster(devices)
     cluster = spec if isinstance(spec, Cluster) else _named(str(spec), devices)

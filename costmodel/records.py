@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
-from autopar.ir.errors import AutoparError, did_you_mean
+from autopar.errors import AutoparError, did_you_mean
 
 T = TypeVar("T")
 # Every number in a profile is positive, except in these fields, where it may be 0.

@@ -5,17 +5,14 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import TreeSpec
 
+from autopar.ir.rules import NodeRule, rule_for
 from autopar.ir.sizes import Env, Shape, Sym, evaluate
-
-if TYPE_CHECKING:
-    from autopar.ir.assertions import Assertion
-    from autopar.ir.rules.base import NodeRule
-    from autopar.ir.signature import Signature
 
 
 class Placeholder(Enum):
@@ -61,6 +58,12 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, list | tuple):
+        return [tensor for item in result for tensor in tensors_in(item)]
+    return [result] if isinstance(result, torch.Tensor) else []
+
+
 @dataclass(eq=False)
 class Node:
     op: Callable[..., Any]
@@ -85,10 +88,9 @@ class Node:
         return Node(op, args, {}, self.outputs, self.module, self.unit, self.random)
 
     @functools.cached_property
-    def rule(self) -> "NodeRule":
-        from autopar.ir.rules.base import bind_rule
-
-        return bind_rule(self)
+    def rule(self) -> NodeRule:
+        rule = rule_for(self.op, self.args, self.kwargs, len(self.inputs), len(self.outputs))
+        return NodeRule(rule, self.op_name, self.inputs, self.outputs)
 
     @property
     def op_name(self) -> str:
@@ -111,9 +113,31 @@ class Block:
     kind: int = 0  # The index of the first block that has the same structure.
 
 
+class Assertion(NamedTuple):
+    kind: type[Exception]
+    message: str
+
+    def check(self, failures: Tensor) -> None:
+        if type(failures) is Tensor and failures.is_cpu:
+            if failures.item():
+                raise self.kind.__new__(self.kind, self.message)  # Its constructor may want more.
+        else:  # The host does not wait.
+            torch._assert_async(failures == 0, self.message)
+
+
+class Example(Protocol):
+    """The batch that a graph was captured on. The frontend adds which others it serves."""
+
+    example: dict[str, int]  # Each symbol's value.
+    example_shapes: dict[int, tuple[int, ...]]  # By position among the batch's leaves.
+
+
+S = TypeVar("S", bound=Example)
+
+
 @dataclass(eq=False)
-class Graph:
-    signature: "Signature"
+class Graph(Generic[S]):
+    signature: S
     inputs: list[Value]
     parameters: dict[str, Value]
     blocks: list[Block]
@@ -122,7 +146,7 @@ class Graph:
     output_spec: TreeSpec
     updates: dict[Value, Value]  # A buffer or constant, and what it holds after the step.
     mode: str  # train, evaluate or predict
-    assertions: dict[Value, "Assertion"] = field(default_factory=dict)  # These are outputs too.
+    assertions: dict[Value, Assertion] = field(default_factory=dict)  # These are outputs too.
     # What later stages derive from this graph, so that it is freed with it.
     memo: dict[Any, Any] = field(default_factory=dict, repr=False)
 

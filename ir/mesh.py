@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from autopar.ir.errors import PlanError, did_you_mean
+from autopar.errors import PlanError, did_you_mean
 
 AXES = ("dp", "tp", "pp", "sep", "ep")
 # Outermost first, so that neighbouring ranks differ along the axis with the most traffic.

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autopar.ir.context import DistContext
-from autopar.ir.errors import AutoparError
-from autopar.ir.job import Job
-from autopar.runtime.communication import WORLD
+from autopar.errors import AutoparError
+from autopar.frontend.job import Job
+from autopar.ir.plan.context import DistContext
+from autopar.runtime.checks.memory_meter import measure_peak_bytes
 from autopar.runtime.engine import Engine
-from autopar.runtime.launch import run_ranks
-from autopar.runtime.memory_meter import measure_peak_bytes
+from autopar.runtime.lower.groups import WORLD
+from autopar.runtime.ranks.launch import run_ranks
 
 _SECONDS_A_ROUND = 1.0
 _MIN_STEPS, _MAX_STEPS = 3, 50

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autopar.costmodel.cluster import Cluster
-from autopar.ir.context import DistContext
-from autopar.ir.job import Job
+from autopar.costmodel.hardware.cluster import Cluster
+from autopar.frontend.job import Job
 from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
-from autopar.ir.strategy import Strategy
-from autopar.planner.collect import plan_of
-from autopar.planner.scoring import Candidate, Scorer, make_scorer
-from autopar.planner.screening import Screen
-from autopar.planner.space import SCHEDULE, TOGGLES, VIRTUAL
+from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.strategy import Strategy
+from autopar.planner.results.collect import plan_of
+from autopar.planner.search.score import Scorer, make_scorer
+from autopar.planner.search.screen import Screen
+from autopar.planner.search.space import SCHEDULE, TOGGLES, VIRTUAL, Candidate
 
 
 def hand_layout(screen: Screen, mesh: ProcessMesh, strategy: Strategy) -> Candidate:

@@ -14,29 +14,32 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autopar.ir.attention_kernels import has_fast_cudnn
-from autopar.ir.capture import Function, parameter_specs
-from autopar.ir.context import DistContext
-from autopar.ir.errors import AutoparError, PlanError
+from autopar.errors import AutoparError, PlanError
+from autopar.frontend.capture import parameter_specs
+from autopar.frontend.hf.prepare import keep_to_torch_ops
+from autopar.frontend.job import call_model, default_loss, default_optimizer
+from autopar.frontend.trace.model_state import Function
+from autopar.ir.batch import map_tensors
 from autopar.ir.graph import Graph
-from autopar.ir.hf import keep_to_torch_ops
-from autopar.ir.job import call_model, default_loss, default_optimizer
-from autopar.ir.signature import map_tensors
-from autopar.runtime.agreement import Disagreement, agree, from_rank_zero, together
-from autopar.runtime.batch import Batch, RowShare, describe_batch, gather_rows
-from autopar.runtime.bookmarks import Bookmarks
-from autopar.runtime.communication import WORLD, Communicator
-from autopar.runtime.dataloader import Collate, DataLoader
-from autopar.runtime.export import write_export
-from autopar.runtime.faults import collective_call, show_first_cause_only
-from autopar.runtime.fit import evaluate_all, fit
-from autopar.runtime.guard import Guard
-from autopar.runtime.masks import planned_kernels
-from autopar.runtime.ownership import check_unclaimed, claim
-from autopar.runtime.process import check_planned_device, start_process_group
-from autopar.runtime.program_cache import Entry, ProgramCache, Request
-from autopar.runtime.update import Updater, check_optimizer
-from autopar.runtime.weights import Weights
+from autopar.ir.ops.attention_kernels import has_fast_cudnn
+from autopar.ir.plan.context import DistContext
+from autopar.runtime.checkpoint.export import write_export
+from autopar.runtime.data.batch import Batch, RowShare, describe_batch, gather_rows
+from autopar.runtime.data.bookmarks import Bookmarks
+from autopar.runtime.data.dataloader import Collate, DataLoader
+from autopar.runtime.execute.program_cache import Entry, ProgramCache, Request
+from autopar.runtime.loop.fit import evaluate_all, fit
+from autopar.runtime.lower.groups import WORLD
+from autopar.runtime.lower.masks import planned_kernels
+from autopar.runtime.lower.optimizers import check_optimizer
+from autopar.runtime.ranks.agreement import Disagreement, agree, from_rank_zero, together
+from autopar.runtime.ranks.faults import collective_call, show_first_cause_only
+from autopar.runtime.ranks.links import Communicator
+from autopar.runtime.ranks.process import check_planned_device, start_process_group
+from autopar.runtime.state.guard import Guard
+from autopar.runtime.state.ownership import check_unclaimed, claim
+from autopar.runtime.state.update import Updater
+from autopar.runtime.state.weights import Weights
 
 CONTEXT_VARIABLE = "AUTOPAR_DIST_CONTEXT"
 _AWAITED_BATCHES = 3  # A wrong loader mostly shows at once. Later, a GPU's host does not wait.
@@ -360,7 +363,9 @@ class Engine:
 
         The optimizer's torch schedulers are found by themselves. `extra` is any plain data.
         """
-        from autopar.runtime import checkpoint  # It takes torch a second to import.
+        from autopar.runtime.checkpoint import (
+            state as checkpoint,
+        )  # It takes torch a second to import.
 
         self.agree(f"save to {path}")
         self._ensure_started()
@@ -372,7 +377,7 @@ class Engine:
     @collective_call
     def rehearse(self, batch: Batch, checkpoint: str | Path | None, scheduler: Any) -> None:
         """Make the plan if there is none, and raise now what a later save would."""
-        from autopar.runtime.checkpoint import rehearse
+        from autopar.runtime.checkpoint.state import rehearse
 
         self.agree("rehearse")
         self._ensure_started(batch.whole_shaped())
@@ -382,7 +387,7 @@ class Engine:
     @collective_call
     def load(self, path: str | Path, *, scheduler: Any = None, weights_only: bool = False) -> Any:
         """Resume from a checkpoint of any plan. Returns its `extra`. All ranks must call."""
-        from autopar.runtime import checkpoint
+        from autopar.runtime.checkpoint import state as checkpoint
 
         self.agree(f"load from {path}")
         return checkpoint.load(self, path, scheduler, weights_only)

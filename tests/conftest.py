@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from pretend_gpu import worker
 
-from autopar.runtime.launch import preload_in_ranks
+from autopar.runtime.ranks.launch import preload_in_ranks
 
 settings.register_profile(
     "autopar",
@@ -26,7 +26,7 @@ preload_in_ranks(
         "pytest",
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",
-        "tests.warm_ranks",
+        "tests.support.warm_ranks",
     ]
 )
 

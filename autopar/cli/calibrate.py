@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from autopar.cli.cluster_tables import show
-from autopar.ir.errors import AutoparError
+from autopar.errors import AutoparError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> dict[str, Any] | None:
     import torch.distributed as dist
 
-    from autopar.costmodel.calibrate import calibrate, remember
-    from autopar.costmodel.cluster import Cluster
+    from autopar.costmodel.calibration.calibrate import calibrate, remember
+    from autopar.costmodel.hardware.cluster import Cluster
 
     if not 0.01 <= args.effort <= 100:
         raise AutoparError(f"--effort must be from 0.01 to 100, not {args.effort:g}.")

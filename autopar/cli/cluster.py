@@ -13,7 +13,7 @@ from autopar.cli.cluster_tables import show
 from autopar.costmodel.importers.merge import import_files
 from autopar.costmodel.presets import GPUS
 from autopar.costmodel.profiles import load_cluster
-from autopar.ir.errors import AutoparError
+from autopar.errors import AutoparError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

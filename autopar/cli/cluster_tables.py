@@ -4,10 +4,10 @@ import statistics
 from typing import Any
 
 from autopar.cli.terminal import print_rows, show_rows, warn
-from autopar.costmodel.cluster import Cluster
-from autopar.costmodel.device import DTYPE_BYTES
-from autopar.costmodel.links import OPS, bus_factor
-from autopar.planner.rows import Rows
+from autopar.costmodel.hardware.cluster import Cluster
+from autopar.costmodel.hardware.device import DTYPE_BYTES
+from autopar.costmodel.hardware.links import OPS, bus_factor
+from autopar.rows import Rows
 
 _SIZES = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "64 MiB": 1 << 26}
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from autopar.cli.launching import add_job_arguments, read_job_and_plan
 from autopar.cli.terminal import print_rows, say
-from autopar.planner.rows import Rows
-from autopar.planner.units import format_bytes
+from autopar.rows import Rows
+from autopar.units import format_bytes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def _show(report: dict[str, Any]) -> None:
 
 
 def execute(args: argparse.Namespace) -> dict[str, Any]:
-    from autopar.runtime.dry_run import dry_run
+    from autopar.runtime.checks.dry_run import dry_run
 
     report = dry_run(*read_job_and_plan(args), args.every_stage)
     if not args.json:

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autopar.cli.terminal import say
-from autopar.ir.errors import AutoparError
-from autopar.ir.files import check_replaceable, write_atomically
+from autopar.errors import AutoparError
+from autopar.files import check_replaceable, write_atomically
 
 if TYPE_CHECKING:
-    from autopar.ir.context import DistContext
-    from autopar.planner.saved import SavedResults
+    from autopar.ir.plan.context import DistContext
+    from autopar.planner.results.saved import SavedResults
 
 _RESULTS_FILES = ("summary.json", "details.json", "rank_mapping.json")
 
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.cli import tables
-    from autopar.planner.saved import SavedResults, load_plan
+    from autopar.planner.results.saved import SavedResults, load_plan
 
     _check_flags(args)
     path = _located(Path(args.path))
@@ -115,7 +115,7 @@ def _needed(results: "SavedResults | None", flag: str) -> "SavedResults":
 
 
 def _described(plan: "DistContext", path: Path) -> dict[str, Any]:
-    from autopar.planner.results import entry
+    from autopar.planner.results.result import entry
 
     return entry(plan, str(path))
 
@@ -123,8 +123,8 @@ def _described(plan: "DistContext", path: Path) -> dict[str, Any]:
 def _write(
     plan: "DistContext", results: "SavedResults | None", args: argparse.Namespace
 ) -> dict[str, Any]:
-    from autopar.planner.results import describe
-    from autopar.planner.trace import chrome_trace
+    from autopar.planner.report.phrases import describe
+    from autopar.planner.report.trace import chrome_trace
 
     if args.trace:
         timeline = results.timeline(plan) if results else None
@@ -146,8 +146,8 @@ def _write(
 
 def _diff(results: "SavedResults | None", names: list[str], as_json: bool) -> dict[str, Any]:
     from autopar.cli.tables import show_diff
-    from autopar.planner.diff import differences
-    from autopar.planner.saved import load_plan
+    from autopar.planner.report.diff import differences
+    from autopar.planner.results.saved import load_plan
 
     paths = [
         _needed(results, f"--diff {name}").plan_path(int(name)) if name.isdecimal() else Path(name)
@@ -168,8 +168,8 @@ def _diff(results: "SavedResults | None", names: list[str], as_json: bool) -> di
 def _why(results: "SavedResults", args: argparse.Namespace) -> dict[str, Any]:
     from autopar.cli.tables import show_why
     from autopar.ir.mesh import parse_degrees
-    from autopar.ir.strategy import Strategy
-    from autopar.planner.explain import explain
+    from autopar.ir.plan.strategy import Strategy
+    from autopar.planner.report.explain import explain
 
     degrees, settings = parse_degrees(args.why), Strategy.from_assignments(args.set).pinned()
     document = {

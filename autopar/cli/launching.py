@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from autopar.cli.terminal import warn
-from autopar.ir.errors import AutoparError
+from autopar.errors import AutoparError
 
 T = TypeVar("T")
 
@@ -38,9 +38,9 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
     """Rank 0's result of `work(job, context, *rest)`. Under a launcher, None on the other ranks."""
     import torch.distributed as dist
 
-    from autopar.runtime.faults import reporting_once
-    from autopar.runtime.launch import run_ranks
-    from autopar.runtime.process import (
+    from autopar.runtime.ranks.faults import reporting_once
+    from autopar.runtime.ranks.launch import run_ranks
+    from autopar.runtime.ranks.process import (
         asked_device,
         start_process_group,
         under_launcher,
@@ -68,8 +68,8 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
 
 
 def read_job_and_plan(args: argparse.Namespace) -> tuple[Any, Any]:
-    from autopar.ir.context import DistContext
-    from autopar.ir.job import Job
+    from autopar.frontend.job import Job
+    from autopar.ir.plan.context import DistContext
 
     path = args.context or os.environ.get("AUTOPAR_DIST_CONTEXT")
     if not path:
@@ -88,7 +88,7 @@ def _most_cpu_ranks() -> int:
 
 def _libraries(model: Any) -> list[str]:
     """Importing them once, before the ranks fork, saves each rank seconds."""
-    from autopar.ir.user_code import user_modules
+    from autopar.frontend.user_code import user_modules
 
     homes = {type(module).__module__ for module in model.modules()} - user_modules().keys()
     return ["autopar.runtime.engine", *sorted(homes)]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autopar import __version__
-from autopar.ir.errors import AutoparError
+from autopar.errors import AutoparError
 
 COMMANDS = {
     "tune": "search for the fastest plan that fits",

@@ -11,12 +11,12 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from autopar.cli.terminal import print_rows, warn
-from autopar.costmodel.links import OPS
-from autopar.ir.errors import AutoparError
-from autopar.planner.rows import Rows
+from autopar.costmodel.hardware.links import OPS
+from autopar.errors import AutoparError
+from autopar.rows import Rows
 
 if TYPE_CHECKING:
-    from autopar.costmodel.perf import PerfResult
+    from autopar.costmodel.calibration.perf import PerfResult
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +65,7 @@ def _limits(args: argparse.Namespace) -> dict[int, float | None]:
 def execute(args: argparse.Namespace) -> dict[str, Any] | None:
     import torch.distributed as dist
 
-    from autopar.costmodel.perf import measure
+    from autopar.costmodel.calibration.perf import measure
 
     results = measure(args.op, args.rounds, _limits(args), args.mesh, args.devices)
     if dist.is_initialized() and dist.get_rank() > 0:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from autopar.ir.errors import AutoparError
-from autopar.ir.strategy import Strategy
+from autopar.errors import AutoparError
+from autopar.ir.plan.strategy import Strategy
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -21,11 +21,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.cli.tables import show_plan
     from autopar.costmodel.profiles import load_cluster
-    from autopar.ir.job import Job
+    from autopar.frontend.job import Job
     from autopar.ir.mesh import ProcessMesh, parse_degrees
     from autopar.planner.predict import predict
-    from autopar.planner.results import entry
-    from autopar.planner.units import parse_bytes
+    from autopar.planner.results.result import entry
+    from autopar.units import parse_bytes
 
     strategy, degrees, cap = (
         planning.strategy_of(args),

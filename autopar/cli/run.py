@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
 from autopar.cli.terminal import warn
-from autopar.ir.errors import AutoparError
+from autopar.errors import AutoparError
 
 if TYPE_CHECKING:
-    from autopar.ir.context import DistContext
-    from autopar.ir.job import Job
+    from autopar.frontend.job import Job
+    from autopar.ir.plan.context import DistContext
 
 _STEPS_WITHOUT_DATASET = 10
 
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> dict[str, Any] | None:
-    from autopar.runtime.checkpoint_folder import has_checkpoint
+    from autopar.runtime.checkpoint.folder import has_checkpoint
 
     if args.save_every and not args.checkpoint:
         raise AutoparError("--save-every needs a folder to save to. Give --checkpoint DIR too.")
@@ -57,12 +57,12 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
 def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
-    from autopar.runtime.agreement import from_rank_zero
-    from autopar.runtime.checkpoint_folder import has_checkpoint
+    from autopar.runtime.checkpoint.export import rehearse_export
+    from autopar.runtime.checkpoint.folder import has_checkpoint
     from autopar.runtime.engine import Engine
-    from autopar.runtime.export import rehearse_export
-    from autopar.runtime.fit import steady_step_time_s
-    from autopar.runtime.termination import Stopped, Terminated
+    from autopar.runtime.loop.progress import steady_step_time_s
+    from autopar.runtime.ranks.agreement import from_rank_zero
+    from autopar.runtime.ranks.termination import Stopped, Terminated
 
     torch.manual_seed(args.seed)
     scheduler, data = _scheduler(job), _data(job, args)
@@ -106,7 +106,7 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
 def _scheduler(job: "Job") -> Any:
     from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-    from autopar.ir.user_code import blaming_user
+    from autopar.frontend.user_code import blaming_user
 
     if not (build_scheduler := job.definition("build_scheduler")):
         return None
@@ -124,7 +124,7 @@ def _data(job: "Job", args: argparse.Namespace) -> dict[str, Any]:
     """The arguments that tell `fit` what to read."""
     from torch.utils.data import DataLoader, IterableDataset
 
-    from autopar.runtime.batch import count_rows
+    from autopar.runtime.data.batch import count_rows
 
     dataset = job.build_dataset()
     if isinstance(dataset, DataLoader):

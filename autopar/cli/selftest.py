@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from autopar.ir.errors import AutoparError
+from autopar.errors import AutoparError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from autopar.cli.terminal import say, show_commands, show_rows
-from autopar.ir.context import DistContext
-from autopar.planner import folding, phrases
-from autopar.planner.diff import cost_rows
-from autopar.planner.results import describe
-from autopar.planner.rows import Rows
-from autopar.planner.units import format_bytes, format_seconds
+from autopar.ir.plan.context import DistContext
+from autopar.planner.report import folding, phrases
+from autopar.planner.report.diff import cost_rows
+from autopar.planner.report.phrases import describe
+from autopar.rows import Rows
+from autopar.units import format_bytes, format_seconds
 
 
 def show_summary(summary: Mapping[str, Any], folder: str | Path) -> None:

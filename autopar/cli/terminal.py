@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.table import Column, Table
 
-from autopar.planner.rows import Rows
+from autopar.rows import Rows
 
 _PIPED_WIDTH = 160  # A log has no width, and rich's guess of 80 would fold module names.
 

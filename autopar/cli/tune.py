@@ -17,12 +17,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from autopar.cli import planning
-from autopar.ir.errors import AutoparError, CheckFailed
+from autopar.errors import AutoparError, CheckFailed
 
 if TYPE_CHECKING:
-    from autopar.costmodel.cluster import Cluster
-    from autopar.ir.job import Job
-    from autopar.planner.results import Result
+    from autopar.costmodel.hardware.cluster import Cluster
+    from autopar.frontend.job import Job
+    from autopar.planner.results.result import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,11 +55,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.cli.tables import show_summary
     from autopar.costmodel.profiles import load_cluster
-    from autopar.ir.job import Job
+    from autopar.frontend.job import Job
     from autopar.ir.mesh import parse_degrees
-    from autopar.planner.results import check_folder
-    from autopar.planner.search import tune
-    from autopar.planner.units import parse_bytes
+    from autopar.planner.results.result import check_folder
+    from autopar.planner.tune import tune
+    from autopar.units import parse_bytes
 
     strategy, degrees, cap = (
         planning.strategy_of(args),
@@ -104,7 +104,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Any]:
-    from autopar.planner.units import format_seconds
+    from autopar.units import format_seconds
 
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
@@ -122,7 +122,7 @@ def _progress() -> Iterator[Any]:
 
 
 def _check_at_hand(cluster: "Cluster") -> None:
-    from autopar.runtime.process import usable_gpus
+    from autopar.runtime.ranks.process import usable_gpus
 
     gpus = usable_gpus()
     if cluster.nodes > 1 or (cluster.device_type == "cuda" and gpus < cluster.devices):
@@ -134,7 +134,7 @@ def _check_at_hand(cluster: "Cluster") -> None:
 
 def _keep_fastest(job: "Job", result: "Result", count: int) -> None:
     from autopar.planner.measure import measure_plans
-    from autopar.planner.results import entry
+    from autopar.planner.results.result import entry
 
     plans = result.finalists(count)
     measured = measure_plans(job, plans)

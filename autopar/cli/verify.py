@@ -13,7 +13,7 @@ from typing import Any
 
 from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
 from autopar.cli.terminal import print_rows
-from autopar.planner.rows import Rows
+from autopar.rows import Rows
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> dict[str, Any] | None:
-    from autopar.runtime.verify import TOLERANCE, verify
+    from autopar.runtime.checks.verify import TOLERANCE, verify
 
     result = on_ranks(verify, args, args.steps, args.tolerance)
     if result is None:

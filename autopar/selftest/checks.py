@@ -11,24 +11,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autopar.costmodel.calibrate import calibrate
-from autopar.costmodel.cluster import Cluster
-from autopar.costmodel.simulate import Prediction, simulate
-from autopar.costmodel.state_cost import OptimizerModel
-from autopar.ir.capture import capture
-from autopar.ir.context import DistContext
-from autopar.ir.job import Job, default_optimizer
+from autopar.costmodel.calibration.calibrate import calibrate
+from autopar.costmodel.hardware.cluster import Cluster
+from autopar.costmodel.simulate.state import OptimizerModel
+from autopar.costmodel.simulate.step import Prediction, simulate
+from autopar.frontend.capture import capture
+from autopar.frontend.job import Job, default_optimizer
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.precision import Precision
-from autopar.ir.strategy import Strategy
+from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.precision import Precision
+from autopar.ir.plan.strategy import Strategy
+from autopar.planner.hand_plan import hand_plan
 from autopar.planner.measure import measure_here
-from autopar.runtime.agreement import from_rank_zero, gather_on_rank_zero
-from autopar.runtime.checkpoint_folder import writing
+from autopar.runtime.checkpoint.folder import writing
+from autopar.runtime.checks.verify import verify
 from autopar.runtime.engine import Engine
-from autopar.runtime.hand_plan import hand_plan
-from autopar.runtime.lowering import lower
-from autopar.runtime.process import start_process_group
-from autopar.runtime.verify import verify
+from autopar.runtime.lower.lower import lower
+from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero
+from autopar.runtime.ranks.process import start_process_group
 from autopar.selftest.collectives import TRIALS, check_collective
 from autopar.selftest.jobs import decoder_job
 

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar.ir.errors import CheckFailed
-from autopar.runtime.agreement import together
-from autopar.runtime.communication import Link, world_link
-from autopar.runtime.process import start_process_group
+from autopar.errors import CheckFailed
+from autopar.runtime.ranks.agreement import together
+from autopar.runtime.ranks.links import Link, world_link
+from autopar.runtime.ranks.process import start_process_group
 
 _ELEMENTS = 1 << 18
 # Gives what a rank got and what it should have, from the link and each rank's rows.

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autopar.ir.job import Job
-from autopar.ir.rules.experts import ExpertForm, experts
+from autopar.frontend.job import Job
+from autopar.ir.ops.experts import ExpertForm, experts
 
 _VOCABULARY, _HEADS, _KV_HEADS, _CHOICES = 251, 4, 2, 2
 _FORM = ExpertForm(F.gelu, transposed=False, splittable=True)

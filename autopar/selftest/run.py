@@ -14,14 +14,19 @@ import torch
 import torch.distributed as dist
 
 from autopar import __version__
-from autopar.costmodel.calibrate import rank_count
-from autopar.costmodel.machine import cpu_model
-from autopar.ir.errors import AutoparError, CheckFailed
-from autopar.runtime.agreement import together
-from autopar.runtime.checkpoint_folder import CheckpointError
-from autopar.runtime.faults import reporting_once
-from autopar.runtime.launch import run_ranks
-from autopar.runtime.process import start_process_group, under_launcher, usable_gpus, uses_gloo
+from autopar.costmodel.calibration.calibrate import rank_count
+from autopar.costmodel.calibration.machine import cpu_model
+from autopar.errors import AutoparError, CheckFailed
+from autopar.runtime.checkpoint.folder import CheckpointError
+from autopar.runtime.ranks.agreement import together
+from autopar.runtime.ranks.faults import reporting_once
+from autopar.runtime.ranks.launch import run_ranks
+from autopar.runtime.ranks.process import (
+    start_process_group,
+    under_launcher,
+    usable_gpus,
+    uses_gloo,
+)
 from autopar.selftest.checks import COLLECTIVE, checks_for
 from autopar.selftest.collectives import WrongNumbers
 

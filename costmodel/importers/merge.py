@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from autopar.costmodel.cluster import DEFAULT_PORT, Cluster, Host, uniform_hosts
-from autopar.costmodel.device import Device, mixed_warning, slowest_and_smallest
-from autopar.costmodel.fitting import fit_links
+from autopar.costmodel.calibration.fitting import fit_links
+from autopar.costmodel.hardware.cluster import DEFAULT_PORT, Cluster, Host, uniform_hosts
+from autopar.costmodel.hardware.device import Device, mixed_warning, slowest_and_smallest
+from autopar.costmodel.hardware.links import OPS, NodeLink, Topology
+from autopar.costmodel.hardware.measurements import CollectivePoint
 from autopar.costmodel.importers import nccl_tests, paddle, topo
-from autopar.costmodel.links import OPS, NodeLink, Topology
-from autopar.costmodel.measurements import CollectivePoint
 from autopar.costmodel.presets import SPEC, gpu_for_model, gpu_name, preset
-from autopar.ir.errors import AutoparError
-from autopar.ir.files import read_text
+from autopar.errors import AutoparError
+from autopar.files import read_text
 
 _ESCAPE = re.compile(r"(?:\x1b|\^\[)\[[04]m|\[4m(?=GPU0)|\x1b\[[\d;]*[A-Za-z]")
 _NVLINKS = {"a100-40g": 12, "a100-80g": 12, "h100": 18, "h200": 18, "b200": 18}

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from autopar.costmodel.links import OPS, bus_factor
-from autopar.ir.errors import AutoparError
+from autopar.costmodel.hardware.links import OPS, bus_factor
+from autopar.errors import AutoparError
 
 # mpirun's tags may fall in mid-row. Other prefixes need no care: no pattern is anchored.
 _TAG = re.compile(r"\[\d+,\d+\]<std(?:out|err)>:")

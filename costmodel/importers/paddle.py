@@ -7,10 +7,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from autopar.costmodel.cluster import DEFAULT_PORT
-from autopar.costmodel.links import Topology
-from autopar.ir.errors import AutoparError
-from autopar.ir.typed_text import RepeatedKey, plain, strict_json, unique
+from autopar.costmodel.hardware.cluster import DEFAULT_PORT
+from autopar.costmodel.hardware.links import Topology
+from autopar.errors import AutoparError
+from autopar.typed_text import RepeatedKey, plain, strict_json, unique
 
 MISSING_LINK_BYTES_PER_S = 24e9  # Paddle's own default.
 _START = re.compile(r"^[ \t]*\{", re.MULTILINE)

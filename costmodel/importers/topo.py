@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from autopar.costmodel.links import Topology
-from autopar.ir.errors import AutoparError
+from autopar.costmodel.hardware.links import Topology
+from autopar.errors import AutoparError
 
 _HEADER = re.compile(r"\bGPU0\s+(?:GPU1\b|NIC\d|mlx\d|CPU Affinity)")
 _NVLINK = re.compile(r"NV[1-9]\d?")

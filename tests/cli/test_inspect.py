@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 from planning_commands import RESULTS_V1, assert_refused, autopar, contents
 
-from autopar.costmodel.chunk_cost import Stretch
-from autopar.costmodel.simulate import run_schedule
-from autopar.ir.context import DistContext
-from autopar.planner.folding import fold
-from autopar.planner.trace import OMITTED, spans
+from autopar.costmodel.simulate.schedule import run_schedule
+from autopar.costmodel.simulate.tasks import Stretch
+from autopar.ir.plan.context import DistContext
+from autopar.planner.report.folding import fold
+from autopar.planner.report.trace import OMITTED, spans
 
 
 def inspect(*flags):

@@ -1,8 +1,8 @@
 import pytest
 from planning_commands import assert_refused, autopar, write_model
 
-from autopar.ir.context import DistContext
-from autopar.ir.strategy import Strategy
+from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.strategy import Strategy
 
 
 @pytest.fixture(scope="module")

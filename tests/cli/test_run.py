@@ -99,7 +99,8 @@ def test_it_says_when_it_has_no_gpu_or_no_dataset(capfd):
 
 def test_launching_imports_no_search_library():
     code = (
-        "import sys, autopar, autopar.cli.run, autopar.cli.verify, autopar.runtime.checkpoint\n"
+        "import sys, autopar, autopar.cli.run, autopar.cli.verify\n"
+        "import autopar.runtime.checkpoint.state\n"
         "autopar.Engine, autopar.parallelize, autopar.DistContext\n"
         "assert not {'optuna', 'scipy', 'plotly', 'pydantic'} & sys.modules.keys()\n"
         "assert all(getattr(autopar, name) for name in autopar.__all__)"
@@ -129,7 +130,7 @@ def test_llama_and_gpt2_match_one_process_under_torchrun(ranks):
     flags = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks} job.py {ranks}"
     done = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *flags.split()],
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests/support")},
         capture_output=True,
         text=True,
     )

@@ -8,8 +8,8 @@ from planning_commands import autopar
 
 from autopar.cli import perf
 from autopar.cli.terminal import print_rows
-from autopar.planner.rows import Rows
-from autopar.planner.units import parse_bytes
+from autopar.rows import Rows
+from autopar.units import parse_bytes
 
 
 def test_names_in_a_table_are_neither_cut_nor_read_as_markup(capsys):

@@ -7,8 +7,8 @@ from planning_commands import RESULTS_V1, assert_refused, autopar, contents, wri
 
 from autopar import __version__
 from autopar.cli.main import COMMANDS, tune_main
-from autopar.ir.context import DistContext
-from autopar.ir.strategy import FIELDS
+from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.strategy import FIELDS
 
 QUICK = ("--cluster", "2xh100", "--trials", 2)
 DRAWN = (*QUICK, "--sampler", "random")

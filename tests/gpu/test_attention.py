@@ -16,14 +16,14 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autopar.costmodel.presets import preset
-from autopar.ir.job import Job
+from autopar.frontend.job import Job
 from autopar.ir.placement import Place
 from autopar.planner.predict import predict
-from autopar.runtime import masks
-from autopar.runtime.demand import Evaluator
+from autopar.runtime.checks.memory_meter import TensorMemory, engine_tensors
 from autopar.runtime.engine import Engine
-from autopar.runtime.launch import run_ranks
-from autopar.runtime.memory_meter import TensorMemory, engine_tensors
+from autopar.runtime.lower import masks
+from autopar.runtime.lower.hoisting import Evaluator
+from autopar.runtime.ranks.launch import run_ranks
 
 BF16 = {"amp.dtype": "bf16", "amp.level": "O2"}
 
@@ -150,8 +150,8 @@ CALLS = [
 
 
 def kernels_that_run():
-    from autopar.ir.attention_kernels import enabled_kernels, has_fast_cudnn
-    from autopar.ir.primitives import is_capturing
+    from autopar.ir.ops.attention_kernels import enabled_kernels, has_fast_cudnn
+    from autopar.ir.ops.base import is_capturing
 
     real, found = F.scaled_dot_product_attention, []
 

@@ -14,7 +14,7 @@ from zoo import ZOO
 from zoo_checks import Subject
 
 from autopar.runtime.engine import Engine
-from autopar.runtime.launch import run_ranks
+from autopar.runtime.ranks.launch import run_ranks
 
 pytestmark = pytest.mark.gpu
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -15,12 +15,15 @@ from pretend_gpu.rules import GpuFault, wait_budget
 from small_models import llama, mixtral, tokens
 
 from autopar.ir.mesh import ProcessMesh
-from autopar.runtime import agreement, demand, loss_scale, weights
-from autopar.runtime.bucket_state import BucketState
-from autopar.runtime.collective_log import CollectiveLog
+from autopar.runtime.checks.collective_log import CollectiveLog
 from autopar.runtime.engine import Engine
-from autopar.runtime.launch import run_ranks
-from autopar.runtime.lowering import step_collectives
+from autopar.runtime.lower import hoisting as demand
+from autopar.runtime.lower.collectives import step_collectives
+from autopar.runtime.ranks import agreement
+from autopar.runtime.ranks.launch import run_ranks
+from autopar.runtime.state import update as loss_scale
+from autopar.runtime.state import weights
+from autopar.runtime.state.bucket import BucketState
 
 pytestmark = pytest.mark.pretend_gpu
 MICRO, BF16 = "gradient_merge.micro_batches", {"amp.dtype": "bf16", "amp.level": "O2"}

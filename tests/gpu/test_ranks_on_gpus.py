@@ -17,19 +17,20 @@ from pretend_gpu import nccl
 from pretend_gpu.rules import CALLS
 from small_models import llama
 
-from autopar.costmodel.bench_collectives import joined
+from autopar.costmodel.calibration.bench_collectives import joined
 from autopar.costmodel.presets import preset
-from autopar.ir.errors import AutoparError
-from autopar.ir.job import Job
+from autopar.errors import AutoparError
+from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.planner.predict import predict
-from autopar.runtime import executor, process
-from autopar.runtime.agreement import from_rank_zero
-from autopar.runtime.collective_log import CollectiveLog
+from autopar.runtime.checks.collective_log import CollectiveLog
 from autopar.runtime.engine import Engine
-from autopar.runtime.launch import run_ranks
-from autopar.runtime.lowering import communicators, step_collectives
-from autopar.runtime.process import start_process_group
+from autopar.runtime.execute import executor
+from autopar.runtime.lower.collectives import communicators, step_collectives
+from autopar.runtime.ranks import process
+from autopar.runtime.ranks.agreement import from_rank_zero
+from autopar.runtime.ranks.launch import run_ranks
+from autopar.runtime.ranks.process import start_process_group
 
 BATCH = tiny_gpt.example_batch()
 MICRO = "gradient_merge.micro_batches"
@@ -47,7 +48,7 @@ def one_of_thousands(context, batch, rank):
     """On a fake group that is bound to a device, and says that it is NCCL's when asked to split."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    from autopar.runtime import process_groups
+    from autopar.runtime.ranks import process_groups
 
     dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=8192)

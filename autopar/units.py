@@ -1,0 +1,39 @@
+"""Sizes and times as people write and read them."""
+
+import re
+
+from autopar.errors import AutoparError
+
+_SIZE = re.compile(
+    r"\s*(\d+(?:\.\d*)?(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b?)\s*", re.IGNORECASE
+)
+
+
+def parse_bytes(size: int | float | str | None) -> int | None:
+    """`40GiB` and `40G` count in powers of 1024, `40GB` in powers of 1000."""
+    if size is None:
+        return None
+    match = _SIZE.fullmatch(str(size))
+    if match:
+        number, prefix, binary, letter = match.groups()
+        base = 1000 if letter and not binary else 1024
+        count = int(float(number) * base ** (" kmgt".index((prefix or " ").lower())))
+    if not match or count < 1:
+        raise AutoparError(
+            f"cannot read {size!r} as an amount of memory. Write it as in 40GiB or 500MB."
+        )
+    return count
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >= 1 << scale:
+            return f"{size / (1 << scale):.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    seconds = round(seconds, 12)  # A difference of equal times is not quite zero.
+    if 0 < seconds < 1e-5:
+        return f"{seconds * 1e6:.3g} us"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"

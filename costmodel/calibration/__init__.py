@@ -1,0 +1,1 @@
+"""Microbenchmarks of the devices at hand."""

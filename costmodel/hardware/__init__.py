@@ -1,0 +1,1 @@
+"""A cluster profile, and the formulas that time kernels and collectives."""

@@ -1,0 +1,274 @@
+"""A cluster profile: the devices, where they sit, and how long kernels and collectives take."""
+
+import hashlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from autopar.costmodel.hardware import links
+from autopar.costmodel.hardware.device import DTYPE_BYTES, Device, Shape
+from autopar.costmodel.hardware.links import OPS, Group, Network, NodeLink, Topology
+from autopar.costmodel.hardware.measurements import (
+    CollectivePoint,
+    CollectiveTable,
+    KernelPoint,
+    KernelTable,
+)
+from autopar.errors import AutoparError, did_you_mean
+from autopar.files import check_replaceable, write_atomically
+
+MAX_DEVICES = 1 << 17
+DEFAULT_PORT = 29500
+_MEMO_SIZE = 1 << 17
+
+
+@dataclass(frozen=True)
+class Host:
+    """A node. Its i-th device runs `ranks[i]`."""
+
+    hostname: str
+    addr: str
+    port: int
+    ranks: tuple[int, ...]
+
+
+def uniform_hosts(devices: int, devices_per_node: int) -> tuple[Host, ...]:
+    if not 1 <= devices <= MAX_DEVICES or devices_per_node < 1:
+        raise AutoparError(
+            f"a cluster holds 1 to {MAX_DEVICES} devices, and a node at least 1; "
+            f"got {devices}, with {devices_per_node} to a node."
+        )
+    spans = [range(devices)[i : i + devices_per_node] for i in range(0, devices, devices_per_node)]
+    return tuple(Host(f"node{i}", f"node{i}", DEFAULT_PORT, tuple(s)) for i, s in enumerate(spans))
+
+
+@dataclass(frozen=True, repr=False)
+class Cluster:
+    name: str
+    device: Device
+    hosts: tuple[Host, ...]
+    node_link: NodeLink
+    network: Network
+    # The share of a collective's time that is hidden when it runs beside compute.
+    overlap: float
+    basis: str = "preset"
+    topology: Topology | None = None
+    kernels: tuple[KernelPoint, ...] = ()
+    collectives: tuple[CollectivePoint, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return (
+            f"Cluster({self.name}: {self.devices} x {self.device.model} "
+            f"on {self.nodes} node{'s' * (self.nodes > 1)}, {self.basis})"
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}  # No memos.
+
+    @property
+    def devices(self) -> int:
+        return len(self._seats)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.hosts)
+
+    @cached_property
+    def devices_per_node(self) -> int:
+        return max(len(host.ranks) for host in self.hosts)
+
+    @property
+    def device_type(self) -> str:
+        return self.device.type
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.device.memory_bytes
+
+    @property
+    def reserve_bytes(self) -> int:
+        return self.device.reserve_bytes
+
+    @property
+    def launch_s(self) -> float:
+        return self.device.launch_s
+
+    def outside_bytes(self, communicators: int) -> int:
+        """What a GPU holds beside torch's tensors."""
+        each = self.device.communicator_bytes if self.device_type == "cuda" else 0
+        return self.reserve_bytes + communicators * each
+
+    def node_of(self, rank: int) -> int:
+        return self._seats[rank][0]
+
+    def nodes_of(self, ranks: Iterable[int]) -> set[int]:
+        seats = self._seats
+        return {seats[rank][0] for rank in ranks}
+
+    def local_index(self, rank: int) -> int:
+        """Which of its node's devices runs `rank`."""
+        return self._seats[rank][1]
+
+    def peak_flops(self, dtype: str) -> float:
+        """A rate that `matmul_s` never beats."""
+        _check_name("dtype", dtype, DTYPE_BYTES)
+        return self.device.peak_flops[dtype]
+
+    def matmul_s(self, m: int, n: int, k: int, dtype: str, batch: int = 1) -> float:
+        """`batch` products of (m x k) and (k x n), without the launch."""
+        return self._kernel_s("matmul", dtype, (m, n, k, batch))
+
+    def attention_s(
+        self,
+        batch: int,
+        heads: int,
+        kv_heads: int,
+        q_len: int,
+        kv_len: int,
+        head_dim: int,
+        dtype: str,
+        causal: bool,
+        backward: bool,
+    ) -> float:
+        """The fused kernel's forward pass, or its backward pass alone."""
+        shape = (batch, heads, kv_heads, q_len, kv_len, head_dim, int(causal))
+        return self._kernel_s("attention_backward" if backward else "attention", dtype, shape)
+
+    def memory_s(self, nbytes: int) -> float:
+        """An element-wise kernel that reads and writes `nbytes` in all."""
+        return self._kernel_s("memory", "fp32", (nbytes,))
+
+    def optimizer_s(self, elements: int, fused: bool) -> float:
+        """One fp32 AdamW step over all of a rank's `elements`."""
+        return self._kernel_s("optimizer_fused" if fused else "optimizer", "fp32", (elements,))
+
+    def collective_s(self, op: str, nbytes: int, ranks: tuple[int, ...], sharing: int = 1) -> float:
+        """`nbytes` is the whole buffer; `sharing` such groups use each node's network at once."""
+        return self._collective_s(op, nbytes, self._group(ranks, sharing))
+
+    def with_slower_links(self, factor: float) -> "Cluster":
+        """The same cluster, with every collective taking `factor` times as long."""
+        if not 0 < factor < math.inf:
+            raise AutoparError(f"links can be slowed by a factor above 0, not by {factor}.")
+        return replace(
+            self,
+            name=f"{self.name}, links {factor:g}x slower",
+            node_link=self.node_link.scaled(factor, 1 / factor),
+            network=self.network.scaled(factor, 1 / factor),
+            collectives=tuple(replace(p, seconds=p.seconds * factor) for p in self.collectives),
+            basis="preset" if self.basis == "preset" else "mixed",
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        from autopar.costmodel.profile_format import encode
+
+        return encode(self)
+
+    @staticmethod
+    def from_dict(document: Mapping[str, Any], source: str = "the profile") -> "Cluster":
+        from autopar.costmodel.profile_format import decode
+
+        return decode(document, source)
+
+    def save(self, path: str | Path) -> None:
+        from autopar.costmodel.profile_format import as_text
+
+        write_atomically(path, as_text(self.to_dict()))
+
+    @staticmethod
+    def check_replaceable(path: str | Path) -> None:
+        """A profile that was written by hand is laid out otherwise."""
+        check_replaceable(path, b'\n "format": ', b'\n "basis": ', b'\n "hosts": [\n  {"hostname"')
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
+
+    def formula_for(self, point: CollectivePoint) -> float:
+        """What the links alone predict for a measured point, on a node's first devices."""
+        group = point.group
+        if self.topology:
+            members = range(min(-(-point.ranks // point.nodes), len(self.topology.kinds)))
+            group = group._replace(local_rate=self.topology.relative_rate(members))
+        return links.formula_s(point.op, point.bytes, group, self.node_link, self.network)
+
+    @cached_property
+    def _seats(self) -> dict[int, tuple[int, int]]:
+        return {
+            rank: (node, index)
+            for node, host in enumerate(self.hosts)
+            for index, rank in enumerate(host.ranks)
+        }
+
+    @cached_property
+    def _group(self) -> Callable[[tuple[int, ...], int], Group]:
+        @lru_cache(4096)
+        def group(ranks: tuple[int, ...], sharing: int) -> Group:
+            members = defaultdict(list)
+            for rank in set(ranks):
+                if rank not in self._seats:
+                    raise AutoparError(
+                        f"{self.name} has {self.devices} devices, so no rank {rank}. "
+                        "Use a smaller mesh or a larger cluster."
+                    )
+                members[self.node_of(rank)].append(self.local_index(rank))
+            rate = 1.0
+            if self.topology and members:
+                rate = min(map(self.topology.relative_rate, {tuple(m) for m in members.values()}))
+            size = sum(map(len, members.values()))
+            return Group(size, len(members), max(sharing, 1) if len(members) > 1 else 1, rate)
+
+        return group
+
+    @cached_property
+    def _kernel_s(self) -> Callable[[str, str, Shape], float]:
+        measured = defaultdict(list)
+        for point in self.kernels:
+            measured[point.kind, point.dtype].append(point)
+        tables = {key: KernelTable(self.device, points) for key, points in measured.items()}
+
+        @lru_cache(_MEMO_SIZE)
+        def kernel_s(kind: str, dtype: str, shape: Shape) -> float:
+            peak_flops = self.peak_flops(dtype)
+            if not all(shape[:6]):  # An empty shard. The seventh entry is attention's flag.
+                return 0.0
+            seconds = self.device.formula_s(kind, dtype, shape)
+            if table := tables.get((kind, dtype)):
+                seconds *= table.correction(shape)
+            return max(seconds, 2 * math.prod(shape) / peak_flops) if kind == "matmul" else seconds
+
+        return kernel_s
+
+    @cached_property
+    def _collective_s(self) -> Callable[[str, int, Group], float]:
+        measured = defaultdict(list)
+        for point in self.collectives:
+            measured[point.op, point.nodes > 1].append(point)
+        tables = {key: CollectiveTable(self.formula_for, pts) for key, pts in measured.items()}
+
+        @lru_cache(_MEMO_SIZE)
+        def collective_s(op: str, nbytes: int, group: Group) -> float:
+            _check_name("collective", op, OPS)
+            if group.ranks < 2:
+                return 0.0
+            seconds = links.formula_s(op, nbytes, group, self.node_link, self.network)
+            table = tables.get((op, group.nodes > 1))
+            return seconds * table.correction(nbytes, group) if table else seconds
+
+        return collective_s
+
+
+def _check_name(what: str, name: str, known: Any) -> None:
+    if name not in known:
+        raise AutoparError(
+            f"unknown {what} {name!r}.{did_you_mean(name, known)} Use one of {', '.join(known)}."
+        )

@@ -1,0 +1,1 @@
+"""Times a Program, from one op up to a whole step."""

@@ -1,0 +1,155 @@
+"""Liveness within one lowered block: what forward keeps, and how high each direction climbs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autopar.costmodel.simulate.op import OpCost
+from autopar.runtime.lower.partition import BlockProgram, Call
+
+
+class BlockMemory(NamedTuple):
+    """Bytes, counted from what was live before the block's forward pass."""
+
+    kept: int  # Until its backward pass; its outputs are part of it.
+    forward_peak: int
+    backward_peak: int
+    deferred: int  # Between the input gradients and the weight gradients, where those are apart.
+
+
+class _Heap:
+    """Buffers, by number, that live while something refers to them."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self.users = Counter[int]()
+        self.live = self.peak = 0
+
+    def new(self, size: int) -> int:
+        self.sizes.append(size)
+        self.live += size
+        return self.hold(len(self.sizes) - 1)
+
+    def hold(self, buffer: int) -> int:
+        self.users[buffer] += 1
+        return buffer
+
+    def drop(self, buffer: int) -> None:
+        self.users[buffer] -= 1
+        if not self.users[buffer]:
+            self.live -= self.sizes[buffer]
+
+    def touch(self, scratch: int = 0) -> None:
+        self.peak = max(self.peak, self.live + scratch)
+
+
+def block_memory(
+    block: BlockProgram, costs: Sequence[OpCost], trains: bool, split: bool
+) -> BlockMemory:
+    """`split`: weight gradients wait for their own action, and their operands with them."""
+    heap = _Heap()
+    kept_results: dict[int, int] = {}
+    if block.recompute != "none" or not trains:
+        _, kept_results = _forward(block, costs, heap, saving=False, replayed={})
+        kept, forward_peak = heap.live, heap.peak
+        if not trains:
+            return BlockMemory(kept, forward_peak, 0, 0)
+        # The next block's backward has let go of the outputs by now.
+        heap = _Heap()
+        kept_results = {at: heap.new(size) for at, size in kept_results.items()}
+        heap.new(
+            sum(
+                costs[at].sizes[-1]
+                for at, i in enumerate(block.body)
+                if i.outputs[0] in block.outputs
+            )
+        )
+    saved, _ = _forward(block, costs, heap, saving=True, replayed=kept_results)
+    if block.recompute == "none":
+        kept, forward_peak, heap.peak = heap.live, heap.peak, 0
+    else:
+        heap.drop(len(kept_results))  # That stood for the arriving gradients during the replay.
+    deferred = _backward(block, costs, heap, saved, split)
+    return BlockMemory(kept, forward_peak, heap.peak, deferred)
+
+
+def _forward(
+    block: BlockProgram,
+    costs: Sequence[OpCost],
+    heap: _Heap,
+    saving: bool,
+    replayed: dict[int, int],
+) -> tuple[list[list[int]], dict[int, int]]:
+    """Returns the buffers that each op saves, and the sizes of the results that are kept."""
+    buffers = {feed.register: heap.hold(heap.new(0)) for feed in block.feeds}
+    last_use = {r: at for at, step in enumerate(block.body) for r in (*step.outputs, *step.inputs)}
+    saved, kept = [], {}
+    for at, (step, cost) in enumerate(zip(block.body, costs)):
+        for register, size in zip(step.outputs, cost.sizes[len(step.inputs) :]):
+            if at in replayed:
+                buffers[register] = replayed[at]
+            elif cost.views:
+                buffers[register] = heap.hold(buffers[step.inputs[0]])
+            else:
+                buffers[register] = heap.new(size * (not saving or step.keep != "shape"))
+        operands = (*step.inputs, *step.outputs)
+        held = [heap.new(cost.saved_bytes), *(heap.hold(buffers[operands[i]]) for i in cost.saved)]
+        heap.touch(cost.forward_scratch)
+        saved.append(held)
+        for buffer in () if saving else held:
+            heap.drop(buffer)
+        if step.keep == "result" and not saving:
+            kept[at] = heap.sizes[heap.hold(buffers[step.outputs[0]])]
+        for register in set(operands):
+            if last_use[register] == at and register not in block.outputs:
+                heap.drop(buffers[register])
+    return saved, kept
+
+
+def _backward(
+    block: BlockProgram,
+    costs: Sequence[OpCost],
+    heap: _Heap,
+    saved: list[list[int]],
+    split: bool,
+) -> int:
+    grads: dict[int, int] = {}
+    for step, cost in zip(block.body, costs):
+        made = step.op.node.outputs if isinstance(step, Call) else (step.value,)
+        for register, value, size in zip(step.outputs, made, cost.sizes[len(step.inputs) :]):
+            if register in block.outputs and value.requires_grad:
+                grads[register] = heap.hold(heap.new(size))  # The executor holds these throughout.
+    deferred: list[int] = []
+    for step, cost, held in zip(block.body[::-1], costs[::-1], saved[::-1]):
+        arriving = [grads.pop(register) for register in step.outputs if register in grads]
+        read = step.op.node.inputs if isinstance(step, Call) else (step.value,)
+        direct = isinstance(step, Call) and step.direct
+        leaving = []
+        for index, (register, value) in enumerate(zip(step.inputs, read) if arriving else ()):
+            if not value.requires_grad or (direct and value.kind == "parameter" and value.ndim > 1):
+                continue
+            if index in cost.passed_grads:
+                leaving.append((register, heap.hold(arriving[0])))
+            elif index in cost.recycled_grads:
+                leaving.append((register, heap.hold(held[0])))
+            else:
+                leaving.append((register, heap.new(cost.sizes[index])))
+        heap.touch(cost.backward_scratch if arriving else 0)
+        if isinstance(step, Call) and cost.weight_grad.calls and (split or step.defer):
+            deferred += [heap.hold(buffer) for buffer in (*held, *arriving)]
+        elif not isinstance(step, Call) and step.overlap and not split:
+            held, deferred = held + deferred, []
+        for buffer in (*held, *arriving):
+            heap.drop(buffer)
+        for register, buffer in leaving:
+            if register not in grads:
+                grads[register] = buffer
+                continue
+            # Autograd adds in place into a gradient that nothing else refers to.
+            parts = sorted((grads[register], buffer), key=heap.users.__getitem__)
+            free = heap.users[parts[0]] == 1
+            grads[register] = heap.hold(parts[0]) if free else heap.new(heap.sizes[buffer])
+            heap.touch()
+            for part in parts:
+                heap.drop(part)
+    return sum(heap.sizes[buffer] for buffer in set(deferred))

@@ -1,0 +1,1 @@
+"""From the user's code to a Graph: the job, its lazy start, and capture."""

@@ -1,0 +1,74 @@
+"""Keeps a model file's captures on disk, for planning only: a launch always captures anew."""
+
+import contextlib
+import functools
+import hashlib
+import io
+import pickle
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from autopar.files import cache_dir, write_atomically
+from autopar.frontend.capture import capture
+from autopar.frontend.job import Job
+from autopar.frontend.lazy.init import named_tensors
+from autopar.ir.graph import Graph
+from autopar.ir.plan.precision import Precision
+
+_MAX_FILES = 64
+
+
+def _dump(graph: Graph, owned: dict[str, Any]) -> bytes:
+    """Ops, and whatever belongs to the model, are stored by name."""
+    names = {id(thing): name for name, thing in owned.items()}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> str | None:
+            return (
+                f"op {thing}" if isinstance(thing, torch._ops.OpOverload) else names.get(id(thing))
+            )
+
+    file, signature = io.BytesIO(), replace(graph.signature, python_state=None)
+    Pickler(file).dump(replace(graph, signature=signature, memo={}))
+    return file.getvalue()
+
+
+def _load(content: bytes, owned: dict[str, Any]) -> Graph:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name: Any) -> Any:
+            if name in owned:
+                return owned[name]
+            return functools.reduce(getattr, name.removeprefix("op ").split("."), torch.ops)
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # From torch's pytree.
+        graph: Graph = Unpickler(io.BytesIO(content)).load()
+    return graph
+
+
+def cached_capture(job: Job, precision: Precision, device_type: str) -> Graph:
+    """A capture that cannot be stored or read back is simply made again."""
+    sources = job.fingerprint_sources()
+    anew = functools.partial(
+        capture, job.model, job.compute_loss, job.batch, precision, device_type=device_type
+    )
+    if sources is None:
+        return anew()
+    inputs = (sources, precision, device_type, torch.cuda.is_available())  # The model may ask.
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    path = cache_dir() / "captures" / f"{key[:32]}.pkl"
+    owned: dict[str, Any] = {f"module {name}": module for name, module in job.model.named_modules()}
+    owned |= {f"tensor {name}": tensor for name, tensor in named_tensors(job.model).items()}
+    with contextlib.suppress(Exception):
+        return _load(path.read_bytes(), owned)
+    graph = anew()
+    if graph.signature.values.calls:  # The key does not cover what tensors hold.
+        return graph
+    with contextlib.suppress(Exception):
+        write_atomically(path, _dump(graph, owned))
+        ours = path.parent.glob("[0-9a-f]" * 32 + ".pkl")
+        for old in sorted(ours, key=lambda p: p.stat().st_mtime)[:-_MAX_FILES]:
+            old.unlink()
+    return graph

@@ -1,0 +1,1 @@
+"""What is special to Hugging Face transformers."""

@@ -1,0 +1,1 @@
+"""From a recorded list of ops to a Graph's blocks."""

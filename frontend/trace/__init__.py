@@ -1,0 +1,1 @@
+"""Records one forward pass on fake tensors."""

@@ -1,0 +1,97 @@
+"""What the file of an op uses: rules, rewrites, and functions that capture records as one node."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from autopar.ir.graph import Value
+from autopar.ir.rules import RULES
+
+aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Keep:
+    """A rewrite's answer to record the call after all, with tidier arguments or as another op."""
+
+    args: tuple[Any, ...]
+    op: Any = None
+
+
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+def overloads(ops: Iterable[Any]) -> list[Any]:
+    found = []
+    for op in ops:
+        packet = isinstance(op, torch._ops.OpOverloadPacket)
+        found += [getattr(op, name) for name in op.overloads()] if packet else [op]
+    return found
+
+
+def rule(*ops: Any) -> Callable[[F], F]:
+    """Describe `ops`. The function gets their arguments, with Values in place of tensors."""
+
+    def register(describe: F) -> F:
+        RULES.update(dict.fromkeys(overloads(ops), describe))
+        return describe
+
+    return register
+
+
+def rewrite(*ops: Any) -> Callable[[F], F]:
+    """Capture `ops` as other ops. The function gets tensors; NotImplemented keeps the op."""
+
+    def register(express: F) -> F:
+        REWRITES.update(dict.fromkeys(overloads(ops), express))
+        return express
+
+    return register
+
+
+def named(value: Value, without: Iterable[int] = ()) -> list[str]:
+    """A factor for each dim; the dims in `without` are never split."""
+    fixed = {dim % value.ndim for dim in without} if value.ndim else set()
+    return ["_" if dim in fixed else f"d{dim}" for dim in range(value.ndim)]
+
+
+def is_capturing() -> bool:
+    return hasattr(_get_current_dispatch_mode(), "record_primitive")
+
+
+def is_traced(x: Tensor) -> bool:
+    """Capture wants only a result's shape: working it out is slow, and kernels add guards."""
+    return issubclass(type(x), Tensor) and hasattr(x, "tracked")
+
+
+def traced_value(tensor: Tensor) -> Value:
+    """For a rewrite that depends on how its operand was made."""
+    return cast(Any, _get_current_dispatch_mode()).value_of(tensor)
+
+
+def primitive(function: F) -> F:
+    """While a model is captured, a call becomes one node; otherwise it simply runs."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        record = getattr(_get_current_dispatch_mode(), "record_primitive", None)
+        return record(call, args) if record else function(*args)
+
+    return cast(F, call)
+
+
+@dataclass(frozen=True)
+class WrappedOp:
+    """Runs another op, whose name and rule it takes."""
+
+    described_by: Any
+
+    @property
+    def __name__(self) -> str:
+        return str(self.described_by.__name__)

@@ -1,0 +1,1 @@
+"""A plan as data: the Strategy, the schedule, the cuts and the dist context."""

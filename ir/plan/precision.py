@@ -1,0 +1,45 @@
+"""The dtypes that a Strategy's `amp` fields give to weights, gradients and optimizer state."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autopar.ir.plan.strategy import Amp
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype | None = None  # None keeps the model's own.
+    low_precision_weights: bool = False
+
+    @classmethod
+    def of(cls, amp: Amp) -> "Precision":
+        dtype = DTYPES[amp.dtype] if amp.dtype else None
+        return cls(dtype, amp.level == "O2" and dtype not in (None, torch.float32))
+
+    @property
+    def mixed(self) -> bool:
+        return self.dtype not in (None, torch.float32)
+
+    @property
+    def scales_loss(self) -> bool:
+        """fp16 gradients underflow unless the loss is scaled up first."""
+        return self.dtype == torch.float16
+
+    def master_dtype(self, own: torch.dtype) -> torch.dtype:
+        """Of the weights that the optimizer updates."""
+        return torch.float32 if self.dtype and own.is_floating_point else own
+
+    def weight_dtype(self, own: torch.dtype) -> torch.dtype:
+        """Of the weights that the forward pass reads."""
+        low = self.low_precision_weights and own.is_floating_point
+        return self.dtype if low and self.dtype else self.master_dtype(own)
+
+    def autocast(self, device_type: str) -> contextlib.AbstractContextManager[Any]:
+        if not self.mixed:
+            return contextlib.nullcontext()
+        return torch.autocast(device_type, self.dtype, cache_enabled=False)

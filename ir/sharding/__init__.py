@@ -1,0 +1,1 @@
+"""Which factor each op splits on each axis."""

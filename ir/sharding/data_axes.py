@@ -1,0 +1,161 @@
+"""Completion for the axes that split data: the inputs' rows, or their sequence, spread forwards."""
+
+import re
+from collections.abc import Callable
+
+from autopar.ir.batch import common_rows
+from autopar.ir.graph import Block, Graph, Node, Value, ancestors
+from autopar.ir.placement import PARTIAL, REPLICATE, Placement, Shard
+from autopar.ir.rules import Option
+from autopar.ir.sharding.dist_attr import AxisAttrs, BlockOptions
+from autopar.ir.sizes import BATCH, Size, Sym, quotient
+
+Fallback = Callable[[Node], Option | None]
+
+
+def mentions_batch(size: Size) -> bool:
+    return isinstance(size, Sym) and re.search(r"\bb\b", str(size)) is not None
+
+
+def row_inputs(graph: Graph) -> list[Value]:
+    """The inputs whose first dim counts the batch's rows."""
+    shapes = [graph.signature.example_shapes[int(value.name)] for value in graph.inputs]
+    rows = common_rows(shapes)
+    return [v for v, shape in zip(graph.inputs, shapes) if shape and shape[0] == rows > 1]
+
+
+def batch_rows(graph: Graph) -> int:
+    inputs = row_inputs(graph)
+    return graph.signature.example_shapes[int(inputs[0].name)][0] if inputs else 1
+
+
+def sequence_inputs(graph: Graph) -> list[Value]:
+    return [
+        value
+        for value in row_inputs(graph)
+        if value.ndim == (3 if value.dtype.is_floating_point else 2) and value.shape[1] != 1
+    ]
+
+
+def split_rows(graph: Graph, routed: bool = False) -> AxisAttrs:
+    """The dist attrs of dp and of micro-batches; `routed`, those of ep."""
+    key = ("rows", routed)
+    if key not in graph.memo:
+        if routed:
+            graph.memo[key] = tuple(
+                tuple(option and node.rule.routed(option) for node, option in zip(nodes, options))
+                for block, options in zip(graph.blocks, split_rows(graph))
+                for nodes in [graph.blocks[block.kind].nodes]
+            )
+        else:
+            seeds = {value: Shard(0, 1, value.shape[0]) for value in row_inputs(graph)}
+            graph.memo[key] = _Spread(graph, seeds, _a_batch_factor).run()
+    return graph.memo[key]
+
+
+def split_sequence(graph: Graph, degree: int | None = None) -> AxisAttrs:
+    """The dist attrs of sep. Without a `degree`, ops that need the whole sequence stay unsplit."""
+    key = ("sequence", degree)
+    if key not in graph.memo:
+        seeds = {value: Shard(1, 1, value.shape[1]) for value in sequence_inputs(graph)}
+        graph.memo[key] = _Spread(graph, seeds, _a_sequence_factor, degree).run()
+    return graph.memo[key]
+
+
+def _a_batch_factor(node: Node) -> Option | None:
+    for option in node.rule.whole_options():
+        if option.size == BATCH:
+            return option
+        if quotient(option.size, BATCH) and option.factor not in node.rule.rule.own:
+            return node.rule.option(option.factor, 1, BATCH)
+    return None
+
+
+def _a_sequence_factor(node: Node) -> Option | None:
+    for option in node.rule.whole_options():
+        per_row = quotient(option.size, BATCH)
+        size = per_row or option.size
+        if isinstance(size, Sym) and not mentions_batch(size):
+            if not per_row:
+                return option
+            if option.factor not in node.rule.rule.own:
+                return node.rule.option(option.factor, BATCH, size)
+    return None
+
+
+class _Spread:
+    def __init__(
+        self, graph: Graph, seeds: dict[Value, Shard], by_size: Fallback, trade: int | None = None
+    ) -> None:
+        self.graph, self.by_size, self.trade = graph, by_size, trade
+        self.placed: dict[Value, Placement] = dict(seeds)
+
+    def run(self) -> AxisAttrs:
+        done: dict[tuple[int, tuple[Placement, ...]], tuple[BlockOptions, list[Placement]]] = {}
+        attrs = []
+        for block in self.graph.blocks:
+            key = (block.kind, tuple(map(self._placement, block.inputs)))
+            if key not in done:
+                done[key] = self._block(self.graph.blocks[block.kind], key[1])
+            options, outputs = done[key]
+            self.placed.update(zip(block.outputs, outputs))
+            attrs.append(options)
+        return tuple(attrs)
+
+    def _placement(self, value: Value) -> Placement:
+        if value not in self.placed and value.hoisted:
+            for step in ancestors(value):
+                if step not in self.placed and step.node:
+                    inputs = [self.placed.get(source, REPLICATE) for source in step.node.inputs]
+                    option = self._follow(step.node, inputs)
+                    for output, placement in zip(
+                        step.node.outputs, option.outputs if option else ()
+                    ):
+                        self.placed[output] = REPLICATE if placement is PARTIAL else placement
+        return self.placed.setdefault(value, REPLICATE)
+
+    def _block(
+        self, block: Block, inputs: tuple[Placement, ...]
+    ) -> tuple[BlockOptions, list[Placement]]:
+        placed = dict(zip(block.inputs, inputs))
+        options = []
+        for node in block.nodes:
+            arriving = [placed.get(value, REPLICATE) for value in node.inputs]
+            option = self._follow(node, arriving) or _pass_partial(node, arriving)
+            if option is not None:
+                placed.update(zip(node.outputs, option.outputs))
+            options.append(option or self._traded(node, arriving))
+        return tuple(options), [placed.get(value, REPLICATE) for value in block.outputs]
+
+    def _follow(self, node: Node, arriving: list[Placement]) -> Option | None:
+        for index in sorted(range(len(arriving)), key=lambda index: node.inputs[index].hoisted):
+            shard = arriving[index]
+            if isinstance(shard, Shard) and (options := node.rule.following(index, shard)):
+                return options[0]
+        return self.by_size(node)
+
+    def _traded(self, node: Node, arriving: list[Placement]) -> Option | None:
+        """Where an op needs the whole sequence, split its heads or features by all-to-all."""
+        degree = self.trade
+        if degree is None or not arriving or not isinstance(arriving[0], Shard):
+            return None
+        options = [
+            (option.size % degree != 0, option)
+            for option in node.rule.whole_options()
+            if isinstance(option.size, int)
+            and option.size >= degree
+            and isinstance(option.inputs[0], Shard)
+            and option.inputs[0].dim > 0
+            and all(isinstance(placement, Shard) for placement in option.outputs)
+        ]
+        # Splitting all the operands moves less than splitting some and gathering the others.
+        ranked = sorted(options, key=lambda pair: (pair[0], pair[1].inputs.count(REPLICATE)))
+        return ranked[0][1] if ranked else None
+
+
+def _pass_partial(node: Node, arriving: list[Placement]) -> Option | None:
+    partial = [index for index, placement in enumerate(arriving) if placement is PARTIAL]
+    for option in node.rule.partial_options if partial else ():
+        if all(option.inputs[index] is PARTIAL for index in partial):
+            return option
+    return None

@@ -1,0 +1,152 @@
+"""Dist attrs: the factor that each op splits on each axis, and the layouts that follow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from autopar.ir.graph import Graph, Node, Value
+from autopar.ir.placement import MICRO, PARTIAL, REPLICATE, Layout, Placement, Shard, layout_of
+from autopar.ir.rules import Option
+from autopar.ir.sizes import concrete
+
+BlockOptions = tuple[Option | None, ...]  # One for each node of a block.
+AxisAttrs = tuple[BlockOptions, ...]  # One for each block.
+DistAttrs = Mapping[str, AxisAttrs]  # By axis. Where two axes clash on an op, the first one wins.
+WEIGHT_AXES = ("ep", "tp")  # Along the other axes a weight is stored whole.
+
+
+@dataclass(frozen=True, eq=False)
+class OpAttr:
+    """One op on all axes: the layouts of its operands, and of their gradients."""
+
+    node: Node
+    options: dict[str, Option]
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    input_grads: tuple[Layout, ...]
+    output_grads: tuple[Layout, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class BlockAttrs:
+    """Shared by all blocks of one kind that are split alike, and stated on the first of them."""
+
+    ops: tuple[OpAttr, ...]
+    outputs: tuple[tuple[Layout, Layout], ...]  # Each block output's layout, and its gradient's.
+    # For each weight, by its place among the inputs: its shards, and if tp leaves it a partial sum.
+    weights: tuple[tuple[int, Layout, bool], ...]
+
+
+class WeightAttr(NamedTuple):
+    """A parameter's durable dist attr."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # The model's own.
+    layout: Layout
+    tp_partial: bool  # Each tp rank computes a part of its gradient.
+    blocks: tuple[str, ...]  # Those that read it.
+
+
+def _gradient(placement: Placement, of_replica: Placement) -> Placement:
+    if isinstance(placement, Shard):
+        return placement
+    return REPLICATE if placement is PARTIAL else of_replica
+
+
+def resolve(graph: Graph, attrs: DistAttrs) -> list[BlockAttrs]:
+    resolved = []
+    for index, block in enumerate(graph.blocks):
+        options = tuple([(axis, per_block[index]) for axis, per_block in attrs.items()])
+        key = ("attrs", block.kind, options)
+        if key not in graph.memo:
+            graph.memo[key] = _resolve_block(graph, block.kind, options)
+        resolved.append(graph.memo[key])
+    return resolved
+
+
+def _resolve_block(
+    graph: Graph, kind: int, by_axis: tuple[tuple[str, BlockOptions], ...]
+) -> BlockAttrs:
+    block = graph.blocks[kind]
+    partial_grads: set[tuple[Value, str]] = set()
+    ops = []
+    for position, node in reversed(list(enumerate(block.nodes))):
+        chosen: dict[str, Option] = {}
+        for axis, options in by_axis:
+            option = options[position]
+            if option is not None and all(option.coexists(other) for other in chosen.values()):
+                chosen[axis] = option
+        # A replicated op on weights alone hands a partial gradient on, for the bucket to sum.
+        on_weights = not any(value.has_data for value in node.outputs)
+        passed: dict[str, Placement] = {
+            axis: PARTIAL
+            for axis, _ in by_axis
+            if axis == MICRO
+            or (
+                on_weights
+                and (axis != "tp" or any((v, axis) in partial_grads for v in node.outputs))
+            )
+        }
+        if getattr(node.op, "has_own_backward", False):
+            passed = {}  # A user's backward need not be linear in the gradient.
+        op = op_attr(node, chosen, passed)
+        for value, grad in zip(node.inputs, op.input_grads):
+            partial_grads.update((value, axis) for axis, placement in grad if placement is PARTIAL)
+        ops.append(op)
+    ops.reverse()
+    made = {v: pair for op in ops for v, *pair in zip(op.node.outputs, op.outputs, op.output_grads)}
+    wanted: dict[Value, Layout] = {}
+    for op in reversed(ops):
+        wanted.update(zip(op.node.inputs, op.inputs))
+    weights = tuple(
+        (place, _storable(wanted[value]), (value, "tp") in partial_grads)
+        for place, value in enumerate(block.inputs)
+        if value.kind == "parameter"
+    )
+    return BlockAttrs(tuple(ops), tuple((made[v][0], made[v][1]) for v in block.outputs), weights)
+
+
+def op_attr(node: Node, chosen: dict[str, Option], passed: Mapping[str, Placement]) -> OpAttr:
+    """`passed` is the gradients' placement on the axes where the op is replicated."""
+    unsplit = {axis: placement for axis, placement in passed.items() if axis not in chosen}
+    inputs = [{a: o.inputs[i] for a, o in chosen.items()} for i in range(len(node.inputs))]
+    outputs = [{a: o.outputs[i] for a, o in chosen.items()} for i in range(len(node.outputs))]
+    return OpAttr(
+        node,
+        chosen,
+        tuple(map(layout_of, inputs)),
+        tuple(map(layout_of, outputs)),
+        tuple(
+            layout_of(unsplit | {a: _gradient(p, PARTIAL) for a, p in x.items()}) for x in inputs
+        ),
+        tuple(
+            layout_of(unsplit | {a: _gradient(p, REPLICATE) for a, p in x.items()}) for x in outputs
+        ),
+    )
+
+
+def _storable(layout: Layout) -> Layout:
+    return tuple(pair for pair in layout if pair[0] in WEIGHT_AXES and isinstance(pair[1], Shard))
+
+
+def weight_attrs(
+    graph: Graph, resolved: list[BlockAttrs], dtypes: Mapping[str, torch.dtype]
+) -> dict[str, WeightAttr]:
+    """Each weight is stored as its first reader wants it. They come in the order of first use."""
+    table: dict[str, WeightAttr] = {}
+    for block, attrs in zip(graph.blocks, resolved):
+        for place, layout, partial in attrs.weights:
+            value = block.inputs[place]
+            first = table.get(value.name)
+            if first is not None:
+                layout, partial = first.layout, partial or first.tp_partial
+            partial = partial and all(axis != "tp" for axis, _ in layout)
+            readers = (*first.blocks, block.name) if first else (block.name,)
+            shape = concrete(value.shape, {})
+            table[value.name] = WeightAttr(shape, dtypes[value.name], layout, partial, readers)
+    for name, value in graph.parameters.items():
+        if name not in table:
+            table[name] = WeightAttr(concrete(value.shape, {}), dtypes[name], (), False, ())
+    return table

@@ -1,0 +1,232 @@
+"""Gathers what a search found: the front, each plan's prediction, and the facts for reports."""
+
+import shlex
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from autopar.costmodel.simulate.step import Prediction, block_costs
+from autopar.errors import CheckFailed
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.precision import Precision
+from autopar.ir.plan.strategy import Strategy
+from autopar.planner.report.phrases import describe
+from autopar.planner.results.rank_mapping import rank_mapping
+from autopar.planner.results.result import FORMAT, Result
+from autopar.planner.search import bound
+from autopar.planner.search.score import Scored, Scorer
+from autopar.planner.search.space import (
+    DEGREE,
+    LEVEL,
+    MICRO,
+    MODE,
+    SEQUENCE,
+    STAGE,
+    VIRTUAL,
+    Candidate,
+)
+from autopar.runtime.lower.collectives import step_collectives
+from autopar.runtime.lower.partition import Call
+from autopar.units import format_bytes
+
+MAX_FRONT = 12
+_MAX_TRACED_ACTIONS = 6000
+
+
+def pareto_front(scored: Iterable[Scored]) -> list[Scored]:
+    """Fastest first. A point must save 2% of memory, and at most MAX_FRONT are kept."""
+    front: list[Scored] = []
+    for one in sorted(scored, key=lambda s: (s.time_s, s.memory_bytes)):
+        if not front or one.memory_bytes < 0.98 * front[-1].memory_bytes:
+            front.append(one)
+    while len(front) > MAX_FRONT:
+        del front[
+            max(
+                range(1, len(front) - 1),
+                key=lambda k: front[k].memory_bytes / front[k - 1].memory_bytes,
+            )
+        ]
+    return front
+
+
+def plan_of(scorer: Scorer, scored: Scored) -> DistContext:
+    plan, space = scorer.context(scored), scorer.space
+    predicted = plan.predicted | {
+        "cluster": space.cluster.name,
+        "memory_cap_bytes": scorer.memory_cap,
+    }
+    program = scorer.program(scored.candidate)
+    counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    rank, device_type = plan.mesh.rank_at({}), space.cluster.device_type
+    sent = Counter(step_collectives(program, program.graph.example, rank, device_type))
+    for (op, group, size), count in sent.items():
+        counts[op, str(group)] += count
+        sizes[op, str(group)] += count * size
+    predicted["collectives"] = [
+        {"op": op, "group": group, "count": count, "bytes": sizes[op, group]}
+        for (op, group), count in counts.items()
+    ]
+    return replace(plan, predicted=predicted, rank_mapping=rank_mapping(plan.mesh, space.cluster))
+
+
+def _plain(scorer: Scorer, mesh: ProcessMesh) -> Candidate:
+    """What a script without a plan does: every Strategy field at its default but precision."""
+    defaults = {k: v for k, v in Strategy().to_dict().items() if not k.startswith("amp.")}
+    return Candidate(mesh, defaults | {LEVEL: scorer.space.first_level, DEGREE: mesh.dp}, None, ())
+
+
+def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
+    """Ops without a rule, and the time that they and the moves into them take in a step."""
+    program = scorer.program(best.candidate)
+    pricer = block_costs(program, scorer.space.cluster)[0]
+    seconds: dict[str, float] = defaultdict(float)
+    places: dict[str, str] = {}
+    for (kind, lowered), repeats in Counter(
+        (b.kind, p) for b, p in zip(program.graph.blocks, program.blocks)
+    ).items():
+        moves = {move.outputs[0]: move for move in lowered.moves()}
+        for call in (i for i in lowered.body if isinstance(i, Call) and not i.op.node.rule.known):
+            cost = pricer.op(kind, call.op, False)
+            each = cost.forward.plus(cost.backward).seconds(pricer.cluster)
+            each += sum(
+                pricer.collectives_s(moves[r], back)
+                for r in call.inputs
+                if r in moves
+                for back in (False, True)
+            )
+            seconds[call.op.node.op_name] += each * repeats * program.micro_batches
+            places.setdefault(call.op.node.op_name, call.op.node.module)
+    return [
+        {"op": op, "module": places[op], "seconds": total}
+        for op, total in sorted(seconds.items(), key=lambda pair: -pair[1])
+    ]
+
+
+def _timeline(scorer: Scorer, scored: Scored) -> dict[str, Any]:
+    """A long schedule is cut short, since its middle only repeats."""
+    candidate, count = scored.candidate, scored.candidate.settings[MICRO]
+    events = scorer.predict(candidate, trace=True).timeline
+    kept = max(_MAX_TRACED_ACTIONS * count // len(events) // 2, 1)
+    shown = [e for e in events if e[3] < kept or e[3] >= count - kept]
+    return {"micro_batches": count, "complete": len(shown) == len(events), "events": shown}
+
+
+def _without_stages(scorer: Scorer, prediction: Prediction) -> dict[str, Any]:
+    return {k: v for k, v in prediction.to_dict(scorer.memory_cap).items() if k != "stages"}
+
+
+def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
+    space, cluster, job = scorer.space, scorer.space.cluster, scorer.space.job
+    fitting = sorted(filter(scorer.fits, scorer.scored.values()), key=scorer.order)
+    front = pareto_front(fitting)
+    kinds = {
+        (str(s.candidate.mesh), s.candidate.settings[STAGE], s.candidate.settings[SEQUENCE]): s
+        for s in reversed(fitting)
+    }
+    plans = [plan_of(scorer, scored) for scored in front]
+    alone, parallel = (
+        _plain(scorer, ProcessMesh()),
+        _plain(scorer, space.mesh({"dp": cluster.devices})),
+    )
+    baselines = {
+        name: _without_stages(scorer, scorer.predict(plain))
+        for name, plain in (("data_parallel", parallel), ("one_device", alone))
+    }
+    notes = [*cluster.warnings, *filter(None, [space.coupling])]
+    if space.whole_weights:
+        notes.append(
+            f"{type(job.optimizer).__name__} may need whole weights, so none is split or sharded."
+        )
+    single = baselines["one_device"]
+    if cluster.devices > 1 and single["fits"] and single["step_time_s"] < front[0].time_s:
+        notes.append(
+            f"one device would be faster than these {cluster.devices}: "
+            "try --devices 1, or a larger batch."
+        )
+    sizes = [f"--{name} {size}" for name, size in zip(("batch", "seq"), job.sizes) if size]
+    facts: dict[str, Any] = {
+        "search": {
+            "lower_bound_s": bound.lower_bound_s(scorer.program(alone), cluster),
+            "lower_bound_assumes": bound.ASSUMPTIONS,
+            "evaluations": len(scorer.scored),
+            "pinned": {"mesh": space.degrees, "strategy": space.pinned},
+            **search,
+        },
+        "model": {
+            "name": job.name,
+            "arguments": " ".join([shlex.quote(job.source or "model.py"), *sizes]),
+            "parameters": sum(p.numel() for p in job.model.parameters()),
+            "blocks": len(space.example_graph.blocks),
+            "distinct_blocks": len(space.example_graph.kinds),
+        },
+        "cluster": {
+            "name": cluster.name,
+            "devices": cluster.devices,
+            "nodes": cluster.nodes,
+            "basis": cluster.basis,
+            "memory_bytes": cluster.memory_bytes,
+            "memory_cap_bytes": scorer.memory_cap,
+        },
+        "baselines": baselines,
+        "replicated_ops": _replicated_ops(scorer, front[0]),
+        "notes": notes,
+    }
+    details = {
+        "format": FORMAT,
+        "timelines": [_timeline(scorer, scored) for scored in front],
+        "limits": {
+            axis: {"at_most": size, "why": why} for axis, (size, why) in space.limits.items()
+        },
+        "meshes": [str(mesh) for mesh in space.meshes],
+        "tried": [
+            {
+                "mesh": scored.candidate.mesh.degrees,
+                "strategy": dict(scored.candidate.settings),
+                "source": scored.source,
+                "at_s": round(scored.at_s, 3),
+                "predicted": _without_stages(scorer, scored.prediction),
+            }
+            for scored in scorer.scored.values()
+        ],
+    }
+    facts["search"]["seconds"] = time.monotonic() - scorer.started
+
+    def finalists(count: int) -> list[DistContext]:
+        return [plan_of(scorer, s) for s in sorted(kinds.values(), key=scorer.order)[:count]]
+
+    return Result(plans, plans[0], facts, details, cluster, finalists)
+
+
+def nothing_fits(scorer: Scorer) -> CheckFailed:
+    space = scorer.space
+    smallest = min(scorer.scored.values(), key=lambda scored: scored.memory_bytes)
+    kinds = smallest.prediction.to_dict(scorer.memory_cap)["memory_bytes"]
+    parts = ", ".join(
+        f"{format_bytes(size)} {kind}" for kind, size in Counter(kinds).most_common() if size
+    )
+    ways = [f"{2 * space.cluster.devices} devices"]
+    if max(kinds, key=kinds.get) == "activations":
+        ways.insert(0, "a smaller batch or sequence")
+    if space.coupling:
+        ways.insert(0, "a loss that is a sum over rows, which allows micro-batches")
+    if not Precision.of(space.strategy.amp).mixed and any(
+        d.itemsize >= 4 for d in space.dtypes.values()
+    ):
+        ways.insert(0, "--precision bf16")
+    if space.degrees or {STAGE, MODE, MICRO, VIRTUAL} & space.pinned.keys():
+        ways.insert(0, "fewer pins")
+    if scorer.memory_cap < 1024:
+        ways = [f"--memory {scorer.memory_cap}GiB: a number without a unit counts bytes"]
+    elif smallest.memory_bytes <= space.cluster.memory_bytes:
+        ways.append("a higher --memory")
+    plan = describe(smallest.candidate.mesh, scorer.strategy(smallest.candidate))
+    why = f"       It has one micro-batch, since {space.coupling}\n" if space.coupling else ""
+    return CheckFailed(
+        f"no plan fits in {format_bytes(scorer.memory_cap)} on {space.cluster.name}. "
+        f"The smallest needs {format_bytes(smallest.memory_bytes)}\n       ({plan}; {parts}).\n"
+        f"{why}"
+        f"       Try {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."
+    )

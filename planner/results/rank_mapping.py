@@ -1,0 +1,20 @@
+"""Which rank runs where, and the lines that launch a plan."""
+
+from typing import Any
+
+from autopar.costmodel.hardware.cluster import Cluster
+from autopar.ir.mesh import ProcessMesh
+
+
+def rank_mapping(mesh: ProcessMesh, cluster: Cluster) -> list[dict[str, Any]]:
+    """In Paddle's format: on each machine, a position in the mesh and its local device."""
+    position = {rank: at for at, rank in enumerate(mesh.ranks or range(mesh.world_size))}
+    return [
+        {
+            "hostname": host.hostname,
+            "addr": host.addr,
+            "port": host.port,
+            "ranks": {str(position[rank]): [device] for device, rank in enumerate(host.ranks)},
+        }
+        for host in cluster.hosts
+    ]

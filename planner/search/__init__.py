@@ -1,0 +1,1 @@
+"""Proposes candidates and scores them."""

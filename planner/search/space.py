@@ -1,0 +1,310 @@
+"""The search space: which meshes and pass toggles are valid for a job, under the user's pins."""
+
+import functools
+import itertools
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autopar.costmodel.hardware.cluster import Cluster
+from autopar.costmodel.simulate.state import OptimizerModel
+from autopar.errors import PlanError
+from autopar.frontend.capture_cache import cached_capture
+from autopar.frontend.job import Job
+from autopar.ir.graph import Graph
+from autopar.ir.mesh import AXES, ProcessMesh
+from autopar.ir.plan.precision import Precision
+from autopar.ir.plan.schedules import SCHEDULES
+from autopar.ir.plan.stages import Cuts, pinned_cuts
+from autopar.ir.plan.strategy import Strategy
+from autopar.ir.sharding.annotations import pins_of
+from autopar.ir.sharding.completion import (
+    Choices,
+    Pins,
+    splits_weight,
+    tp_choices,
+)
+from autopar.ir.sharding.data_axes import batch_rows, sequence_inputs, split_rows
+from autopar.ir.sharding.dist_attr import AxisAttrs
+from autopar.ir.sizes import evaluate
+from autopar.runtime.lower.buckets import DATA_AXES
+from autopar.runtime.lower.optimizers import needs_whole_weights
+
+MICRO, LEVEL, STAGE, DEGREE = (
+    "gradient_merge.micro_batches",
+    "amp.level",
+    "sharding.stage",
+    "sharding.degree",
+)
+MODE, LAYERS = "recompute.mode", "recompute.layers"
+SCHEDULE, VIRTUAL = "pipeline.schedule", "pipeline.virtual_stages"
+SEQUENCE = "mp_optimization.sequence_parallel"
+MATMUL_OVERLAP = "mp_optimization.allreduce_matmul_grad_overlapping"
+FUSE, BUCKET_MB = "dp_optimization.fuse_all_reduce_ops", "dp_optimization.fuse_grad_size_in_MB"
+OVERLAP = "dp_optimization.overlap_comm_calc"
+# Each toggle's valid values depend only on the mesh and on the toggles before it.
+TOGGLES = (
+    MICRO,
+    LEVEL,
+    SEQUENCE,
+    STAGE,
+    DEGREE,
+    MODE,
+    SCHEDULE,
+    VIRTUAL,
+    MATMUL_OVERLAP,
+    FUSE,
+    BUCKET_MB,
+    OVERLAP,
+)
+_MAX_INNER_RANKS = 64  # Of tp×sep, unless they are pinned or nothing else fills the devices.
+_MAX_VIRTUAL_STAGES = 8
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    mesh: ProcessMesh
+    settings: Settings
+    tp: AxisAttrs | None
+    cuts: Cuts
+
+    def changed(self, changes: Settings) -> "Candidate":
+        return replace(self, settings={**self.settings, **changes})
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.mesh, repr(sorted(self.settings.items())), self.tp, self.cuts
+
+
+def divisors(number: int) -> list[int]:
+    low = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})
+
+
+class Space:
+    def __init__(
+        self,
+        job: Job,
+        cluster: Cluster,
+        degrees: Mapping[str, int],
+        strategy: Strategy,
+        annotations: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.job, self.cluster, self.degrees = job, cluster, dict(degrees)
+        self.strategy, self.pinned, self.annotations = strategy, strategy.pinned(), annotations
+        self.dtypes = {name: p.dtype for name, p in job.model.named_parameters()}
+        self.frozen = frozenset(n for n, p in job.model.named_parameters() if not p.requires_grad)
+        self.optimizer = OptimizerModel.of(job.optimizer)
+        self.whole_weights = needs_whole_weights(job.optimizer)
+        self.coupling: str | None = None  # Why micro-batches are not exact, if they are not.
+        self._check_product()
+        if job.source and not any(module.training for module in job.model.modules()):
+            job.model.train()  # As `autopar run` will; from_pretrained leaves a model in eval mode.
+        self.graph = functools.cache(self._graph)
+        self.pins = functools.cache(self._pins)
+        self.first_level: str = self.values(LEVEL, ProcessMesh(), {})[0]
+        self.example_graph = self.graph(self.first_level)
+        # Whether the search decides how many layers to recompute.
+        self.chooses_layers = not {MODE, LAYERS} & self.pinned.keys()
+        self.rows = batch_rows(self.example_graph)
+
+    def _graph(self, level: str) -> Graph:
+        precision = Precision.of(self.strategy.updated({LEVEL: level}).amp)
+        return cached_capture(self.job, precision, self.cluster.device_type)
+
+    def _pins(self, level: str) -> Pins:
+        return pins_of(self.graph(level), self.job.model, self.annotations)
+
+    def choices(self, settings: Settings, split_weights: bool = True) -> list[Choices]:
+        level = settings[LEVEL]
+        return tp_choices(
+            self.graph(level), settings[SEQUENCE], self.pins(level), split_weights=split_weights
+        )
+
+    def mesh(self, degrees: Mapping[str, int]) -> ProcessMesh:
+        """Neighbouring positions of the mesh share a node, however the launcher numbers ranks."""
+        ranks = tuple(rank for host in self.cluster.hosts for rank in host.ranks)
+        mesh = ProcessMesh(**degrees)  # type: ignore[arg-type]
+        scattered = mesh.world_size == len(ranks) and ranks != tuple(range(len(ranks)))
+        return ProcessMesh(**degrees, ranks=ranks) if scattered else mesh  # type: ignore[arg-type]
+
+    def _check_product(self) -> None:
+        devices, product = self.cluster.devices, ProcessMesh(**self.degrees).world_size  # type: ignore[arg-type]
+        if devices % product or (len(self.degrees) == len(AXES) and product != devices):
+            pins = ",".join(f"{axis}={size}" for axis, size in self.degrees.items())
+            raise PlanError(
+                f"the mesh {pins} is impossible on {devices} devices: the axes must multiply to "
+                f"{devices}. Change the mesh, or use --devices {product}."
+            )
+
+    @functools.cached_property
+    def limits(self) -> dict[str, tuple[int, str]]:
+        """The largest useful degree of each axis but dp, and why."""
+        graph = self.example_graph
+        nodes = [node for kind in graph.kinds for node in graph.blocks[kind].nodes]
+        experts = [
+            evaluate(node.rule.factors[name].size, graph.example)
+            for node in nodes
+            for name in node.rule.rule.routes
+            if name in node.rule.factors
+        ]
+        lengths = [
+            graph.signature.example_shapes[int(value.name)][1] for value in sequence_inputs(graph)
+        ]
+        widths = [
+            evaluate(option.size, graph.example)
+            for choices in set(tp_choices(graph, False))
+            for node, allowed in zip(choices.block.nodes, choices.allowed)
+            for option in allowed
+            if option and splits_weight(node, option)
+        ]
+        limits = {
+            "pp": (
+                len(graph.blocks) // self.pinned.get(VIRTUAL, 1),
+                f"the model has {len(graph.blocks)} blocks to cut between",
+            ),
+            "sep": (
+                max(lengths, default=1),
+                f"the batch's longest sequence is {max(lengths, default=1)}",
+            ),
+            "ep": (
+                min(experts, default=1),
+                f"the model has {min(experts, default=0)} experts in a layer",
+            ),
+            "tp": (
+                max(widths, default=1),
+                f"the widest weight has {max(widths, default=1)} columns",
+            ),
+        }
+        if self.whole_weights:
+            why = f"{type(self.job.optimizer).__name__} may need whole weights"
+            limits |= {"tp": (1, why), "ep": (1, why)}
+            if self.pinned.get(STAGE):
+                raise PlanError(
+                    f"sharding is impossible: {why}. Set sharding.stage=0, or use AdamW."
+                )
+        return limits
+
+    @functools.cached_property
+    def meshes(self) -> list[ProcessMesh]:
+        for axis, size in self.degrees.items():
+            if (
+                axis != "dp"
+                and size > max(self.limits[axis][0], 1)
+                and (axis != "tp" or self.whole_weights)
+            ):
+                raise PlanError(f"{axis}={size} is impossible: {self.limits[axis][1]}. Lower it.")
+        devices, others = self.cluster.devices, [axis for axis in AXES if axis != "dp"]
+        sizes = [
+            [self.degrees[axis]]
+            if axis in self.degrees
+            else [n for n in divisors(devices) if n <= max(self.limits[axis][0], 1)]
+            for axis in others
+        ]
+        found = []
+        for chosen in itertools.product(*sizes):
+            degrees = dict(zip(others, chosen))
+            dp, left = divmod(devices, ProcessMesh(**degrees).world_size)  # type: ignore[arg-type]
+            if dp and not left and self.degrees.get("dp", dp) == dp:
+                found.append(self.mesh(degrees | {"dp": dp}))
+        found = [mesh for mesh in found if self._suits_strategy(mesh)]
+        if not found:
+            reasons = "; ".join(
+                f"{axis} is at most {size} ({why})" for axis, (size, why) in self.limits.items()
+            )
+            raise PlanError(
+                f"no mesh of {devices} devices suits this model and these pins: {reasons}. "
+                "Pin less."
+            )
+        # Wishes, each dropped if it leaves nothing: annotations take effect, and no rank is idle.
+        rows_split = any(option for options in split_rows(self.example_graph) for option in options)
+        micro = self.pinned.get(MICRO, 1)
+        for wish in (
+            lambda m: m.tp > 1 or not self.pins(self.first_level),
+            lambda m: m.pp > 1 or self.strategy.pipeline.split_spec is None,
+            lambda m: m.dp * m.ep * micro <= (self.rows if rows_split else 1),
+            lambda m: m.tp * m.sep <= _MAX_INNER_RANKS,
+        ):
+            found = list(filter(wish, found)) or found
+        return found
+
+    def _suits_strategy(self, mesh: ProcessMesh) -> bool:
+        layers, spec = self.strategy.recompute.layers, self.strategy.pipeline.split_spec
+        if isinstance(layers, list) and len(layers) != mesh.pp and "pp" not in self.degrees:
+            return False
+        if isinstance(spec, Mapping) and (len(spec) + 1) % mesh.pp and "pp" not in self.degrees:
+            return False
+        return (
+            len(self.degrees) >= 4
+            or mesh.size(DATA_AXES) % (self.strategy.sharding.degree or 1) == 0
+        )
+
+    def values(self, toggle: str, mesh: ProcessMesh, chosen: Settings) -> list[Any]:
+        """A toggle's valid values, the likeliest first."""
+        if toggle in self.pinned:
+            return [self.pinned[toggle]]
+        replicas = mesh.size(DATA_AXES)
+        if toggle == MICRO:
+            rows = 1 if self.coupling else max(self.rows // (mesh.dp * mesh.ep), 1)
+            uneven = (
+                [1 << power for power in range(rows.bit_length())]
+                if len(divisors(rows)) <= 2
+                else []
+            )
+            return sorted({*divisors(rows), *uneven})
+        if toggle == LEVEL:
+            return ["O2", "O1"] if Precision.of(self.strategy.amp).mixed else ["O1"]
+        if toggle == SEQUENCE:
+            return [False, True] if mesh.tp > 1 and sequence_inputs(self.example_graph) else [False]
+        if toggle == STAGE:
+            return [0, 1, 2, 3] if replicas > 1 and not self.whole_weights else [0]
+        if toggle == DEGREE:
+            return [None, *(divisors(replicas)[-2:0:-1] if chosen[STAGE] else [])]
+        if toggle == MODE:
+            return ["none", "selective", "full"][LAYERS in self.pinned :]
+        if toggle == SCHEDULE:
+            names = [name for name, schedule in SCHEDULES.items() if schedule.trains]
+            if self.pinned.get(VIRTUAL, 1) > 1:
+                return [name for name in names if SCHEDULES[name].virtual_stages]
+            return names if mesh.pp > 1 else names[:1]
+        if toggle == VIRTUAL:
+            if mesh.pp == 1 or not SCHEDULES[chosen[SCHEDULE]].virtual_stages:
+                return [1]
+            layers = sum(block.is_layer for block in self.example_graph.blocks) + 2
+            most = min(len(self.example_graph.blocks), layers) // mesh.pp
+            return list(range(2, min(most, _MAX_VIRTUAL_STAGES) + 1)) or [1]
+        if toggle == MATMUL_OVERLAP:
+            return [True, False] if mesh.tp > 1 else [False]
+        if toggle == BUCKET_MB:
+            return (
+                [32, 4, 128, 512] if replicas > 1 and chosen[FUSE] and chosen[STAGE] < 2 else [32]
+            )
+        return [True, False] if replicas > 1 else [True]
+
+    def settle(self, mesh: ProcessMesh, wanted: Settings) -> dict[str, Any]:
+        """All toggles: those `wanted` where they are valid, else the likeliest values."""
+        chosen: dict[str, Any] = {}
+        for toggle in TOGGLES:
+            valid = self.values(toggle, mesh, chosen)
+            chosen[toggle] = wanted[toggle] if wanted.get(toggle, ...) in valid else valid[0]
+        return chosen
+
+
+def random_candidate(space: Space, chance: random.Random) -> Candidate:
+    mesh = chance.choice(space.meshes)
+    settings: dict[str, Any] = {}
+    for toggle in TOGGLES:
+        settings[toggle] = chance.choice(space.values(toggle, mesh, settings))
+    graph, stages = space.graph(settings[LEVEL]), mesh.stages(settings[VIRTUAL])
+    cuts = pinned_cuts(graph, space.strategy.pipeline.split_spec, stages)
+    if settings[MODE] != "none" and space.chooses_layers:
+        settings[LAYERS] = chance.randint(1, -(-len(graph.blocks) // mesh.pp))
+    tp = None
+    if mesh.tp > 1:
+        choices = space.choices(settings)
+        drawn = {one: tuple(map(chance.choice, one.allowed)) for one in dict.fromkeys(choices)}
+        tp = tuple(drawn[one] for one in choices)
+    cuts = cuts or tuple(sorted(chance.sample(range(1, len(graph.blocks)), stages - 1)))
+    return Candidate(mesh, settings, tp, cuts)

@@ -1,0 +1,359 @@
+"""Saves an Engine under one plan, and loads it under any other."""
+
+import gc
+import inspect
+import math
+import pickle
+import random
+import shutil
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils import _pytree as pytree
+
+from autopar.runtime.checkpoint import folder, storage
+from autopar.runtime.checkpoint.folder import CheckpointError
+from autopar.runtime.checkpoint.storage import Key, Reader
+from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero, together
+from autopar.runtime.state.boxes import Chunk, chunks_of_piece, chunks_of_whole
+from autopar.runtime.state.divergence import check_finite
+from autopar.runtime.state.weights import is_per_element, placed
+
+if TYPE_CHECKING:
+    from autopar.runtime.engine import Engine
+
+_EXTRA_STATE = "_extra_state"  # torch's key for what a module's get_extra_state returns.
+# These say how an optimizer runs on this machine, not what it computes.
+_NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+WEIGHTS_ONLY = "or load with weights_only=True"
+
+
+def save(engine: "Engine", root: Path, scheduler: Any, extra: Any) -> None:
+    if from_rank_zero(lambda: folder.has_checkpoint(root)):
+        together(lambda: check_finite(engine, f"The last checkpoint in {root} is intact."))
+    name = from_rank_zero(lambda: folder.begin_save(root, engine.steps))
+    tensors, small = _own_share(engine)
+    try:
+        stored = together(lambda: storage.write_chunks(root, name, engine.rank, tensors))
+        shares = gather_on_rank_zero((stored, small, random_state(engine.device)))
+        from_rank_zero(lambda: _commit(engine, root, name, shares, scheduler, extra))
+    except CheckpointError:
+        if engine.rank == 0:
+            folder.remove_save(root / name)
+        raise
+
+
+def rehearse(engine: "Engine", root: Path, scheduler: Any) -> None:
+    """Raise now, on all ranks, what a later save to `root` would."""
+
+    def on_rank_zero() -> None:
+        _as_plain_data(loop_state(engine, scheduler) | {"module_state": _module_state(engine)})
+        groups, specs = engine.optimizer.param_groups, engine.specs
+        with_moments = {id(p) for group in groups if "betas" in group for p in group["params"]}
+        needed = sum(
+            math.prod(specs[name][0])
+            * specs[name][1].itemsize
+            * (3 if p.requires_grad and id(p) in with_moments else 1)
+            for name, p in engine.model.named_parameters()
+        )
+        total, _, free = shutil.disk_usage(root)
+        if total and free < needed:
+            raise CheckpointError(
+                f"a checkpoint takes at least {needed / 1e6:,.1f} MB, and {root} has room for "
+                f"{free / 1e6:,.1f}. Free some space or choose another folder."
+            )
+
+    def look() -> None:
+        with folder.writing(root):
+            (root / name).stat()  # Another node may have a disk of its own.
+
+    from_rank_zero(lambda: folder.check_writable(root))
+    name = from_rank_zero(lambda: folder.begin_save(root, engine.steps))
+    try:
+        together(look)
+        from_rank_zero(on_rank_zero)
+    finally:
+        if engine.rank == 0:
+            folder.remove_save(root / name)
+
+
+def _module_state(engine: "Engine") -> dict[str, Any]:
+    entries = engine.model.state_dict(keep_vars=True).items()
+    return {key: held for key, held in entries if key.endswith(_EXTRA_STATE)}
+
+
+def _own_share(
+    engine: "Engine",
+) -> tuple[dict[Key, tuple[tuple[int, ...], list[Chunk]]], dict[str, dict[str, Any]]]:
+    """The chunks that this rank writes, and its optimizer state that is not per element."""
+    weights = engine.weights
+    tensors: dict[Key, tuple[tuple[int, ...], list[Chunk]]] = {}
+    small: dict[str, dict[str, Any]] = {}
+    for name, parameter in weights.parameters.items():
+        piece, shape = weights.pieces[name], weights.context.weights[name].shape
+        if not piece.primary or piece.start == piece.stop:
+            continue
+        tensors["model", name] = shape, chunks_of_piece(piece, parameter)
+        for key, held in engine.optimizer.state.get(parameter, {}).items():
+            if is_per_element(key, held, parameter):
+                chunks = chunks_of_piece(piece, held.contiguous())
+                tensors["optimizer", "state", name, key] = shape, chunks
+            else:
+                small.setdefault(name, {})[key] = pytree.tree_map_only(Tensor, Tensor.cpu, held)
+    if engine.rank == 0:
+        for name, buffer in _buffers(engine.model).items():
+            tensors["model", name] = tuple(buffer.shape), chunks_of_whole(buffer)
+        for name, weight in weights.context.weights.items():
+            if 0 in weight.shape:  # No rank has an element of it to speak for.
+                empty = torch.empty(weight.shape, dtype=weight.dtype)
+                tensors["model", name] = weight.shape, chunks_of_whole(empty)
+    return tensors, small
+
+
+def _buffers(model: nn.Module) -> dict[str, Tensor]:
+    kept = {id(held) for held in model.state_dict(keep_vars=True).values()}
+    return {name: buffer.detach() for name, buffer in model.named_buffers() if id(buffer) in kept}
+
+
+def _aliases(model: nn.Module) -> dict[str, str]:
+    """The state dict's other names for a tensor, as when weights are tied."""
+    first = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+    entries = model.state_dict(keep_vars=True).items()
+    return {key: first[id(held)] for key, held in entries if first.get(id(held), key) != key}
+
+
+def _commit(
+    engine: "Engine", root: Path, name: str, shares: list[Any], scheduler: Any, extra: Any
+) -> None:
+    stored = [chunk for chunks, _, _ in shares for chunk in chunks]
+    aliases = _aliases(engine.model)
+    for alias, original in aliases.items():  # The index lists the same bytes again.
+        stored += [c._replace(key=("model", alias)) for c in stored if c.key == ("model", original)]
+    updater, context = engine.updater, engine.weights.context
+    state = loop_state(engine, scheduler) | {
+        "seed": engine.seed,
+        "loss_scale": updater.scale and updater.scale.latest()[:2],
+        "optimizer_state": {name: held for _, small, _ in shares for name, held in small.items()},
+        "random": [chance for _, _, chance in shares],
+        "aliases": aliases,
+        "module_state": _module_state(engine),
+        "extra": extra,
+    }
+    about = {"steps": engine.steps, "mesh": str(context.mesh), "plan": context.fingerprint}
+    storage.commit(root, name, stored, _as_plain_data(state), about)
+
+
+def _as_plain_data(state: dict[str, Any]) -> bytes:
+    """Refuse now what loading would refuse later."""
+    state = pytree.tree_map_only(np.generic, np.generic.item, state)
+    for key, value in state.items():
+        try:
+            if key != "random":
+                storage.deserialise(storage.serialise(value))
+        except (pickle.PickleError, AttributeError, TypeError):
+            raise CheckpointError(
+                f"cannot save the checkpoint's {key.replace('_', ' ')}: loading it would run code. "
+                "Keep to tensors, numbers, strings, lists and dicts."
+            ) from None
+    return storage.serialise(state)
+
+
+def load(engine: "Engine", path: str | Path, scheduler: Any, weights_only: bool) -> Any:
+    reader = _open(engine, path, weights_only)
+    if not weights_only:
+        schedulers = schedulers_to_restore(engine, reader.state, scheduler)
+    engine.when_started(lambda: _restore_tensors(engine, reader, weights_only))
+    if not weights_only:
+        restore_loop(engine, reader.state, schedulers)
+    return reader.state["extra"]
+
+
+def _open(engine: "Engine", path: str | Path, weights_only: bool) -> Reader:
+    """Raises on all ranks unless the checkpoint fits this model and optimizer."""
+
+    def checked() -> Reader:
+        reader = Reader(path)
+        ours = {name: shape for name, (shape, _) in engine.specs.items()}
+        ours |= {name: tuple(buffer.shape) for name, buffer in _buffers(engine.model).items()}
+        theirs = {key[1]: shape for key, (shape, _) in reader.tensors("model").items()}
+        for name in [*ours, *sorted(theirs.keys() - reader.state["aliases"].keys())]:
+            if ours.get(name) != theirs.get(name):
+                here, there = (list(x[name]) if name in x else "absent" for x in (ours, theirs))
+                raise CheckpointError(
+                    f"the checkpoint in {path} is of another model: {name} is {here} here and "
+                    f"{there} there. Build the model as it was when it was saved."
+                )
+        if not weights_only:
+            check_optimizer_fits(engine, reader.state)
+        return reader
+
+    return together(checked)
+
+
+def _restore_tensors(engine: "Engine", reader: Reader, weights_only: bool) -> None:
+    weights, state = engine.weights, reader.state
+    held = {name: p for name, p in weights.parameters.items() if name in weights.slots}
+    moments = {} if weights_only else reader.tensors("optimizer", "state")
+    moments = {key: spec for key, spec in moments.items() if key[2] in held}
+    wanted: dict[Key, list[Chunk]] = {
+        ("model", name): chunks_of_piece(weights.pieces[name], p) for name, p in held.items()
+    }
+    wanted |= {("model", n): chunks_of_whole(b) for n, b in _buffers(engine.model).items()}
+    together(lambda: reader.verify(wanted | {key: wanted["model", key[2]] for key in moments}))
+    if not weights_only:
+        _reset_optimizer(engine, held, state["optimizer_state"])
+        engine.seed = state["seed"]
+        if engine.updater.scale and state["loss_scale"]:
+            engine.updater.scale.restore(*state["loss_scale"])
+    for key, (_, dtype) in moments.items():
+        parameter = held[key[2]]
+        moment = torch.empty_like(parameter, dtype=None if dtype.is_floating_point else dtype)
+        engine.optimizer.state[parameter][key[3]] = moment
+        wanted[key] = chunks_of_piece(weights.pieces[key[2]], moment)
+    together(lambda: reader.fill(wanted))
+    for key, content in state["module_state"].items():
+        engine.model.get_submodule(key.rpartition(".")[0]).set_extra_state(content)
+    weights.drop_gradients()
+
+
+def _reset_optimizer(engine: "Engine", held: dict[str, Any], saved: dict[str, Any]) -> None:
+    """Leave only the saved state that is not per element, where torch would place it."""
+    optimizer = engine.optimizer
+    group_of = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    optimizer.state.clear()
+    for name in held.keys() & saved.keys():
+        group = group_of[id(held[name])]
+        for key, value in saved[name].items():
+            optimizer.state[held[name]][key] = placed(key, value, group, engine.device)
+
+
+def loop_state(engine: "Engine", scheduler: Any) -> dict[str, Any]:
+    return {
+        "steps": engine.steps,
+        "draws": engine.draws,
+        "positions": engine.bookmarks.trained,
+        "optimizer": type(engine.optimizer).__name__,
+        "members": _members(engine),
+        "groups": [
+            {key: value for key, value in group.items() if key not in _NOT_SAVED}
+            for group in engine.optimizer.param_groups
+        ],
+        "schedulers": [
+            (type(one).__name__, one.state_dict()) for one in _schedulers(engine, scheduler)
+        ],
+    }
+
+
+def schedulers_to_restore(engine: "Engine", state: dict[str, Any], given: Any) -> list[Any]:
+    schedulers, saved = _schedulers(engine, given), state["schedulers"]
+    ours, theirs = [type(one).__name__ for one in schedulers], [name for name, _ in saved]
+    if ours and theirs and ours != theirs:
+        raise CheckpointError(
+            f"the checkpoint's scheduler is {', '.join(theirs)}, and this job's is "
+            f"{', '.join(ours)}. Use the same one, {WEIGHTS_ONLY}."
+        )
+    for one, (_, content) in zip(schedulers, saved):
+        for difference in _other_arguments(one, content):
+            raise CheckpointError(
+                f"{difference} in the checkpoint, whose schedule would go on. Build the scheduler "
+                f"as it was, or make a new one after loading, {WEIGHTS_ONLY}."
+            )
+    if theirs and not ours:
+        warnings.warn(
+            f"the checkpoint holds a {theirs[0]}, but this optimizer has no scheduler, so the "
+            "learning rate stays where it was. Make the scheduler before loading.",
+            stacklevel=5,
+        )
+    return schedulers
+
+
+def _other_arguments(scheduler: Any, saved: Any) -> Iterator[str]:
+    """Its constructor's arguments that the saved state would overrule."""
+    now, kind = scheduler.state_dict(), type(scheduler)
+    if not isinstance(scheduler, LRScheduler) or not isinstance(saved, dict):
+        return
+    arguments = inspect.signature(kind).parameters.keys() - {"last_epoch", "schedulers"}
+    for key in now.keys() & saved.keys():
+        is_plain = isinstance(now[key], int | float | str | list | Counter)
+        if key.lstrip("_") in arguments and is_plain and repr(now[key]) != repr(saved[key]):
+            yield f"{kind.__name__}'s {key.lstrip('_')} is {now[key]} here, and {saved[key]}"
+    for inner, content in zip(getattr(scheduler, "_schedulers", ()), saved.get("_schedulers", ())):
+        yield from _other_arguments(inner, content)
+
+
+def restore_loop(engine: "Engine", state: dict[str, Any], schedulers: list[Any]) -> None:
+    for one, (_, content) in zip(schedulers, state["schedulers"]):
+        one.load_state_dict(content)
+    for group, settings in zip(engine.optimizer.param_groups, state["groups"]):
+        group.update(settings)
+    engine.steps, engine.draws = state["steps"], state["draws"]
+    engine.bookmarks.resume(state["positions"])
+    _set_random_state(state["random"][engine.rank % len(state["random"])], engine.device)
+
+
+def check_optimizer_fits(engine: "Engine", state: dict[str, Any]) -> None:
+    kind = type(engine.optimizer).__name__
+    if kind != state["optimizer"]:
+        raise CheckpointError(
+            f"the checkpoint's optimizer is {state['optimizer']}, and this job's is {kind}. "
+            f"Use the same one, {WEIGHTS_ONLY}."
+        )
+    if _members(engine) != state["members"]:
+        raise CheckpointError(
+            "the checkpoint's optimizer groups its parameters otherwise than this job's. "
+            f"Build it the same way, {WEIGHTS_ONLY}."
+        )
+
+
+def _members(engine: "Engine") -> list[list[str]]:
+    names = {id(parameter): name for name, parameter in engine.model.named_parameters()}
+    groups = engine.optimizer.param_groups
+    return [sorted(names.get(id(p), "") for p in group["params"]) for group in groups]
+
+
+def _schedulers(engine: "Engine", given: Any) -> list[Any]:
+    if given is not None:
+        return list(given) if isinstance(given, list | tuple) else [given]
+    found = sorted(_attached_to(engine.optimizer), key=lambda one: type(one).__name__)
+    if len({type(one) for one in found}) < len(found):
+        raise CheckpointError(
+            "the optimizer has several schedulers of one class. Pass those in use as scheduler=."
+        )
+    return found
+
+
+def _attached_to(optimizer: Optimizer) -> list[LRScheduler]:
+    """An optimizer does not know its schedulers, and one left out would silently start over."""
+    holders = gc.get_referrers(optimizer)
+    if fields := [held for held in holders if type(held) is dict and "optimizer" in held]:
+        holders += gc.get_referrers(*fields)
+    found = [one for one in holders if issubclass(type(one), LRScheduler)]
+    inner = [part for one in found for part in getattr(one, "_schedulers", ())]
+    return [one for one in found if one not in inner]
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """For the user's own draws. The model's come from the Engine's seed and its count of draws."""
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+    }
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])

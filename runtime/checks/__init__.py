@@ -1,0 +1,1 @@
+"""Holds a plan against one device, and against its own Program."""

@@ -1,0 +1,1 @@
+"""Global batches, of which a rank may read only its rows."""

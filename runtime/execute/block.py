@@ -1,0 +1,179 @@
+"""Writes a lowered block as a Python function over local tensors, and runs it in a Frame."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Placeholder, Value, tensors_in
+from autopar.ir.ops.matmul import linear
+from autopar.ir.placement import Place
+from autopar.ir.sizes import Sym
+from autopar.runtime.execute.moves import BoundStep, Reshard, bind_steps, run_steps
+from autopar.runtime.execute.weight_ops import Handle, WeightEmbedding, WeightLinear, Work
+from autopar.runtime.lower import local as local_ops
+from autopar.runtime.lower.partition import BlockProgram, Call, Move
+from autopar.runtime.ranks.links import Communicator
+
+
+@dataclass(frozen=True)
+class BlockCode:
+    """`function(frame, z, *feeds)`, where `z` holds what `binders` give for the rank's place."""
+
+    source: str
+    function: Callable[..., tuple[torch.Tensor, ...]]
+    binders: tuple[Callable[[Place], Any], ...]
+
+
+def generate(
+    block: BlockProgram, links: Communicator, device: torch.device, compiled: bool
+) -> BlockCode:
+    writer = _Writer(links, device)
+    last_use = {
+        r: at
+        for at, instruction in enumerate(block.body)
+        for r in (*instruction.outputs, *instruction.inputs)
+    }
+    lines = [f"def block(frame, z, {', '.join(f'r{feed.register}' for feed in block.feeds)}):"]
+    for at, instruction in enumerate(block.body):
+        lines += (
+            writer.call(instruction, at)
+            if isinstance(instruction, Call)
+            else writer.move(instruction, at)
+        )
+        dead = [f"r{r}" for r, last in last_use.items() if last == at and r not in block.outputs]
+        lines += [f"del {', '.join(dead)}"] if dead else []
+    lines.append(f"return ({''.join(f'r{register}, ' for register in block.outputs)})")
+    source = "\n    ".join(lines)
+    exec(compile(source, "<autopar block>", "exec"), writer.names)
+    function = writer.names["block"]
+    return BlockCode(
+        source, torch.compile(function) if compiled else function, tuple(writer.binders)
+    )
+
+
+class _Writer:
+    def __init__(self, links: Communicator, device: torch.device) -> None:
+        self.links, self.device = links, device
+        self.names: dict[str, Any] = {"__name__": __name__}
+        self.binders: list[Callable[[Place], Any]] = []
+
+    def constant(self, thing: Any) -> str:
+        name = f"c{len(self.names)}"
+        self.names[name] = thing
+        return name
+
+    def per_place(self, binder: Callable[[Place], Any]) -> str:
+        self.binders.append(binder)
+        return f"z[{len(self.binders) - 1}]"
+
+    def move(self, move: Move, at: int) -> list[str]:
+        def bind(place: Place) -> tuple[Any, Any]:
+            forward = bind_steps(move.forward, move.value, place, self.links)
+            return forward, bind_steps(move.backward, move.value, place, self.links)
+
+        arguments = f"r{move.inputs[0]}, {self.per_place(bind)}, {self.constant(move)}, {at}"
+        return [f"r{move.outputs[0]} = frame.move({arguments})"]
+
+    def call(self, call: Call, at: int) -> list[str]:
+        op, node = call.op, call.op.node
+        registers = iter(call.inputs)
+
+        def written(tree: Any) -> str:
+            if isinstance(tree, Value):
+                return f"r{next(registers)}"
+            if isinstance(tree, list | tuple):
+                items = "".join(f"{written(item)}, " for item in tree)
+                return f"[{items}]" if isinstance(tree, list) else f"({items})"
+            if isinstance(tree, Sym):
+                return self.per_place(lambda place: local_ops.bound(tree, place, self.device))
+            return self.constant(self.device if tree is Placeholder.DEVICE else tree)
+
+        args = [
+            self.per_place(lambda place: local_ops.local_shape_arg(op, place))
+            if index == node.rule.rule.shape_arg
+            else written(arg)
+            for index, arg in enumerate(node.args)
+        ]
+        args += [f"{name}={written(arg)}" for name, arg in node.kwargs.items()]
+        own = local_ops.own_lowering(op)
+        part = (
+            self.per_place(lambda place: local_ops.part_of(op, place, self.links))
+            if own
+            else "None"
+        )
+        if call.direct and node.op is linear:
+            text = f"frame.linear({', '.join(args)}, {self.constant(call)}, {at})"
+        elif call.direct:
+            text = f"frame.embedding({', '.join(args[:3])}, {part})"
+        else:
+            function = own or getattr(node.op, "__wrapped__", node.op)
+            text = f"{self.constant(function)}({', '.join([part, *args] if own else args)})"
+        lines = []
+        if node.random:
+            stream = self.per_place(lambda place: local_ops.random_stream(op, place))
+            lines.append(f"frame.seed({at}, {stream})")
+        results = "".join(f"r{register}, " for register in call.outputs)
+        returns = getattr(getattr(node.op, "_schema", None), "returns", ())
+        plain = hasattr(node.op, "__wrapped__") and len(call.outputs) == 1
+        if plain or [str(r.type) for r in returns] == ["Tensor"]:
+            return [*lines, f"r{call.outputs[0]} = {text}"]
+        return [*lines, f"{results}= {self.constant(tensors_in)}({text})"]
+
+
+class Frame:
+    def __init__(self, seed: int, generator: torch.Generator, anchor: Tensor, split: bool) -> None:
+        self._seed, self._generator, self._anchor = seed, generator, anchor
+        self._split = split  # All weight gradients wait for the schedule's BW action.
+        self._kept: dict[int, list[Tensor]] = {}
+        self._deferred: list[Work] = []
+        self.feeds: list[Any] = []
+        self.outputs: Sequence[Tensor] = ()
+
+    @torch.compiler.disable
+    def seed(self, op: int, stream: int) -> None:
+        """Seeding each random op makes recompute replay it."""
+        self._generator.manual_seed(hash((self._seed, op, stream)) & (1 << 63) - 1)
+
+    def later(self, work: Work) -> None:
+        self._deferred.append(work) if self._split else work()
+
+    def run_deferred(self) -> None:
+        while self._deferred:
+            self._deferred.pop(0)()
+
+    def linear(
+        self, x: Tensor, weight: Handle, bias: Any, transposed: bool, call: Call, at: int
+    ) -> Tensor:
+        anchor = self._anchor if weight.trained else None
+        later = self._deferred.append if call.defer else self.later
+        kept = self._kept.pop(at, None)
+        replay = kept is not None
+        result: Tensor = WeightLinear.apply(anchor, x, bias, weight, transposed, later, kept)
+        if call.keep and not replay:
+            shape_only = call.keep == "shape"
+            self._kept[at] = [
+                result.new_empty(()).expand(result.shape) if shape_only else result.detach()
+            ]
+        return result
+
+    def embedding(self, table: Handle, ids: Tensor, padding: int, part: Any) -> Tensor:
+        anchor = self._anchor if table.trained else None
+        return WeightEmbedding.apply(anchor, ids, table, padding, part, self.later)
+
+    @torch.compiler.disable
+    def move(
+        self, x: Tensor, steps: tuple[list[BoundStep], list[BoundStep]], move: Move, at: int
+    ) -> Tensor:
+        kept = self._kept.pop(at, None)
+
+        def compute(x: Tensor) -> Tensor:
+            return kept[0] if kept else run_steps(x, steps[0], owned=move.owned[0])
+
+        meanwhile = self.run_deferred if move.overlap and not self._split else None
+        result: Tensor = Reshard.apply(x, compute, (steps[1], meanwhile, move.owned[1]))
+        if move.keep and not kept:
+            self._kept[at] = [result.detach()]
+        return result

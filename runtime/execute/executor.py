@@ -1,0 +1,353 @@
+"""Runs a Program's schedule on one rank."""
+
+import functools
+import warnings
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Value
+from autopar.ir.placement import MICRO, PARTIAL, Layout, Place, Shard, window
+from autopar.ir.sizes import Env, concrete
+from autopar.runtime.execute.block import BlockCode, Frame, generate
+from autopar.runtime.execute.hoisted import Hoisted
+from autopar.runtime.execute.moves import bind_steps, run_steps
+from autopar.runtime.lower.actions import action_table
+from autopar.runtime.lower.collectives import own_groups
+from autopar.runtime.lower.groups import BACKWARDS, ONWARDS
+from autopar.runtime.lower.hoisting import inputs_read_whole, is_own_rows
+from autopar.runtime.lower.partition import BlockProgram, joined_layout, result_layout
+from autopar.runtime.lower.passes.partition import result_roles, results_by_block
+from autopar.runtime.lower.passes.pipeline import last_readers
+from autopar.runtime.lower.program import Program, Task
+from autopar.runtime.lower.reshard import reshard_steps
+from autopar.runtime.ranks.links import Communicator, Link, Wait
+from autopar.runtime.ranks.watchdog import PROGRESS
+from autopar.runtime.state.weights import Weights
+
+_MAX_BINDINGS = 8192
+_DROPPED = "a batch failed part-way, so all gradients since the last update are dropped."
+
+
+@dataclass
+class _InFlight:
+    """One micro-batch in one stage, from its forward to its last backward action."""
+
+    place: Place
+    values: dict[Value, Tensor] = field(default_factory=dict)
+    grads: dict[Value, Tensor] = field(default_factory=dict)
+    arriving_grads: dict[Value, Tensor] = field(default_factory=dict)
+    waits: dict[str, list[Wait]] = field(default_factory=dict)
+    hoisted: dict[Any, Any] = field(default_factory=dict)
+    frames: dict[int, Frame] = field(default_factory=dict)
+
+
+class Executor:
+    def __init__(self, program: Program, weights: Weights, may_compile: bool = True) -> None:
+        self.program, self.weights, self.graph = program, weights, program.graph
+        self.links, self.device = weights.links, weights.device
+        self.stage = self.links.coordinates["pp"]
+        pp = program.mesh.pp
+        self.actions = action_table(
+            program.schedule, pp, program.virtual_stages, program.micro_batches
+        )[self.stage]
+        self.links.create(own_groups(program.blocks))
+        self.hoisted = Hoisted(self.graph, self.links, self.device)
+        mine = {
+            program.blocks[at] for chunk in program.chunks[self.stage :: pp] for at in chunk.blocks
+        }
+        compiled = program.strategy.compile.enable and may_compile
+        self.code: dict[BlockProgram, BlockCode] = {
+            b: generate(b, self.links, self.device, compiled) for b in mine
+        }
+        self.roles = result_roles(self.graph)
+        self._results_of = {
+            at: [self.graph.blocks[at].outputs[place] for place, _ in results]
+            for at, results in results_by_block(self.graph).items()
+        }
+        self._split = any(action.kind == "BW" for action in self.actions)
+        self._is_random = any(node.random for node in self.graph.nodes())
+        self._anchor = torch.zeros((), device=self.device, requires_grad=True)
+        self._weight_storages = {s.weights.untyped_storage() for s in weights.states.values()}
+        self._bindings: OrderedDict[Any, list[Any]] = OrderedDict()
+        on_gpu = self.device.type == "cuda"
+        self._generator = (
+            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        )
+
+    def run(
+        self,
+        leaves: list[Any],
+        gathered: dict[Value, Tensor],
+        env: dict[str, int],
+        seed: int,
+        loss_scale: Tensor | None,
+    ) -> dict[Value, Tensor]:
+        """The graph's results, whole. The loss is only this rank's share: sum it over the world.
+
+        Where `leaves` hold only this rank's rows, `gathered` has each of `inputs_read_whole`.
+        """
+        self._seed, self._loss_scale, self._env = seed, loss_scale, env
+        self._in_flight: dict[tuple[int, int], _InFlight] = {}
+        self._sending: dict[str, list[Wait]] = {}
+        self._parts: dict[Value, dict[int, Tensor]] = {value: {} for value in self.roles}
+        self._adding, had_gradients = False, bool(self.weights.with_gradient)
+        random_state = self._generator.get_state() if self._is_random else None
+        source = functools.partial(self._source, leaves, gathered)
+        self.hoisted.start_step(source, env)
+        try:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                self._run_schedule()
+                results = {value: self._result(value) for value in self.roles}
+                for failures, assertion in self.graph.assertions.items():
+                    assertion.check(results[failures])
+                updates = [
+                    (source(t, ()), results[v].clone()) for t, v in self.graph.updates.items()
+                ]
+                for target, content in updates:
+                    target.copy_(content)
+                return results
+        except BaseException:
+            if self._adding:  # Some blocks have added their gradients, and some not.
+                self.weights.drop_gradients()
+                if had_gradients:
+                    warnings.warn(_DROPPED, stacklevel=2)
+            raise
+        finally:
+            self.hoisted.end_step()
+            self._in_flight, self._parts = {}, {}
+            if random_state is not None:
+                self._generator.set_state(random_state)
+
+    @functools.cached_property
+    def inputs_read_whole(self) -> list[Value]:
+        return inputs_read_whole(self.program)
+
+    def _source(
+        self, leaves: list[Any], gathered: dict[Value, Tensor], value: Value, layout: Layout
+    ) -> Tensor:
+        if value in gathered and not is_own_rows(value, layout, self.program.mesh):
+            return gathered[value]
+        if value.kind == "input":
+            return leaves[int(value.name)].detach()
+        return self.weights.model.get_buffer(value.name) if value.tensor is None else value.tensor
+
+    def _run_schedule(self) -> None:
+        program, weights = self.program, self.weights
+        for name, slot in weights.slots.items():
+            slot.trained = self.graph.parameters[name].requires_grad
+        for task in program.held(program.before, self.stage):
+            self._on_bucket(task)
+        for kind, chunk, micro in self.actions:
+            if (chunk, micro) not in self._in_flight:
+                self._in_flight[chunk, micro] = _InFlight(
+                    program.place(self._env, self.links.rank, micro)
+                )
+            flight = self._in_flight[chunk, micro]
+            PROGRESS.count += 1
+            if kind.startswith("SEND"):
+                self._send(kind, chunk, flight)
+            elif kind.startswith("RECV"):
+                self._receive(kind, chunk, flight)
+            else:
+                self._compute(kind, chunk, micro, flight)
+        for waits in self._sending.values():
+            _wait_for(waits)
+        for task in program.held(program.after, self.stage):
+            self._on_bucket(task)
+
+    def _start_adding(self) -> None:
+        """Not before the first backward, so that a forward which fails harms no gradient."""
+        if not self._adding:
+            self._adding, weights = True, self.weights
+            weights.with_gradient.update(
+                n for n, v in self.graph.parameters.items() if v.requires_grad
+            )
+            for task in self.program.held(self.program.after, self.stage):
+                if task.kind == "finish":
+                    weights.states[task.target].reopen()
+
+    def _on_bucket(self, task: Task) -> None:
+        getattr(self.weights.states[task.target], task.kind)()
+
+    def _compute(self, kind: str, index: int, micro: int, flight: _InFlight) -> None:
+        _wait_for(flight.waits.get("RECV_F" if kind == "F" else "RECV_B", []))
+        if kind != "F":
+            self._start_adding()
+            flight.grads.update(flight.arriving_grads)
+            flight.arriving_grads.clear()
+        for task in self.program.chunks[index].tasks[kind]:
+            if task.kind == "forward":
+                self._forward(task.target, flight)
+            elif task.kind == "backward":
+                self._backward(task.target, flight)
+            elif task.kind == "weight_grads":
+                if frame := flight.frames.pop(task.target, None):
+                    frame.run_deferred()
+            elif not task.last_only or micro == self.program.micro_batches - 1:
+                self._on_bucket(task)
+        flight.hoisted.clear()
+
+    def _bound(self, block: BlockProgram, place: Place) -> list[Any]:
+        key = (block, place.coordinates[MICRO], *place.env.items())
+        if key not in self._bindings:
+            self._bindings[key] = [bind(place) for bind in self.code[block].binders]
+            if len(self._bindings) > _MAX_BINDINGS:
+                self._bindings.popitem(last=False)
+        return self._bindings[key]
+
+    def _forward(self, index: int, flight: _InFlight) -> None:
+        block, lowered = self.graph.blocks[index], self.program.blocks[index]
+        frame = Frame(hash((self._seed, index)), self._generator, self._anchor, self._split)
+        for feed in lowered.feeds:
+            value = block.inputs[feed.place]
+            if value.hoisted:
+                frame.feeds.append(
+                    self.hoisted.get(value, feed.layout, flight.place, flight.hoisted)
+                )
+            elif feed.direct:
+                frame.feeds.append(self.weights.slots[value.name])
+            else:
+                held = (
+                    self.weights.slots[value.name].data
+                    if value.kind == "parameter"
+                    else flight.values[value]
+                )
+                frame.feeds.append(held.detach().requires_grad_(value.requires_grad))
+        trains = any(value.requires_grad for value in block.outputs)
+        with torch.set_grad_enabled(trains and lowered.recompute == "none"):
+            outputs = self.code[lowered].function(
+                frame, self._bound(lowered, flight.place), *frame.feeds
+            )
+        readers = last_readers(self.graph)
+        flight.values.update(
+            (v, self._lasting(t)) for v, t in zip(block.outputs, outputs) if v in readers
+        )
+        for value in block.inputs:
+            if readers.get(value) == index:
+                del flight.values[value]
+        for value, tensor in zip(self._results_of.get(index, ()), outputs[len(block.outputs) :]):
+            self._parts[value][flight.place.coordinates[MICRO]] = self._lasting(tensor)
+        if trains:
+            frame.outputs = outputs if lowered.recompute == "none" else ()
+            flight.frames[index] = frame
+
+    def _lasting(self, output: Tensor) -> Tensor:
+        """A view of a weight must outlive its bucket's being freed or updated."""
+        is_view = output.untyped_storage() in self._weight_storages
+        return output.detach().clone() if is_view else output.detach()
+
+    def _backward(self, index: int, flight: _InFlight) -> None:
+        frame = flight.frames.get(index) if self._split else flight.frames.pop(index, None)
+        if frame is None:
+            return
+        block, lowered = self.graph.blocks[index], self.program.blocks[index]
+        if lowered.recompute != "none":
+            with torch.enable_grad():
+                frame.outputs = self.code[lowered].function(
+                    frame, self._bound(lowered, flight.place), *frame.feeds
+                )
+        grads = [flight.grads.pop(value, None) for value in block.outputs]
+        for value, tensor in zip(self._results_of.get(index, ()), frame.outputs[len(grads) :]):
+            # A scale too large for an fp16 loss must overflow, so that the step is skipped.
+            scale: Any = self._loss_scale if self.program.scales_loss else 1.0
+            is_loss = self.roles[value] == "loss"
+            grads.append(torch.ones_like(tensor).mul_(scale) if is_loss else None)
+        pairs = [(t, g) for t, g in zip(frame.outputs, grads) if g is not None and t.requires_grad]
+        if pairs:
+            torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])
+        for feed, given in zip(lowered.feeds, frame.feeds):
+            value = block.inputs[feed.place]
+            if feed.direct or not value.requires_grad or given.grad is None:
+                continue
+            if value.kind == "parameter":
+                frame.later(functools.partial(self.weights.slots[value.name].add, given.grad))
+            else:
+                flight.grads[value] = (
+                    given.grad + flight.grads[value] if value in flight.grads else given.grad
+                )
+        frame.feeds, frame.outputs = [], ()
+        if not self._split:
+            frame.run_deferred()
+
+    def _message(self, kind: str, index: int) -> tuple[list[Value], Link, int]:
+        """The values of a message, its link, and the pipeline rank at the other end."""
+        chunk = self.program.chunks[index]
+        onwards = kind in ("SEND_F", "RECV_B")
+        values = chunk.sends if onwards else chunk.receives
+        peer = (index + (1 if onwards else -1)) % self.program.mesh.pp
+        if kind.endswith("F"):
+            return list(values), self.links[ONWARDS], peer
+        return [value for value in values if value.requires_grad], self.links[BACKWARDS], peer
+
+    def _new(self, value: Value, place: Place) -> Tensor:
+        shape = window(value.shape, self.program.layouts[value][0], place).local_shape
+        return torch.empty(shape, dtype=value.dtype, device=self.device)
+
+    def _send(self, kind: str, index: int, flight: _InFlight) -> None:
+        values, link, peer = self._message(kind, index)
+        waits = self._sending.setdefault(kind, [])
+        _wait_for(waits)  # So that sent tensors do not pile up.
+        held = flight.values if kind == "SEND_F" else flight.grads
+        tensors = [held.pop(v) if v in held else self._new(v, flight.place).zero_() for v in values]
+        waits.append(link.send([tensor.contiguous() for tensor in tensors], peer))
+
+    def _receive(self, kind: str, index: int, flight: _InFlight) -> None:
+        values, link, peer = self._message(kind, index)
+        held = flight.values if kind == "RECV_F" else flight.arriving_grads
+        held.update((value, self._new(value, flight.place)) for value in values)
+        flight.waits[kind] = [link.receive([held[value] for value in values], peer)]
+
+    def _result(self, value: Value) -> Tensor:
+        program, is_loss = self.program, self.roles[value] == "loss"
+        if value.hoisted:
+            whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
+            return whole * (self.links.rank == 0) if is_loss else whole.clone()
+        return join(
+            program,
+            value,
+            self.roles[value],
+            self._parts[value],
+            self._env,
+            self.links,
+            self.device,
+        )
+
+
+def _wait_for(waits: list[Wait]) -> None:
+    while waits:
+        waits.pop(0)()
+
+
+def join(
+    program: Program,
+    value: Value,
+    role: str,
+    parts: dict[int, Tensor],
+    env: Env,
+    links: Communicator,
+    device: torch.device,
+) -> Tensor:
+    """`parts` are this rank's, by micro-batch. A loss stays this rank's share."""
+    made = program.layouts[value][0]
+    layout = dict(made)
+    whole = torch.zeros(concrete(value.shape, env), dtype=value.dtype, device=device)
+    in_time = layout.get(MICRO) if role != "update" else None
+    if isinstance(in_time, Shard) and parts:
+        for micro, part in parts.items():
+            place = program.place(env, links.rank, micro)
+            window(value.shape, result_layout(role, made), place).put(whole, part)
+        rows = joined_layout(role, made)
+        steps = bind_steps(reshard_steps(rows, ()), value, place, links)
+        whole = run_steps(window(value.shape, rows, place).take(whole), steps).contiguous()
+    elif parts:
+        summed = in_time is PARTIAL
+        whole = torch.stack([*parts.values()]).sum(0) if summed else parts[0].contiguous()
+    if role == "loss":
+        others = [axis for axis in program.attrs if axis != MICRO and axis not in layout]
+        return torch.zeros_like(whole) if any(links.coordinates[a] for a in others) else whole
+    links["pp"].broadcast(whole, program.owner(value))
+    return whole

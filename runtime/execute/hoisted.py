@@ -1,0 +1,105 @@
+"""Keeps the values that need no weight: inputs, masks, position tables, label counts.
+
+Every rank has the whole batch, so each computes just the part that a block asks for, in the layout
+that it asks for, and holds it for as long as it stays true.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from autopar.frontend.guards.live_numbers import reads_live_number
+from autopar.ir.graph import Graph, Value, ancestors
+from autopar.ir.placement import MICRO, ROW_AXES, Layout, Place, window
+from autopar.ir.sizes import Env
+from autopar.runtime.lower.hoisting import Evaluator, Source, Wanted, demands
+from autopar.runtime.lower.masks import dense_mask, is_mask, mask_form
+from autopar.runtime.ranks.links import Communicator
+
+_MAX_FORMS = 4096
+_EXAMINED_ON_HOST = 1 << 24  # Elements. The host is through these before a wait for a GPU would be.
+
+
+class Hoisted:
+    def __init__(self, graph: Graph, links: Communicator, device: torch.device) -> None:
+        self.graph, self.links, self.device = graph, links, device
+        self._evaluator: Evaluator
+        self.assumed_forms: dict[Value, str | None] = {}  # For fake tensors, which hold no values.
+        self._stamp: Any = None
+        self._env: Any = None
+        self.lasting: dict[Wanted, Any] = {}  # While shapes stay the same.
+        self._step: dict[Any, Any] = {}
+        self._forms: dict[Any, str | None] = {}
+        roots = graph.hoisted_roots
+        state = {r: [v for v in ancestors(r) if v.kind in ("buffer", "constant")] for r in roots}
+        self._state = list({value for values in state.values() for value in values})
+        # A write through `.data` leaves no trace, so what a buffer feeds is computed each step.
+        self._fleeting = {
+            r for r, values in state.items() if any(v.name != "literal" for v in values)
+        }
+        self._ignored = set(graph.signature.numbers.formulas)
+        if self._ignored:
+            nodes = {value.node for root in roots for value in ancestors(root) if value.node}
+            if any(map(reads_live_number, nodes)):
+                self._ignored.clear()
+
+    def _relevant(self, env: Env) -> tuple[Any, ...]:
+        """An annealed weight seldom touches a mask, which is then not examined again."""
+        return tuple(item for item in env.items() if item[0] not in self._ignored)
+
+    def start_step(self, source: Source, env: dict[str, int]) -> None:
+        self._evaluator = Evaluator(self.graph, source, self.device, self.links)
+        tensors = (source(value, ()) for value in self._state)
+        stamp = [(id(tensor), tensor._version) for tensor in tensors]
+        if stamp != self._stamp or len(self._forms) > _MAX_FORMS:
+            self._forms.clear()
+        if (relevant := self._relevant(env)) != self._env:
+            self.lasting.clear()
+        self._stamp, self._env = stamp, relevant
+
+    def end_step(self) -> None:
+        self._step.clear()
+        del self._evaluator
+
+    def get(
+        self, value: Value, layout: Layout, place: Place, of_micro_batch: dict[Any, Any]
+    ) -> Any:
+        cache = self._step if value.has_data or value in self._fleeting else self.lasting
+        if any(axis == MICRO for axis, _ in layout):
+            cache = of_micro_batch
+        if (value, layout) not in cache:
+            compute = self._mask if is_mask(value) else self._evaluator.compute
+            cache[value, layout] = compute(value, layout, place)
+        return cache[value, layout]
+
+    def _mask(self, mask: Value, layout: Layout, place: Place) -> Any:
+        """A mask that hides only the future, or nothing, is replaced by saying so.
+
+        With nothing padded it depends on shapes alone, so it is examined once for each shape.
+        """
+        return self._form(mask, layout, place) or dense_mask(self._evaluator, mask, layout, place)
+
+    def _form(self, mask: Value, layout: Layout, place: Place) -> str | None:
+        if mask in self.assumed_forms:
+            return self.assumed_forms[mask]
+        read = [wanted for wanted in demands(self.graph, mask, layout) if wanted[0].kind == "input"]
+        if not all(self._all_ones(*wanted, place) for wanted in read):
+            return None
+        micro = MICRO in dict(layout) and place.coordinates[MICRO]
+        key = (mask, layout, self._relevant(place.env), micro)
+        if key not in self._forms:
+            evaluator = self._evaluator
+            if window(mask.shape, layout, place).numel <= _EXAMINED_ON_HOST:
+                evaluator = replace(evaluator, device=torch.device("cpu"))
+            self._forms[key] = mask_form(evaluator, mask, layout, place)
+        return self._forms[key]
+
+    def _all_ones(self, value: Value, layout: Layout, place: Place) -> bool:
+        """In all of this rank's micro-batches, so that a batch on a GPU costs only one wait."""
+        rows = tuple(pair for pair in layout if pair[0] in ROW_AXES)
+        if ("all ones", value, rows) not in self._step:
+            own = window(value.shape, rows, place).take(self._evaluator.source(value, rows))
+            self._step["all ones", value, rows] = not is_fake(own) and bool((own == 1).all())
+        return self._step["all ones", value, rows]

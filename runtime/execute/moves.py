@@ -1,0 +1,118 @@
+"""Executes reshard steps on local tensors, as a forward and backward pair."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Value
+from autopar.ir.placement import Place, chunk
+from autopar.runtime.lower.reshard import LOCAL, Geometry, Step, geometry
+from autopar.runtime.ranks.links import Communicator, Link
+
+Meanwhile = Callable[[], None] | None  # Work to do while a collective is under way.
+
+
+class BoundStep(NamedTuple):
+    kind: str
+    shape: Geometry
+    link: Any
+
+
+def bind_steps(
+    steps: Sequence[Step], value: Value, place: Place, links: Communicator
+) -> list[BoundStep]:
+    return [
+        BoundStep(s.kind, geometry(s, value, place), None if s.kind in LOCAL else links[s.axis])
+        for s in steps
+    ]
+
+
+def _own_part(box: Tensor, dim: Any, shape: Geometry) -> Tensor:
+    return box.narrow(dim, *chunk(shape.box[dim], shape.ranks, shape.index))
+
+
+def _padded(part: Tensor, dim: int, length: int) -> Tensor:
+    missing = [*part.shape[:dim], length - part.shape[dim], *part.shape[dim + 1 :]]
+    return torch.cat([part, part.new_zeros(missing)], dim) if missing[dim] else part
+
+
+def _all_gather(x: Tensor, shape: Geometry, link: Link, dim: Any) -> Tensor:
+    lengths = shape.parts(dim)
+    part = _padded(x.reshape(shape.own_box(dim)), dim, lengths[0]).contiguous()
+    rows = part.new_empty((shape.ranks, *part.shape))
+    link.all_gather(rows, part)()
+    if lengths[0] == lengths[-1]:
+        return rows.movedim(0, dim)
+    return torch.cat([row.narrow(dim, 0, n) for row, n in zip(rows, lengths)], dim)
+
+
+def _reduce_scatter(
+    x: Tensor, shape: Geometry, link: Link, dim: Any, meanwhile: Meanwhile
+) -> Tensor:
+    lengths, box = shape.parts(dim), x.reshape(shape.box)
+    if lengths[0] == lengths[-1]:
+        rows = box.unflatten(dim, (shape.ranks, lengths[0])).movedim(dim, 0).contiguous()
+    else:
+        rows = torch.stack([_padded(part, dim, lengths[0]) for part in box.split(lengths, dim)])
+    part = rows.new_empty(rows.shape[1:])
+    _finish(link.reduce_scatter(part, rows), meanwhile)
+    return part.narrow(dim, 0, lengths[shape.index])
+
+
+def _all_to_all(x: Tensor, shape: Geometry, link: Link, leaving: Any, entering: Any) -> Tensor:
+    outgoing = x.reshape(shape.own_box(leaving)).split(shape.parts(entering), entering)
+    mine = shape.own_box(entering)
+    boxes = [[*mine[:leaving], n, *mine[leaving + 1 :]] for n in shape.parts(leaving)]
+    sent, received = [part.numel() for part in outgoing], [math.prod(box) for box in boxes]
+    rows = x.new_empty(sum(sent))
+    for slot, part in zip(rows.split(sent), outgoing):
+        slot.view(part.shape).copy_(part)
+    arrived = link.all_to_all(rows, sent, received).split(received)
+    return torch.cat([part.view(box) for part, box in zip(arrived, boxes)], leaving)
+
+
+def _finish(wait: Callable[[], Any], meanwhile: Meanwhile) -> None:
+    if meanwhile:
+        meanwhile()
+    wait()
+
+
+def run_steps(
+    x: Tensor, steps: Sequence[BoundStep], meanwhile: Meanwhile = None, owned: bool = False
+) -> Tensor:
+    """`owned` allows an all-reduce to overwrite `x`."""
+    for kind, shape, link in steps:
+        if kind == "allreduce":
+            x = x.contiguous() if owned else x.clone(memory_format=torch.contiguous_format)
+            _finish(link.all_reduce(x), meanwhile)
+        elif kind == "mask":
+            x = x if shape.index == 0 else torch.zeros_like(x)
+        elif kind == "slice":
+            x = _own_part(x.reshape(shape.box), shape.entering, shape)
+        elif kind == "pad":
+            whole = x.new_zeros(shape.box)
+            _own_part(whole, shape.leaving, shape).copy_(x.reshape(shape.own_box(shape.leaving)))
+            x = whole
+        elif kind == "allgather":
+            x = _all_gather(x, shape, link, shape.leaving)
+        elif kind == "reduce_scatter":
+            x = _reduce_scatter(x, shape, link, shape.entering, meanwhile)
+        else:
+            x = _all_to_all(x, shape, link, shape.leaving, shape.entering)
+        x = x.reshape(shape.result_shape)
+        owned = owned or kind not in ("mask", "slice")
+    return x
+
+
+class Reshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, compute: Callable[[Tensor], Tensor], back: Any) -> Tensor:
+        ctx.back = back
+        return compute(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return run_steps(grad, *ctx.back), None, None

@@ -1,0 +1,227 @@
+"""Buckets: weights that share a flat buffer, and so are gathered, reduced and sharded together."""
+
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from autopar.errors import PlanError
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.placement import Layout, Place, Shard, Window, window
+from autopar.ir.plan.precision import Precision
+from autopar.ir.plan.strategy import Strategy
+from autopar.ir.sharding.dist_attr import WeightAttr
+from autopar.runtime.lower.groups import Collective, Group
+
+DATA_AXES = ("dp", "ep", "sep")
+_ALIGNMENT = 8  # Elements; GPU matmuls are fastest on addresses that divide by 16 bytes.
+
+
+class Traits(NamedTuple):
+    """What the weights of one bucket have in common."""
+
+    chunks: tuple[int, ...]  # The pipeline stages that read them.
+    split_axes: tuple[str, ...]
+    tp_partial: bool
+    dtype: torch.dtype
+    trained: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    traits: Traits
+    offsets: dict[str, int]  # Each weight has room for its largest shard, so all ranks agree.
+    numel: int
+    holders: tuple[int, ...]  # Pipeline ranks.
+    stage: int  # Of sharding.
+    weight_dtype: torch.dtype
+    master_dtype: torch.dtype
+    grad_dtype: torch.dtype
+    shards: int
+    reduce_group: Group  # Reduce-scattered over, if there are shards; else all-reduced over.
+    final_groups: tuple[Group, ...]  # The shard is then all-reduced over these, once a step.
+    copies: tuple[Group, ...]  # Along these, ranks end up with the same shard.
+
+    @property
+    def shard_numel(self) -> int:
+        return self.numel // self.shards
+
+    @property
+    def has_master(self) -> bool:
+        """Whether the optimizer's shard is apart from the weights that the forward pass reads."""
+        return self.stage == 3 or self.master_dtype != self.weight_dtype
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """Those that it communicates in."""
+        return self.reduce_group, *self.final_groups
+
+    def collectives(self, action: str, mesh: ProcessMesh) -> list[Collective]:
+        if action == "gather" and self.shards > 1:
+            return [
+                Collective("allgather", self.reduce_group, self.numel * self.weight_dtype.itemsize)
+            ]
+        size = self.numel * self.grad_dtype.itemsize
+        if action == "reduce" and self.reduce_group.ranks(mesh) > 1:
+            return [
+                Collective(
+                    "reduce_scatter" if self.shards > 1 else "allreduce", self.reduce_group, size
+                )
+            ]
+        if action == "finish":
+            return [
+                Collective("allreduce", group, size // self.shards) for group in self.final_groups
+            ]
+        return []
+
+
+class Piece(NamedTuple):
+    """What one rank's optimizer owns of a weight: elements `start` to `stop` of its window."""
+
+    window: Window
+    start: int
+    stop: int
+    primary: bool  # Of the ranks that own these elements, this one speaks for them.
+
+
+def piece_of(bucket: Bucket, name: str, weight: WeightAttr, mesh: ProcessMesh, rank: int) -> Piece:
+    coordinates = mesh.coordinates(rank)
+    part = window(weight.shape, weight.layout, Place({}, mesh.degrees, coordinates))
+    if coordinates["pp"] not in bucket.holders:
+        return Piece(part, 0, 0, False)
+    first = bucket.reduce_group.index(mesh, rank) * bucket.shard_numel if bucket.shards > 1 else 0
+    start, stop = (
+        min(max(at - bucket.offsets[name], 0), part.numel)
+        for at in (first, first + bucket.shard_numel)
+    )
+    return Piece(part, start, stop, all(group.index(mesh, rank) == 0 for group in bucket.copies))
+
+
+@functools.lru_cache(maxsize=4096)
+def _room_and_axes(
+    shape: tuple[int, ...], layout: Layout, tp: int, ep: int
+) -> tuple[int, tuple[str, ...]]:
+    largest = window(shape, layout, Place({}, {"tp": tp, "ep": ep}, {})).numel
+    axes = tuple(axis for axis, placement in layout if isinstance(placement, Shard))
+    return max(-(-largest // _ALIGNMENT), 1) * _ALIGNMENT, axes
+
+
+def plan_buckets(
+    weights: Mapping[str, WeightAttr],
+    stages: Sequence[Sequence[str]],
+    frozen: Collection[str],
+    mesh: ProcessMesh,
+    strategy: Strategy,
+    thawed: Collection[str] = (),
+) -> list[Bucket]:
+    """In the order of first use. A bucket ends only where a block does.
+
+    One that holds a `thawed` weight keeps its members, so that no other bucket changes.
+    """
+    chunk_of = {name: index for index, names in enumerate(stages) for name in names}
+    fusing, stage = strategy.dp_optimization, strategy.sharding.stage
+    fuse, cap_bytes = fusing.fuse_all_reduce_ops, fusing.fuse_grad_size_in_MB * 2**20
+    open_lists: dict[object, tuple[dict[str, int], tuple[str, ...], int]] = {}
+    members: list[tuple[Traits, dict[str, int]]] = []
+
+    @functools.cache
+    def traits_of(blocks: tuple[str, ...], axes: tuple[str, ...], *others: Any) -> Traits:
+        return Traits(tuple(sorted({chunk_of[block] for block in blocks})) or (0,), axes, *others)
+
+    # In the order in which gradients arrive.
+    for name, (shape, dtype, layout, partial, blocks) in reversed(list(weights.items())):
+        room, axes = _room_and_axes(shape, layout, mesh.tp, mesh.ep)
+        traits = traits_of(blocks, axes, partial, dtype, name not in frozen)
+        # A shared weight is done last, and must not hold up its neighbours.
+        alone = stage >= 2 or len(blocks) != 1
+        key = (traits, name if not fuse else blocks if alone else None)
+        rooms, latest, filled = open_lists.get(key) or ({}, (), 0)
+        if not rooms or (latest != blocks and filled >= cap_bytes):
+            rooms, filled = {}, 0
+            members.append((traits, rooms))
+        rooms[name] = room
+        open_lists[key] = rooms, blocks, filled + room * dtype.itemsize
+    precision, master_grad = Precision.of(strategy.amp), strategy.amp.master_grad
+    degree = sharding_degree(mesh, strategy)
+    for at, (traits, rooms) in enumerate(members) if thawed else ():
+        if not rooms.keys().isdisjoint(thawed):
+            members[at] = traits._replace(trained=True), rooms
+    return [
+        _bucket(traits, rooms, mesh, stage, degree, precision, master_grad)
+        for traits, rooms in reversed(members)
+    ]
+
+
+def sharding_degree(mesh: ProcessMesh, strategy: Strategy) -> int:
+    replicas = mesh.size(DATA_AXES)
+    degree = strategy.sharding.degree or replicas
+    if replicas % degree:
+        raise PlanError(
+            f"sharding.degree={degree} must divide the {replicas} replicas of the mesh ({mesh}). "
+            "Choose a divisor, or leave it out."
+        )
+    return degree
+
+
+def _bucket(
+    traits: Traits,
+    rooms: dict[str, int],
+    mesh: ProcessMesh,
+    stage: int,
+    degree: int,
+    precision: Precision,
+    master_grad: bool,
+) -> Bucket:
+    holders = tuple(sorted({chunk % mesh.pp for chunk in traits.chunks}))
+    # A frozen weight has no gradient and no state, so only stage 3 has anything to shard.
+    sharded = stage == 3 or (stage and traits.trained)
+    tied = holders if len(holders) > 1 else ()
+    shards, *groups = _groups(
+        mesh, traits.split_axes, traits.tp_partial, degree if sharded else 1, tied
+    )
+    offsets, numel = {}, 0
+    for name, room in reversed(rooms.items()):
+        offsets[name], numel = numel, numel + room
+    unit = shards * _ALIGNMENT
+    master = precision.master_dtype(traits.dtype) if traits.trained else traits.dtype
+    weight_dtype = precision.weight_dtype(traits.dtype)
+    return Bucket(
+        traits,
+        offsets,
+        -(-numel // unit) * unit,
+        holders,
+        stage if shards > 1 else 0,
+        weight_dtype,
+        master,
+        master if master_grad else weight_dtype,
+        shards,
+        *groups,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _groups(
+    mesh: ProcessMesh,
+    split: tuple[str, ...],
+    tp_partial: bool,
+    degree: int,
+    holders: tuple[int, ...],
+) -> tuple[Any, ...]:
+    """A Bucket's last four fields. `holders` are given only where there are several."""
+    # In the mesh's own order, so that shards are numbered as torch numbers a group's ranks.
+    axes = tuple(a for a in mesh.order if a in DATA_AXES and a not in split and mesh[a] > 1)
+    replicas = mesh.size(axes)
+    shards = math.gcd(degree, replicas)
+    tp = ("tp",) if mesh.tp > 1 and "tp" not in split else ()
+    summed_tp = tp if tp_partial else ()
+    tied = [Group(("pp",), only=holders)] if holders else []
+    if shards == 1:
+        reduce_group, final, others = Group(axes + summed_tp), tied, [Group(axes)]
+    else:
+        reduce_group = Group(axes, shards if shards < replicas else 0)
+        others = [Group(axes, replicas // shards, shards)] if shards < replicas else []
+        final = [*others, *([Group(summed_tp)] if summed_tp else []), *tied]
+    return shards, reduce_group, tuple(final), (*others, Group(tp), *tied)

@@ -1,0 +1,151 @@
+"""The collectives that a Program sends."""
+
+import bisect
+import functools
+import math
+from collections.abc import Collection, Iterable, Iterator
+
+from autopar.ir.graph import Value
+from autopar.ir.placement import MICRO, ROW_AXES, Place, Shard, chunk, window
+from autopar.ir.plan.schedules import Action
+from autopar.ir.sizes import Env, evaluate
+from autopar.runtime.lower.actions import Table, action_table
+from autopar.runtime.lower.groups import WORLD, Collective, Group, count_communicators, wire_op
+from autopar.runtime.lower.local import local_bytes, local_value, own_factor
+from autopar.runtime.lower.partition import BlockProgram, Call, Move, joined_layout
+from autopar.runtime.lower.passes.partition import result_roles
+from autopar.runtime.lower.program import Program, Task
+from autopar.runtime.lower.reshard import collective_of, reshard_steps
+
+AGREEMENT_BYTES = 40  # Each step starts by checking that all ranks hold the same batch.
+
+
+def own_groups(blocks: Iterable[BlockProgram]) -> list[Group]:
+    """The groups within which ops' own lowerings exchange tensors."""
+    ops = [i.op for block in dict.fromkeys(blocks) for i in block.body if isinstance(i, Call)]
+    rules = [(op, op.node.rule.rule) for op in ops if op.node.rule.rule.exchanges]
+    return [split[1] for op, rule in rules if (split := own_factor(op.options, rule.own))]
+
+
+def communicators(program: Program) -> int:
+    """The most that a rank holds."""
+    groups = {*own_groups(program.blocks), *(g for b in program.buckets for g in b.groups)}
+    return count_communicators(program.mesh, groups)
+
+
+def instruction_collectives(
+    instruction: Call | Move, place: Place, backward: bool
+) -> list[Collective]:
+    if isinstance(instruction, Move):
+        steps = instruction.backward if backward else instruction.forward
+        return list(filter(None, (collective_of(s, instruction.value, place) for s in steps)))
+    op, rule = instruction.op, instruction.op.node.rule.rule
+    split = own_factor(op.options, rule.own)
+    if (
+        not split
+        or not rule.exchanges
+        or (backward and not any(v.requires_grad for v in op.node.outputs))
+    ):
+        return []
+    factor, group = split
+    operands = [local_value(v, layout, place) for v, layout in zip(op.node.inputs, op.inputs)]
+    exchanges = rule.exchanges(factor, math.prod(place.degrees[a] for a in group.axes), *operands)
+    return [
+        Collective(e.op, group, e.bytes)
+        for e in exchanges
+        if e.backward == backward and (e.bytes or e.op == "alltoall")
+    ]
+
+
+def _block_collectives(block: BlockProgram, kind: str, place: Place) -> Iterator[Collective]:
+    for instruction in block.body:
+        replayed = kind == "backward" and block.recompute != "none" and not instruction.keep
+        if kind == "forward" or replayed:
+            yield from instruction_collectives(instruction, place, backward=False)
+    for instruction in reversed(block.body) if kind == "backward" else ():
+        yield from instruction_collectives(instruction, place, backward=True)
+
+
+def _bucket_collectives(program: Program, task: Task) -> list[Collective]:
+    return program.buckets[task.target].collectives(task.kind, program.mesh)
+
+
+def _action_collectives(program: Program, action: Action, place: Place) -> Iterator[Collective]:
+    stage = program.chunks[action.chunk]
+    of_block = functools.cache(lambda block, kind: list(_block_collectives(block, kind, place)))
+    for task in stage.tasks.get(action.kind, ()):
+        if task.kind not in ("forward", "backward", "weight_grads"):
+            if not task.last_only or action.micro == program.micro_batches - 1:
+                yield from _bucket_collectives(program, task)
+        elif task.kind == "forward" or (
+            task.kind == "backward"
+            and any(value.requires_grad for value in program.graph.blocks[task.target].outputs)
+        ):
+            yield from of_block(program.blocks[task.target], task.kind)
+    for value in {"SEND_F": stage.sends, "SEND_B": stage.receives}.get(action.kind, ()):
+        size = local_bytes(value, program.layouts[value][0], place)
+        if size and (action.kind == "SEND_F" or value.requires_grad):
+            yield Collective("sendrecv", Group(("pp",)), size)
+
+
+def _size_steps(program: Program, place: Place) -> set[int]:
+    """The micro-batches that may be smaller than the one before, in some tensor."""
+    options = {option for block in set(program.attrs.get(MICRO, ())) for option in block}
+    sizes = {evaluate(option.size, place.env) for option in options if option}
+    for axis in ("dp", "ep"):
+        sizes |= {chunk(n, place.degrees[axis], place.coordinates[axis])[1] for n in sizes}
+    return {size % program.micro_batches for size in sizes}
+
+
+def step_collectives(
+    program: Program,
+    env: Env,
+    rank: int,
+    device_type: str,
+    table: Table | None = None,
+    gathered: Collection[Value] = (),
+) -> list[Collective]:
+    """What one rank sends in one steady training step. Expert routing is taken as balanced.
+
+    `table` replaces the actions of the program's schedule. `gathered` are the inputs that a rank
+    needs whole, where a dataloader gives it only its own rows.
+    """
+    mesh, graph, count = program.mesh, program.graph, program.micro_batches
+    first = program.place(env, rank)
+    stage, steps = first.coordinates["pp"], sorted({0, count - 1, *_size_steps(program, first)})
+    table = table or action_table(program.schedule, mesh.pp, program.virtual_stages, count)
+    found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
+    for value in gathered:
+        own = window(
+            value.shape,
+            tuple((a, Shard(0, 1, value.shape[0])) for a in ROW_AXES),
+            program.place(env),
+        )
+        line_bytes = own.numel * value.dtype.itemsize * mesh.ep
+        sizes = {"ep": line_bytes, "dp": line_bytes * mesh.dp}
+        found += [Collective("allgather", Group((axis,)), n) for axis, n in sizes.items() if n]
+    for task in program.held(program.before, stage):
+        found += _bucket_collectives(program, task)
+    known: dict[Action, list[Collective]] = {}
+    for action in table[stage]:
+        alike = action._replace(micro=steps[bisect.bisect(steps, action.micro) - 1])
+        if alike not in known:
+            place = program.place(env, rank, alike.micro)
+            known[alike] = list(_action_collectives(program, alike, place))
+        found += known[alike]
+    for task in program.held(program.after, stage):
+        found += _bucket_collectives(program, task)
+    roles = result_roles(graph)
+    for value in graph.results[graph.has_loss :]:
+        if not value.hoisted:
+            if program.owner(value) == stage:
+                rows = joined_layout(roles[value], program.layouts[value][0])
+                gathers = (collective_of(s, value, first) for s in reshard_steps(rows, ()))
+                found += filter(None, gathers)
+            found.append(
+                Collective("broadcast", Group(("pp",)), local_bytes(value, (), program.place(env)))
+            )
+    found.append(Collective("allreduce", WORLD, 8 * len(program.totals)))
+    wired = {c: c._replace(op=wire_op(c.op, device_type)) for c in set(found)}
+    real = {c for c in wired if c.group.ranks(mesh) > 1}
+    return [wired[c] for c in found if c in real]

@@ -1,0 +1,105 @@
+"""What one op's arguments become on one rank: local shapes, global sizes, and its Part."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Placeholder, Value
+from autopar.ir.placement import Layout, Place, Shard, chunk, depth, window
+from autopar.ir.rules import Option
+from autopar.ir.sharding.dist_attr import OpAttr
+from autopar.ir.sizes import Sym, evaluate
+from autopar.runtime.lower.groups import Group
+from autopar.runtime.ranks.links import Communicator, Link
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, link: Link, sent: list[int], received: list[int]) -> Tensor:
+        ctx.way_back = link, received, sent
+        return link.all_to_all(rows, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        link, sent, received = ctx.way_back
+        return link.all_to_all(grad, sent, received), None, None, None
+
+
+@dataclass
+class FactorPart:
+    offset: int
+    length: int
+    size: int
+    ranks: int
+    group: Group
+    links: Communicator
+
+    @property
+    def index(self) -> int:
+        return self.links[self.group].index
+
+    @torch.compiler.disable
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked. No gradient flows through it."""
+        stacked = tensor.new_empty((self.ranks, *tensor.shape))
+        self.links[self.group].all_gather(stacked, tensor.contiguous())()
+        return stacked
+
+    @torch.compiler.disable
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return _AllToAll.apply(rows, self.links[self.group], sent, received)
+
+
+def own_lowering(op: OpAttr) -> Callable[..., Any] | None:
+    own = op.node.rule.rule.own
+    split = own_factor(op.options, own)
+    return own[split[0]] if split else None
+
+
+def part_of(op: OpAttr, place: Place, links: Communicator) -> FactorPart:
+    split = own_factor(op.options, op.node.rule.rule.own)
+    assert split is not None
+    name, group = split
+    whole = op.node.rule.factors[name].size
+    axes = tuple(sorted(group.axes, key=lambda axis: depth(axis, Shard(0, 1, whole))))
+    offset, length = 0, evaluate(whole, place.env)
+    for axis in axes:
+        start, length = chunk(length, place.degrees[axis], place.coordinates.get(axis, 0))
+        offset += start
+    ranks = math.prod(place.degrees[axis] for axis in axes)
+    return FactorPart(offset, length, evaluate(whole, place.env), ranks, group, links)
+
+
+def local_shape_arg(op: OpAttr, place: Place) -> tuple[int, ...]:
+    return window(op.node.outputs[0].shape, op.outputs[0], place).local_shape
+
+
+def bound(leaf: Any, place: Place, device: torch.device) -> Any:
+    """Sizes that are used as values stay global."""
+    if isinstance(leaf, Sym):
+        return evaluate(leaf, place.env)
+    return device if leaf is Placeholder.DEVICE else leaf
+
+
+def random_stream(op: OpAttr, place: Place) -> int:
+    """Replicas draw the same numbers; shards and micro-batches each draw their own."""
+    axes = ("dp", "ep", "micro", "sep", "tp")
+    return hash(tuple(place.coordinates.get(axis, 0) if axis in op.options else 0 for axis in axes))
+
+
+def local_value(value: Value, layout: Layout, place: Place) -> Value:
+    return replace(value, shape=window(value.shape, layout, place).local_shape)
+
+
+def local_bytes(value: Value, layout: Layout, place: Place) -> int:
+    return window(value.shape, layout, place).numel * value.dtype.itemsize
+
+
+def own_factor(options: Mapping[str, Option], own: Collection[str]) -> tuple[str, Group] | None:
+    """The factor with a lowering of its own that an op splits, and the axes that split it."""
+    chosen = {axis: o.factor for axis, o in options.items() if o.factor in own}
+    return (next(iter(chosen.values())), Group(tuple(chosen))) if chosen else None

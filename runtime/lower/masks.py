@@ -1,0 +1,132 @@
+"""Attention masks, taken in strips of rows, so that only one that must be dense is built whole."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from autopar.ir.graph import Graph, Node, Value, ancestors
+from autopar.ir.ops.attention import CAUSAL, UNMASKED, attention, attention_mask, empty_mask
+from autopar.ir.ops.attention_kernels import AttentionCall
+from autopar.ir.placement import STRIP, Layout, Place, Shard, chunk, layout_of, window
+from autopar.ir.sizes import concrete
+from autopar.runtime.lower.hoisting import Evaluator, Wanted, demands
+
+_STRIP_ELEMENTS = 1 << 22
+_DENSE_STRIPS = 8  # Few enough to be quick, and enough that what is left over on the way is small.
+_PLANNING_BYTES = 1 << 28
+_PAST_USUAL_WINDOWS = 4100
+
+
+def is_mask(value: Value) -> bool:
+    return value.hoisted and value.node is not None and value.node.op is attention_mask
+
+
+def _in_strips(mask: Value, layout: Layout) -> Wanted:
+    """What the mask is made from, and one strip's layout."""
+    assert mask.node is not None
+    rows = {STRIP: Shard(2, 1, mask.shape[2])} if mask.shape[2] != 1 else {}
+    return mask.node.inputs[0], layout_of(dict(layout) | rows)
+
+
+def _strip_count(mask: Value, layout: Layout, place: Place) -> int:
+    part = window(mask.shape, layout, place)
+    return max(min(-(-part.numel // _STRIP_ELEMENTS), part.shape[2]), 1)
+
+
+def _strips(
+    evaluator: Evaluator, mask: Value, layout: Layout, place: Place, count: int, at: Iterable[int]
+) -> Iterator[tuple[int, Tensor]]:
+    """Some of `count` strips of the additive mask, each with its first row."""
+    shared: dict[Wanted, Tensor] = {}
+    rows, degrees = concrete(mask.shape, place.env)[2], {**place.degrees, STRIP: count}
+    for index in at:
+        there = Place(place.env, degrees, {**place.coordinates, STRIP: index})
+        strip = evaluator.compute(*_in_strips(mask, layout), there, shared)
+        yield chunk(rows, count, index)[0], attention_mask(strip, mask.dtype)
+
+
+def dense_mask(evaluator: Evaluator, mask: Value, layout: Layout, place: Place) -> Tensor:
+    count = min(_strip_count(mask, layout, place), _DENSE_STRIPS)
+    if count == 1:
+        return evaluator.compute(mask, layout, place)
+    shape = window(mask.shape, layout, place).local_shape
+    whole = empty_mask(shape, mask.dtype, evaluator.device)
+    for first, strip in _strips(evaluator, mask, layout, place, count, range(count)):
+        whole[:, :, first : first + strip.shape[2]] = strip
+    return whole
+
+
+def mask_form(
+    evaluator: Evaluator, mask: Value, layout: Layout, place: Place, sampled: bool = False
+) -> str | None:
+    """CAUSAL or UNMASKED if it is exactly that. `sampled` reads only three strips."""
+    count, device = _strip_count(mask, layout, place), evaluator.device
+    _, _, rows, columns = concrete(mask.shape, place.env)
+    positions = torch.arange(max(rows, columns), device=device)
+    holds = torch.ones(2, dtype=torch.bool, device=device)
+    chosen = {0, count // 2, count - 1} if sampled else range(count)
+    for first, strip in _strips(evaluator, mask, layout, place, count, chosen):
+        visible, hidden = strip == 0, strip <= torch.finfo(strip.dtype).min
+        past = positions[:columns] <= positions[first : first + strip.shape[2], None]
+        holds &= torch.stack([_all(visible), _all(past & visible | ~past & hidden)])
+    unmasked, causal = holds.tolist()
+    return UNMASKED if unmasked else CAUSAL if causal and rows == columns else None
+
+
+def _all(flags: Tensor) -> Tensor:
+    """On a CPU, `all` takes ten times as long."""
+    return flags.view(torch.uint8).min() == 1 if flags.numel() else flags.all()
+
+
+def unsplit_bytes(graph: Graph, mask: Value, layout: Layout, place: Place) -> int:
+    """The squares that are held while the strips are made, if some op cannot make a part of one."""
+    square = math.prod(concrete(mask.shape[2:], place.env))
+    sizes = [
+        (window(value.shape, needed, place).numel, value.dtype.itemsize)
+        for value, needed in demands(graph, *_in_strips(mask, layout))
+        if value.node and STRIP not in dict(needed) and mask.shape[2] != 1
+    ]
+    return sum(numel * itemsize for numel, itemsize in sizes if numel >= square)
+
+
+def planned_mask_form(graph: Graph, mask: Value) -> str | None:
+    """What a mask comes to on every batch of the example's shape; None if it must stay dense."""
+    key = ("mask form", mask)
+    if key not in graph.memo:
+        graph.memo[key] = None
+        if is_mask(mask) and all(v.node or v.name == "literal" for v in ancestors(mask)):
+            place = Place(graph.example | {"b": 1}, {}, {})  # One row tells.
+            if unsplit_bytes(graph, mask, (), place) > _PLANNING_BYTES:
+                place = Place(
+                    {n: min(s, _PAST_USUAL_WINDOWS) for n, s in place.env.items()}, {}, {}
+                )
+            evaluator = Evaluator(graph, lambda value, _: value.tensor, torch.device("cpu"))
+            with contextlib.suppress(RuntimeError, IndexError):  # It needs the real sizes.
+                graph.memo[key] = mask_form(evaluator, mask, (), place, sampled=True)
+    return graph.memo[key]
+
+
+def planned_call(graph: Graph, node: Node) -> AttentionCall:
+    """An attention node as its kernel gets it, on a batch like the example."""
+    q, k, v, mask, _, causal = node.args[:6]
+    form = planned_mask_form(graph, mask) if mask is not None and mask.hoisted else None
+    q_shape, k_shape, v_shape = (concrete(x.shape, graph.example) for x in (q, k, v))
+    sizes = (q_shape[2], k_shape[2]), (q_shape[3], v_shape[3])
+    masked = mask is not None and form is None
+    return AttentionCall(q.dtype.itemsize, *sizes, masked, causal or form == CAUSAL)
+
+
+def planned_kernel(graph: Graph, node: Node, fast_cudnn: bool) -> str:
+    return planned_call(graph, node).kernels(node.args[7], fast_cudnn)[0]
+
+
+def planned_kernels(graph: Graph, fast_cudnn: bool) -> list[str]:
+    """The attention kernels that a GPU runs for this graph."""
+    if ("attention kernels", fast_cudnn) not in graph.memo:
+        nodes = (node for kind in graph.kinds for node in graph.blocks[kind].nodes)
+        kernels = {planned_kernel(graph, n, fast_cudnn) for n in nodes if n.op is attention}
+        graph.memo["attention kernels", fast_cudnn] = sorted(kernels)
+    return graph.memo["attention kernels", fast_cudnn]

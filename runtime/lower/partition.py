@@ -1,0 +1,237 @@
+"""Lowers one block to local ops and the moves between their layouts. Equal blocks lower once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autopar.ir.graph import Block, Node, Value
+from autopar.ir.ops.base import aten
+from autopar.ir.ops.matmul import linear
+from autopar.ir.placement import (
+    MICRO,
+    PARTIAL,
+    REPLICATE,
+    Layout,
+    Shard,
+    depth,
+    describe,
+    layout_of,
+)
+from autopar.ir.sharding.dist_attr import BlockAttrs, OpAttr
+from autopar.runtime.lower.reshard import Step, reshard_steps
+
+
+class Feed(NamedTuple):
+    """An argument of a lowered block."""
+
+    place: int  # Among the block's inputs.
+    value: Value
+    layout: Layout
+    register: int
+    direct: bool = False  # The op gets a handle to the weight, and writes its gradient itself.
+
+
+@dataclass(frozen=True)
+class Call:
+    op: OpAttr
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    direct: bool = False
+    defer: bool = False  # Its weight gradient waits for a collective to hide.
+    keep: str = ""  # Under selective recompute: "result", or "shape" if a later move keeps that.
+
+    def __str__(self) -> str:
+        ins, outs = (", ".join(f"r{r}" for r in side) for side in (self.inputs, self.outputs))
+        return f"{outs} = {self.op.node.op_name}({ins})  # {describe(self.op.outputs[0])}"
+
+
+@dataclass(frozen=True)
+class Move:
+    value: Value
+    inputs: tuple[int]
+    outputs: tuple[int]
+    source: Layout
+    layout: Layout
+    forward: tuple[Step, ...]
+    backward: tuple[Step, ...]
+    overlap: bool = False
+    keep: str = ""
+    owned: tuple[bool, bool] = (False, False)  # Nothing else reads its input; or its gradient.
+
+    def __str__(self) -> str:
+        steps = " / ".join(" ".join(map(str, s)) or "-" for s in (self.forward, self.backward))
+        return f"r{self.outputs[0]} = reshard(r{self.inputs[0]})  # {steps}"
+
+
+@dataclass(frozen=True, eq=False)
+class BlockProgram:
+    feeds: tuple[Feed, ...]
+    body: tuple[Call | Move, ...]
+    outputs: tuple[int, ...]  # The block's outputs, then the graph's results among them.
+    recompute: str = "none"
+
+    def readers(self) -> dict[int, list[Call | Move]]:
+        found = defaultdict(list)
+        for instruction in self.body:
+            for register in instruction.inputs:
+                found[register].append(instruction)
+        return found
+
+    def moves(self) -> Iterator[Move]:
+        return (instruction for instruction in self.body if isinstance(instruction, Move))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.body))
+
+
+Arrival = tuple[Layout, Layout] | None  # An input's layout and its gradient's; None if hoisted.
+
+Result = tuple[int, str]  # A place among the outputs, and "loss", "output" or "update".
+
+
+def result_layout(role: str, made: Layout) -> Layout:
+    """A loss stays a partial sum, and outputs stay in micro-batches: the executor joins those.
+
+    Micro-batches lie within a rank's rows, so those cannot be gathered before they are joined.
+    """
+    if role == "loss":
+        return made
+    in_time = dict(made).get(MICRO) if role == "output" else None
+    if not isinstance(in_time, Shard):
+        return ((MICRO, in_time),) if in_time else ()
+    return tuple((a, p) for a, p in made if p == in_time and depth(a, p) <= depth(MICRO, p))
+
+
+def joined_layout(role: str, made: Layout) -> Layout:
+    """Of an output or update whose micro-batches are joined. It is gathered once a step."""
+    return tuple(pair for pair in result_layout(role, made) if pair[0] != MICRO)
+
+
+def partition(
+    block: Block,
+    attrs: BlockAttrs,
+    arrivals: tuple[Arrival, ...],
+    results: tuple[Result, ...],
+    direct_weights: bool,
+) -> BlockProgram:
+    return _Partitioner(block, attrs, arrivals, direct_weights).lower(results)
+
+
+class _Partitioner:
+    def __init__(
+        self, block: Block, attrs: BlockAttrs, arrivals: tuple[Arrival, ...], direct_weights: bool
+    ) -> None:
+        self.block, self.attrs, self.direct_weights = block, attrs, direct_weights
+        self.places = {value: place for place, value in enumerate(block.inputs)}
+        self.source = {v: arrival for v, arrival in zip(block.inputs, arrivals) if arrival}
+        self.registers: dict[tuple[Value, Layout, Layout | None], int] = {}
+        self.feeds: list[Feed] = []
+        self.body: list[Call | Move] = []
+        self.grads_given: dict[tuple[Value, Layout], list[Layout]] = defaultdict(list)
+        for op in attrs.ops:
+            self.source.update(zip(op.node.outputs, zip(op.outputs, op.output_grads)))
+            for value, layout, grad in zip(op.node.inputs, op.inputs, op.input_grads):
+                if any(output.requires_grad for output in op.node.outputs):
+                    self.grads_given[value, layout].append(grad)
+
+    def lower(self, results: tuple[Result, ...]) -> BlockProgram:
+        for op in self.attrs.ops:
+            node = op.node
+            differentiated = any(output.requires_grad for output in node.outputs)
+            at = direct_operand(node) if self.direct_weights else None
+            if at is not None and not self._as_stored(
+                node.inputs[at], op.inputs[at], op.input_grads[at]
+            ):
+                at = None
+            inputs = tuple(
+                self._feed(value, layout, direct=True)
+                if index == at
+                else self._read(value, layout, grad if differentiated else None)
+                for index, (value, layout, grad) in enumerate(
+                    zip(node.inputs, op.inputs, op.input_grads)
+                )
+            )
+            outputs = tuple(self._register((v, *self.source[v])) for v in node.outputs)
+            self.body.append(Call(op, inputs, outputs, direct=at is not None))
+        outputs = [self._made(value) for value in self.block.outputs]  # type: ignore[assignment]
+        for place, role in results:
+            value = self.block.outputs[place]
+            layout = result_layout(role, self.source[value][0])
+            outputs.append(self._read(value, layout, () if role == "loss" else None))  # type: ignore[attr-defined]
+        return BlockProgram(tuple(self.feeds), tuple(self.body), tuple(outputs))
+
+    def _as_stored(self, weight: Value, layout: Layout, grad: Layout) -> bool:
+        stored, stored_grad = self.source[weight]
+        return layout == stored and (grad == stored_grad or not weight.requires_grad)
+
+    def _register(self, key: tuple[Value, Layout, Layout | None]) -> int:
+        return self.registers.setdefault(key, len(self.registers))
+
+    def _feed(self, value: Value, layout: Layout, direct: bool = False) -> int:
+        key = (value, layout, None if direct or value.hoisted else self.source[value][1])
+        if key not in self.registers:
+            self.feeds.append(Feed(self.places[value], value, layout, self._register(key), direct))
+        return self.registers[key]
+
+    def _made(self, value: Value) -> int:
+        key = (value, *self.source[value])
+        return self.registers[key] if key in self.registers else self._feed(value, key[1])
+
+    def _read(self, value: Value, layout: Layout, grad: Layout | None) -> int:
+        """A register that holds `value` in `layout`, and takes a gradient in `grad`."""
+        if value.hoisted:
+            return self._feed(value, layout)
+        made, made_grad = self.source[value]
+        register, shared_grad = self._made(value), made_grad
+        if layout != made:  # Readers that want the same layout share one move.
+            given = self.grads_given.get((value, layout)) or [grad or ()]
+            shared_grad = _merged(given, made_grad)
+            register = self._move(value, register, (made, made_grad), (layout, shared_grad))
+        if grad is None or not value.requires_grad:
+            return register
+        return self._move(value, register, (layout, shared_grad), (layout, grad))
+
+    def _move(
+        self,
+        value: Value,
+        register: int,
+        source: tuple[Layout, Layout],
+        target: tuple[Layout, Layout],
+    ) -> int:
+        key = (value, *target)
+        if key not in self.registers:
+            forward = reshard_steps(source[0], target[0])
+            backward = reshard_steps(target[1], source[1]) if value.requires_grad else ()
+            self.body.append(
+                Move(
+                    value,
+                    (register,),
+                    (self._register(key),),
+                    source[0],
+                    target[0],
+                    forward,
+                    backward,
+                )
+            )
+        return self.registers[key]
+
+
+def _merged(given: list[Layout], wanted: Layout) -> Layout:
+    """Where partial and replicated gradients meet, sum the partial ones only if that is due."""
+    merged = {}
+    for axis in {axis for grad in given for axis, _ in grad}:
+        placements = {dict(grad).get(axis, REPLICATE) for grad in given}
+        mixed = PARTIAL if axis in dict(wanted) else REPLICATE
+        merged[axis] = placements.pop() if len(placements) == 1 else mixed
+    return layout_of(merged)
+
+
+def direct_operand(node: Node) -> int | None:
+    """Which of the node's inputs can be given as a handle."""
+    index = None
+    if node.op is linear:
+        index = 1
+    elif node.op is aten.embedding.default and not node.args[3]:
+        index = 0
+    return index if index is not None and node.inputs[index].kind == "parameter" else None

@@ -1,0 +1,37 @@
+"""Hides the all-reduce of a column-parallel matmul's dX behind its dW."""
+
+from dataclasses import replace
+
+from autopar.ir.plan.strategy import MpOptimization
+from autopar.runtime.lower.partition import BlockProgram, Call
+from autopar.runtime.lower.passes import register_pass
+from autopar.runtime.lower.program import Program
+
+
+@register_pass("allreduce_matmul_grad_overlapping", reads="mp_optimization", after="recompute")
+def overlap_input_grad(program: Program, options: MpOptimization) -> Program:
+    """Start dX's all-reduce before computing dW, and wait for it after."""
+    if not options.allreduce_matmul_grad_overlapping:
+        return program
+    memo = program.graph.memo
+    for block in set(program.blocks):
+        if ("overlap", block) not in memo:
+            memo["overlap", block] = _overlapped(block)
+    return replace(program, blocks=tuple(memo["overlap", block] for block in program.blocks))
+
+
+def _overlapped(block: BlockProgram) -> BlockProgram:
+    summed = {
+        move.outputs[0]
+        for move in block.moves()
+        if any(step.kind in ("allreduce", "reduce_scatter") for step in move.backward)
+    }
+    matmuls = [i for i in block.body if isinstance(i, Call) and i.direct and i.inputs[0] in summed]
+    hidden = {call.inputs[0] for call in matmuls}
+    body = tuple(
+        replace(i, defer=i in matmuls)
+        if isinstance(i, Call)
+        else replace(i, overlap=i.outputs[0] in hidden)
+        for i in block.body
+    )
+    return replace(block, body=body)

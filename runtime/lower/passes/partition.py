@@ -1,0 +1,122 @@
+"""Partitions every block, and inserts the moves between layouts."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from autopar.errors import PlanError
+from autopar.ir.graph import Graph, Value
+from autopar.ir.ops.matmul import linear
+from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement, layout_of
+from autopar.ir.plan.strategy import Compile
+from autopar.ir.sharding.dist_attr import WeightAttr, resolve
+from autopar.runtime.lower.partition import BlockProgram, Call, Move, Result, partition
+from autopar.runtime.lower.passes import register_pass
+from autopar.runtime.lower.program import Program
+from autopar.runtime.lower.reshard import LOCAL
+
+
+class RowsCoupled(PlanError):
+    """The rows of a batch meet before the loss is summed, so micro-batches would change it."""
+
+
+@register_pass("reshard", reads="compile", after="gradient_merge")
+def partition_blocks(program: Program, options: Compile) -> Program:
+    graph, axes = program.graph, tuple(program.attrs)
+    results = results_by_block(graph)
+    layouts: dict[Value, tuple[Layout, Layout]] = {}
+    stored: dict[tuple[Layout, bool], tuple[Layout, Layout]] = {}
+
+    def arrival(value: Value) -> tuple[Layout, Layout] | None:
+        if value.kind != "parameter":
+            return layouts.get(value)
+        weight = program.weights[value.name]
+        key = (weight.layout, weight.tp_partial)
+        if key not in stored:
+            stored[key] = weight.layout, _gradient_layout(weight, axes)
+        return stored[key]
+
+    blocks = []
+    for index, (block, attrs) in enumerate(zip(graph.blocks, resolve(graph, program.attrs))):
+        # torch.compile must see each matmul, so there weights are plain tensors.
+        key = (attrs, tuple(map(arrival, block.inputs)), tuple(results[index]), not options.enable)
+        if key not in graph.memo:
+            graph.memo[key] = _mark_owned(partition(graph.blocks[block.kind], *key))
+        if MICRO in axes:
+            _check_rows_stay_apart(graph, graph.memo[key])
+        blocks.append(graph.memo[key])
+        layouts.update(zip(block.outputs, attrs.outputs))
+    return replace(program, blocks=tuple(blocks), layouts=layouts)
+
+
+def result_roles(graph: Graph) -> dict[Value, str]:
+    roles = dict.fromkeys(graph.outputs, "output") | dict.fromkeys(graph.updates.values(), "update")
+    return roles | ({graph.outputs[0]: "loss"} if graph.has_loss else {})
+
+
+def results_by_block(graph: Graph) -> dict[int, list[Result]]:
+    found = defaultdict(list)
+    for value, role in result_roles(graph).items():
+        if not value.hoisted:
+            block, place = graph.producers[value]
+            found[block].append((place, role))
+    return found
+
+
+def _gradient_layout(weight: WeightAttr, axes: tuple[str, ...]) -> Layout:
+    """Buckets always sum over the axes that split data, and over tp if its ranks hold parts."""
+    summed: dict[str, Placement] = {a: PARTIAL for a in axes if a != "tp" or weight.tp_partial}
+    return layout_of(summed | dict(weight.layout))
+
+
+def _mark_owned(block: BlockProgram) -> BlockProgram:
+    """A matmul's result and its dX are fresh, so an all-reduce next to one needs no copy."""
+    readers = block.readers()
+    fresh = {i.outputs[0] for i in block.body if isinstance(i, Call) and i.direct}
+
+    def is_matmul_input(move: Move, reader: Call | Move) -> bool:
+        if not isinstance(reader, Call) or not reader.direct or reader.op.node.op is not linear:
+            return False
+        return reader.inputs[0] == move.outputs[0]
+
+    def marked(move: Move) -> Move:
+        (source,), (target,) = move.inputs, move.outputs
+        forward = source in fresh and len(readers[source]) == 1 and source not in block.outputs
+        backward = target not in block.outputs and all(
+            is_matmul_input(move, r) for r in readers[target]
+        )
+        return replace(move, owned=(forward, backward))
+
+    return replace(block, body=tuple(marked(i) if isinstance(i, Move) else i for i in block.body))
+
+
+def _check_rows_stay_apart(graph: Graph, block: BlockProgram) -> None:
+    if ("coupling", block) not in graph.memo:
+        graph.memo["coupling", block] = _coupling(block)
+    if reason := graph.memo["coupling", block]:
+        raise RowsCoupled(f"micro-batches would change the result: {reason}")
+
+
+def _coupling(block: BlockProgram) -> str | None:
+    readers = block.readers()
+    for instruction in block.body:
+        if isinstance(instruction, Call):
+            option = instruction.op.options.get(MICRO)
+            node = instruction.op.node
+            if (
+                not option
+                or option.factor not in node.rule.rule.own
+                or not node.rule.rule.exchanges
+            ):
+                continue
+        else:
+            steps = (*instruction.forward, *instruction.backward)
+            if not any(step.axis == MICRO and step.kind not in LOCAL for step in steps):
+                continue
+            calls = [r for r in readers[instruction.outputs[0]] if isinstance(r, Call)]
+            node = calls[0].op.node if calls else instruction.value.node  # type: ignore[assignment]
+        where = f"{node.op_name} in {node.module or 'the loss'}" if node else "a block"
+        return (
+            f"{where} needs all rows of the batch at once, as batch norm and contrastive or "
+            "load-balancing losses do."
+        )
+    return None

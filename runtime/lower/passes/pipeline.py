@@ -1,0 +1,47 @@
+"""Cuts the blocks into stages, and finds the values that cross each cut."""
+
+import itertools
+from dataclasses import replace
+
+from autopar.ir.graph import Graph, Value
+from autopar.ir.plan.strategy import Pipeline
+from autopar.runtime.lower.actions import compute_order
+from autopar.runtime.lower.passes import register_pass
+from autopar.runtime.lower.program import Chunk, Program, Task
+
+
+def last_readers(graph: Graph) -> dict[Value, int]:
+    """For each value that a later block reads, the last such block."""
+    if "last readers" not in graph.memo:
+        graph.memo["last readers"] = {
+            value: index
+            for index, block in enumerate(graph.blocks)
+            for value in block.inputs
+            if value in graph.producers
+        }
+    return graph.memo["last readers"]
+
+
+@register_pass("pipeline", reads="pipeline", after="reshard")
+def cut_into_stages(program: Program, options: Pipeline) -> Program:
+    graph, pp = program.graph, program.mesh.pp
+    schedule = options.schedule if graph.trains else "forward_only"
+    kinds = {a.kind for a in compute_order(schedule, min(pp, 2), program.virtual_stages, 1)[0]}
+    bounds = [0, *program.cuts, len(graph.blocks)]
+    # A value that skips stages is handed on by each of them.
+    crossing = [
+        tuple(v for v, last in last_readers(graph).items() if graph.producers[v][0] < cut <= last)
+        for cut in bounds
+    ]
+    chunks = []
+    for index, (first, end) in enumerate(itertools.pairwise(bounds)):
+        backwards = range(end - 1, first - 1, -1)
+        tasks = {
+            "F": [Task("forward", block) for block in range(first, end)],
+            "B": [Task("backward", block) for block in backwards],
+            "BX": [Task("backward", block) for block in backwards],
+            "BW": [Task("weight_grads", block) for block in backwards],
+        }
+        kept = {kind: tuple(listed) for kind, listed in tasks.items() if kind in kinds}
+        chunks.append(Chunk(range(first, end), crossing[index], crossing[index + 1], kept))
+    return replace(program, schedule=schedule, chunks=tuple(chunks))

@@ -1,0 +1,60 @@
+"""Recompute: a block keeps its inputs (`full`), or those and its matmuls' results (`selective`)."""
+
+import itertools
+from dataclasses import replace
+
+from autopar.errors import PlanError
+from autopar.ir.graph import Graph
+from autopar.ir.ops.matmul import linear
+from autopar.ir.plan.stages import Cuts
+from autopar.ir.plan.strategy import Recompute
+from autopar.runtime.lower.partition import BlockProgram, Call, Move
+from autopar.runtime.lower.passes import register_pass
+from autopar.runtime.lower.program import Program
+
+
+def recomputable(graph: Graph, cuts: Cuts, pp: int, pipeline_rank: int) -> list[int]:
+    """The blocks that `recompute.layers` counts on one pipeline rank: its layers, in order."""
+    blocks = graph.blocks
+    has_layers = any(block.is_layer for block in blocks)
+    chunks = list(itertools.pairwise([0, *cuts, len(blocks)]))[pipeline_rank::pp]
+    return [at for ends in chunks for at in range(*ends) if blocks[at].is_layer or not has_layers]
+
+
+@register_pass("recompute", reads="recompute", after="pipeline")
+def recompute_layers(program: Program, options: Recompute) -> Program:
+    if options.mode == "none" or not program.graph.trains:
+        return program
+    pp, counts = program.mesh.pp, options.layers
+    if isinstance(counts, list) and len(counts) != pp:
+        raise PlanError(
+            f"recompute.layers lists {len(counts)} stages, but pp={pp}. Give {pp}, or one number."
+        )
+    blocks = list(program.blocks)
+    for rank in range(pp):
+        for at in recomputable(program.graph, program.cuts, pp, rank)[
+            : counts[rank] if isinstance(counts, list) else counts
+        ]:
+            blocks[at] = recomputed(program.graph, blocks[at], options.mode)
+    return replace(program, blocks=tuple(blocks))
+
+
+def recomputed(graph: Graph, block: BlockProgram, mode: str) -> BlockProgram:
+    if (mode, block) not in graph.memo:
+        body = _keeping_matmuls(block) if mode == "selective" else block.body
+        graph.memo[mode, block] = replace(block, body=body, recompute=mode)
+    return graph.memo[mode, block]
+
+
+def _keeping_matmuls(block: BlockProgram) -> tuple[Call | Move, ...]:
+    """Where a matmul's result is summed over ranks, the sum is kept, so that is not repeated."""
+    readers, keep = block.readers(), {}
+    for call in block.body:
+        if isinstance(call, Call) and call.direct and call.op.node.op is linear:
+            (result,) = call.outputs
+            users = readers[result] if result not in block.outputs else []
+            if len(users) == 1 and isinstance(users[0], Move) and users[0].forward:
+                keep[result], keep[users[0].outputs[0]] = "shape", "result"
+            else:
+                keep[result] = "result"
+    return tuple(replace(i, keep=keep.get(i.outputs[0], "")) for i in block.body)

@@ -1,0 +1,52 @@
+"""Places the gathering and freeing of weights around the blocks that read them."""
+
+from dataclasses import replace
+
+from autopar.ir.plan.strategy import DpOptimization
+from autopar.runtime.lower.passes import register_pass
+from autopar.runtime.lower.program import Program, Task
+
+
+@register_pass("sharding", reads="dp_optimization", after="allreduce_matmul_grad_overlapping")
+def gather_weights(program: Program, options: DpOptimization) -> Program:
+    """Stage 3 gathers for each use. Other weights are cast and gathered once, after an update."""
+    uses, buckets = program.uses, program.buckets
+    refreshed = {
+        at
+        for used in uses
+        for at in used
+        if buckets[at].stage < 3 and (buckets[at].stage or buckets[at].has_master)
+    }
+    before = [Task("gather", at) for at in sorted(refreshed)]
+    if not options.overlap_comm_calc:
+        before += [Task("wait", at) for at in sorted(refreshed)]
+    if not refreshed and all(bucket.stage < 3 for bucket in buckets):
+        return program
+
+    def around(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+        needs = [
+            [at for at in uses[t.target] if buckets[at].stage == 3 and reads(t)] for t in tasks
+        ]
+        listed: list[Task] = []
+        resident: list[int] = []
+        for task, now, coming in zip(tasks, needs, [*needs[1:], []]):
+            for at in now + (coming if options.overlap_comm_calc else []):
+                if at not in resident:
+                    resident.append(at)
+                    listed.append(Task("gather", at))
+            fresh = [at for at in uses[task.target] if at in refreshed and task.kind == "forward"]
+            listed += [*(Task("wait", at) for at in now + fresh), task]
+            listed += [Task("free", at) for at in now if at not in coming]
+            resident = [at for at in resident if at in coming]
+        return tuple(listed)
+
+    def reads(task: Task) -> bool:
+        outputs = program.graph.blocks[task.target].outputs
+        return task.kind == "forward" or (
+            task.kind == "backward" and any(v.requires_grad for v in outputs)
+        )
+
+    chunks = [
+        replace(c, tasks={kind: around(t) for kind, t in c.tasks.items()}) for c in program.chunks
+    ]
+    return replace(program, before=tuple(before), chunks=tuple(chunks))

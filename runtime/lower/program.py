@@ -1,0 +1,101 @@
+"""The Program: all that a training step does. The executor runs it, and the simulator times it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from autopar.ir.graph import Graph, Value
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.placement import MICRO, Layout, Place
+from autopar.ir.plan.stages import Cuts
+from autopar.ir.plan.strategy import Strategy
+from autopar.ir.sharding.dist_attr import DistAttrs, WeightAttr
+from autopar.ir.sizes import Env
+from autopar.runtime.lower.buckets import Bucket
+from autopar.runtime.lower.partition import BlockProgram
+
+
+class Task(NamedTuple):
+    """`forward`, `backward` or `weight_grads` of a block; or, of a bucket:
+
+    `gather` (start to cast and gather its weights), `wait` (for them), `free` (them),
+    `reduce` (start to sum its gradients), `settle` (wait for that), `finish` (the last sums).
+    """
+
+    kind: str
+    target: int
+    last_only: bool = False  # It runs only in the chunk's last micro-batch.
+
+    def __str__(self) -> str:
+        return f"{self.kind}({self.target}){' if last' * self.last_only}"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One pipeline stage. It lives on pipeline rank `index % pp`."""
+
+    blocks: range
+    receives: tuple[Value, ...]
+    sends: tuple[Value, ...]
+    # By the kind of the schedule's action: F, then B, or BX and BW.
+    tasks: Mapping[str, tuple[Task, ...]]
+
+
+@dataclass(frozen=True)
+class Program:
+    graph: Graph
+    mesh: ProcessMesh
+    strategy: Strategy
+    attrs: DistAttrs
+    weights: Mapping[str, WeightAttr]
+    cuts: Cuts
+    buckets: tuple[Bucket, ...]
+    uses: tuple[list[int], ...] = ()  # For each block, the buckets that it reads.
+    micro_batches: int = 1
+    schedule: str = "1f1b"
+    blocks: tuple[BlockProgram, ...] = ()
+    # Each value that leaves a block: its layout, and its gradient's.
+    layouts: Mapping[Value, tuple[Layout, Layout]] = field(default_factory=dict)
+    chunks: tuple[Chunk, ...] = ()
+    before: tuple[Task, ...] = ()  # A pipeline rank runs those on the buckets that it holds.
+    after: tuple[Task, ...] = ()
+    scales_loss: bool = False
+    totals: tuple[str, ...] = ()  # What one all-reduce over the world sums before the update.
+
+    def __post_init__(self) -> None:
+        if not self.uses:
+            home = {name: at for at, bucket in enumerate(self.buckets) for name in bucket.offsets}
+            uses = tuple(
+                sorted({home[v.name] for v in block.inputs if v.kind == "parameter"})
+                for block in self.graph.blocks
+            )
+            object.__setattr__(self, "uses", uses)
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        return self.mesh.degrees | {MICRO: self.micro_batches}
+
+    @property
+    def virtual_stages(self) -> int:
+        return (len(self.cuts) + 1) // self.mesh.pp
+
+    def place(self, env: Env, rank: int | None = None, micro: int = 0) -> Place:
+        """Without a rank, the place that holds the largest shards."""
+        coordinates = {} if rank is None else self.mesh.coordinates(rank)
+        return Place(env, self.degrees, coordinates | {MICRO: micro})
+
+    def owner(self, value: Value) -> int:
+        """The pipeline rank that computes a value which leaves its block."""
+        block = self.graph.producers[value][0]
+        return sum(cut <= block for cut in self.cuts) % self.mesh.pp
+
+    def held(self, tasks: tuple[Task, ...], pipeline_rank: int) -> Iterator[Task]:
+        return (task for task in tasks if pipeline_rank in self.buckets[task.target].holders)
+
+    def __str__(self) -> str:
+        lines = [f"{self.mesh}, {self.micro_batches} micro-batches, {self.schedule}"]
+        for index, chunk in enumerate(self.chunks):
+            lines += [f"stage {index} {k}: {' '.join(map(str, t))}" for k, t in chunk.tasks.items()]
+        for lowered, block in dict(zip(self.blocks[::-1], self.graph.blocks[::-1])).items():
+            lines += [f"{block.name}:", *(f"  {line}" for line in lowered.body)]
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What a rank holds between steps: weights, gradients and the optimizer's state."""

@@ -1,0 +1,216 @@
+"""A rank's piece of a split tensor, as a user's code sees it.
+
+It has the whole tensor's shape. Work that goes element by element gives the piece of one device's
+result, and all else is refused. Which it is depends on the call alone, so all ranks decide alike.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autopar.errors import AutoparError
+from autopar.ir.ops.base import is_capturing
+from autopar.runtime.lower.buckets import Piece
+from autopar.runtime.ranks.agreement import agree
+from autopar.runtime.ranks.links import world_link
+from autopar.runtime.state.elementwise import Kind, kind_of
+
+# What the whole answers, from its shape, and what any piece does.
+_OF_SHAPE = {"shape", "size", "numel", "nelement", "dim", "ndim", "ndimension", "nbytes", "__len__"}
+_OF_ANY_PIECE = {
+    "dtype", "device", "layout", "itemsize", "element_size", "get_device", "requires_grad",
+    "requires_grad_", "grad", "grad_fn", "is_leaf", "is_cpu", "is_cuda", "is_meta", "is_sparse",
+    "is_nested", "is_quantized", "is_floating_point", "is_complex", "_version", "__dir__",
+    "_backward_hooks", "_post_accumulate_grad_hooks", "_has_compatible_shallow_copy_type",
+}  # fmt: skip
+_READ_WHOLE = (
+    "Read engine.full_state_dict() or engine.full_gradients(), and write with copy_ from a whole "
+    "tensor; save with engine.save or engine.export."
+)
+
+
+@dataclass(frozen=True)
+class Home:
+    name: str
+    shape: tuple[int, ...]
+    piece: Piece
+    is_flat: bool  # The piece is a stretch of the flattened local tensor.
+    split: Any  # Equal for tensors of which every rank has the same elements; None if all of them.
+    gradients: Callable[[], Any] = lambda: None  # A weak reference to what keeps its gradient.
+
+    def take(self, whole: Tensor) -> Tensor:
+        local = self.piece.window.take(whole.expand(self.shape))
+        return local.reshape(-1)[self.piece.start : self.piece.stop] if self.is_flat else local
+
+
+HOMES = WeakIdKeyDictionary()
+
+
+def as_piece(tensor: Tensor, home: Home) -> Tensor:
+    """`tensor` itself, from now on taken for a piece."""
+    if home.split is not None and not isinstance(tensor, PieceTensor):
+        HOMES[tensor] = replace(home, gradients=lambda: None)
+        tensor.__class__ = mixed(PieceTensor, type(tensor))
+    return tensor
+
+
+def _refuse(call: str, home: Home, why: str = "it needs the whole tensor") -> NoReturn:
+    raise AutoparError(
+        f"cannot run {call} on {home.name}: this plan splits it among the ranks, and {why}. "
+        f"{_READ_WHOLE}"
+    )
+
+
+class PieceTensor(Tensor):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        if name.startswith("_foreach_") and len(args[0]) > 1:
+            return _one_by_one(func, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return _call(func, args, kwargs)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        home = HOMES[self]
+        return f"<one rank's piece of {home.name}: {self.dtype}, {list(home.shape)}>"
+
+    def __format__(self, spec: str) -> str:
+        return _refuse("format", HOMES[self]) if spec else repr(self)
+
+    def set_(self, *args: Any, **kwargs: Any) -> NoReturn:  # torch asks no subclass about these.
+        _refuse("set_", HOMES[self])
+
+    def as_subclass(self, cls: Any) -> NoReturn:
+        _refuse("as_subclass", HOMES[self])
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        _refuse("torch.save or pickle", HOMES[self])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        made = self.detach().clone().requires_grad_(self.requires_grad)
+        made.__class__ = type(self)
+        return memo.setdefault(id(self), made)
+
+
+class EngineParameter(Tensor):
+    """An Engine's parameter between its calls. Its gradient lies in the Engine's buckets."""
+
+    @property
+    def grad(self) -> Tensor | None:
+        gradients = HOMES[self].gradients()
+        return gradients.get(HOMES[self]) if gradients else None
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if gradients := HOMES[self].gradients():
+            gradients.set(HOMES[self], value)
+        elif value is not None:
+            raise AutoparError(f"no Engine trains this {HOMES[self].name}. Build a new model.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+
+@functools.cache
+def mixed(*bases: type) -> type:
+    """The last is the tensor's own class."""
+    return type(bases[-1].__name__, bases, {})
+
+
+def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def item(argument: Any, at: int) -> Any:
+        return argument[at : at + 1] if isinstance(argument, list | tuple) else argument
+
+    calls = (([item(a, at) for a in args]) for at in range(len(args[0])))
+    results = [func(*call, **kwargs) for call in calls]
+    return None if results[0] is None else [result[0] for result in results]
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    is_property = func.__name__ in ("__get__", "__set__", "__delete__")
+    name = getattr(func.__self__, "__name__", "a property") if is_property else func.__name__
+    leaves, spec = pytree.tree_flatten((args, kwargs))
+    pieces = [leaf for leaf in leaves if isinstance(leaf, PieceTensor)]
+    if not pieces:
+        raise AutoparError(f"cannot run {name} on a piece of a split tensor. {_READ_WHOLE}")
+    home = HOMES[pieces[0]]
+    if name in _OF_ANY_PIECE:
+        return func(*args, **kwargs)
+    if name in _OF_SHAPE:
+        return func(
+            torch.empty(home.shape, dtype=args[0].dtype, device="meta"), *args[1:], **kwargs
+        )
+    if is_capturing():
+        _refuse(name, home, "a captured loss can use only the pieces of its own Engine's model")
+    if func.__name__ == "__set__":
+        is_same = len(pieces) == 2 and args[0].is_set_to(args[1])  # As after a `to` that is idle.
+        if not is_same:
+            raise AutoparError(
+                f"{home.name} cannot leave the Engine's memory, as by p.{name} = … or "
+                "model.to(…): this plan splits it. Write in place instead: p.data.copy_(…)."
+            )
+        return None
+    if name in ("linalg_vector_norm", "_foreach_norm") and _is_clipping():
+        norm = _norm(pieces[0], home, *args[1:], **kwargs)
+        return [norm] if name == "_foreach_norm" else norm
+    for other in (HOMES[piece] for piece in pieces[1:]):
+        if other.split != home.split:
+            _refuse(name, home, f"splits {other.name} otherwise")
+    is_piece = tuple(isinstance(leaf, PieceTensor) for leaf in leaves)
+    kind = kind_of(func, leaves, spec, is_piece, home.shape)
+    if kind is None:
+        _refuse(name, home)
+    if kind is Kind.IDLE:
+        return pieces[0]
+    if kind is Kind.DRAWS:
+        return _drawn(func, args, kwargs, pieces[0], home)
+    own = [
+        home.take(leaf) if isinstance(leaf, Tensor) and leaf.ndim and not marked else leaf
+        for leaf, marked in zip(leaves, is_piece)
+    ]
+    args, kwargs = pytree.tree_unflatten(own, spec)
+    return pytree.tree_map_only(Tensor, lambda made: as_piece(made, home), func(*args, **kwargs))
+
+
+def _drawn(func: Any, args: Any, kwargs: dict[str, Any], piece: Tensor, home: Home) -> Tensor:
+    """Random numbers are drawn for the whole, so that they are one device's."""
+    whole = piece.new_empty(home.shape)
+    args, kwargs = pytree.tree_map_only(PieceTensor, lambda _: whole, (args, kwargs))
+    result = func(*args, **kwargs)
+    if result is not whole:
+        return as_piece(home.take(result).clone(), home)
+    piece.detach().copy_(home.take(whole))
+    return piece
+
+
+def _is_clipping() -> bool:
+    """All ranks clip, so they can add up a norm. Any other norm may be asked for on one alone."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    return bool(frame and frame.f_globals is vars(nn.utils.clip_grad))
+
+
+def _norm(piece: Tensor, home: Home, order: float = 2) -> Tensor:
+    if not order > 0:
+        _refuse(f"a norm of order {order}", home)
+    agree(f"the norm of {home.name}", "All must clip the gradients, if one does.", wait=False)
+    total = piece.new_zeros(1, dtype=torch.float64)
+    if home.piece.primary and piece.numel():
+        total += torch.linalg.vector_norm(piece.detach(), order, dtype=torch.float64)
+    reduce = functools.partial(world_link(piece.device).all_reduce, total)
+    if math.isinf(order):
+        reduce(dist.ReduceOp.MAX)()
+        return total[0].to(piece.dtype)
+    total.pow_(order)
+    reduce()()
+    return total[0].pow(1 / order).to(piece.dtype)
