@@ -20,7 +20,7 @@ _HOMES = {
     "SequenceParallel": "ir.sharding.annotations",
     "Shard": "ir.sharding.annotations",
     "SlowCollectiveWarning": "costmodel.calibration.perf",
-    "SplitPoint": "ir.plan.strategy_values",
+    "SplitPoint": "ir.plan.fields",
     "Strategy": "ir.plan.strategy",
     "collective_perf": "costmodel.calibration.perf",
     "elementwise_optimizer": "runtime.lower.optimizers",
@@ -45,8 +45,8 @@ if TYPE_CHECKING:
     from autopar.frontend.lazy.init import materialize_model as materialize_model
     from autopar.ir.ops.custom import register_rule as register_rule
     from autopar.ir.plan.context import DistContext as DistContext
+    from autopar.ir.plan.fields import SplitPoint as SplitPoint
     from autopar.ir.plan.strategy import Strategy as Strategy
-    from autopar.ir.plan.strategy_values import SplitPoint as SplitPoint
     from autopar.ir.rules import Rule as Rule
     from autopar.ir.sharding.annotations import ColWiseParallel as ColWiseParallel
     from autopar.ir.sharding.annotations import PrepareLayerInput as PrepareLayerInput

@@ -18,7 +18,8 @@ from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.annotations import Annotations, check_annotations
 from autopar.planner.hand_plan import hand_plan
-from autopar.runtime import engine as runtime
+from autopar.runtime.engine import PlannedEngine
+from autopar.runtime.loop.fit import fit
 from autopar.runtime.ranks.agreement import from_rank_zero
 from autopar.runtime.ranks.process import group_timeout
 from autopar.runtime.state.weights import state_dict_with
@@ -27,12 +28,14 @@ Mesh = str | Mapping[str, int] | None
 Settings = Strategy | Mapping[str, Any] | None
 
 
-class Engine(runtime.Engine):
+class Engine(PlannedEngine):
     """Trains `model` under a plan. Every rank makes the same calls, with the same global batch.
 
     Without a `context`, rank 0 searches at the first batch, within `mesh`, `strategy` and
     `annotations`. An `example_batch` makes that happen at once.
     """
+
+    fit = fit
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class Engine(runtime.Engine):
         annotations: Annotations | None = None,
         example_batch: Any = None,
     ) -> None:
-        self._strategy, self._mesh = Strategy.of(strategy), parse_degrees(mesh)
+        self._strategy, self._mesh = Strategy(strategy), parse_degrees(mesh)
         self._annotations = annotations
         if annotations:
             check_annotations(model, annotations)

@@ -1,13 +1,22 @@
-"""Reading text as people save it, and writing files so that a crash loses nothing."""
+"""Reading files as people save them, and writing files so that a crash loses nothing.
 
-import codecs
+The parsers are imported on use: running a plan needs none of them.
+"""
+
+import io
 import os
+import re
+import tomllib
 import uuid
 from pathlib import Path
+from typing import Any
 
 from autopar.errors import AutoparError
 
 MAX_INPUT_BYTES = 64 << 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_MAPPING = "In YAML a colon and a space follow each name, as in sharding.stage: 1."
+_LANGUAGES = {".json": "JSON", ".jsonc": "JSON", ".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}
 
 
 def read_bytes(path: str | Path) -> bytes:
@@ -22,16 +31,71 @@ def read_bytes(path: str | Path) -> bytes:
 
 
 def read_text(path: str | Path) -> str:
-    """The file's text with Unix line ends, from UTF-8, UTF-16 or a Windows code page."""
-    data = read_bytes(path)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """What a person typed or captured, with Unix line ends."""
+    from charset_normalizer import from_bytes
+
+    found = from_bytes(read_bytes(path), threshold=1, cp_isolation=_ENCODINGS).best()
+    if found is None:
+        raise AutoparError(f"{path} is not text. Save it as UTF-8.")
+    return io.StringIO(str(found), newline=None).read()
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    text, language = read_text(path), _LANGUAGES.get(Path(path).suffix.lower())
+    if language is None:
+        raise AutoparError(f"the name {path} tells no language. End it in .json, .yaml or .toml.")
+    settings = parse(text, language, path)
+    if not isinstance(settings, dict | None):
+        raise AutoparError(f"{path} must hold a mapping, not {settings!r:.40}. {_MAPPING}")
+    return settings or {}
+
+
+def parse(text: str, language: str, source: str | Path, advice: str = "") -> Any:
+    """JSON, with comments and trailing commas; YAML; or TOML. A repeated key is an error."""
+    if not text.strip():
+        raise AutoparError(f"{source} is empty. {advice}".rstrip())
+    try:
+        return (
+            tomllib.loads(text)
+            if language == "TOML"
+            else {"JSON": _json, "YAML": _yaml}[language](text)
+        )
+    except Exception as error:
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        cause = re.sub(r" \^ \(line: \d+\)| To suppress.*", "", cause).rstrip(".")
+        raise AutoparError(
+            f"{source} is not valid {language}: {cause}. {advice}".rstrip()
+        ) from None
+
+
+def _json(text: str) -> Any:
+    import rapidjson
+
+    class Decoder(rapidjson.Decoder):
+        start_object = list
+
+        def end_object(self, pairs: Any) -> dict[str, Any]:
+            found = dict(pairs)
+            if repeated := [key for key, value in pairs if found[key] not in (value,)]:
+                raise ValueError(
+                    f"{repeated[0]!r} is given twice, last as {found[repeated[0]]!r:.40}"
+                )
+            return found
+
+    try:
+        return Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)(text)
+    except rapidjson.JSONDecodeError as error:
+        offset, cause = str(error).removeprefix("Parse error at offset ").split(": ", 1)
+        line = text.encode().count(b"\n", 0, int(offset))
+        raise ValueError(
+            f"line {line + 1}, {text.split(chr(10))[line].strip()!r:.60}: {cause}"
+        ) from None
+
+
+def _yaml(text: str) -> Any:
+    from ruamel.yaml import YAML  # YAML 1.2, in which 010 is ten and a key may not repeat.
+
+    return YAML(typ="safe", pure=True).load(text)
 
 
 def write_atomically(path: str | Path, content: str | bytes) -> None:

@@ -31,7 +31,6 @@ _KEYS = {
         "micro_batches": "gradient_merge.micro_batches",
     },
 }
-_SHARDING_LEVELS = {"os": 1, "os_g": 2, "p_g_os": 3}  # Paddle's names.
 
 
 def parallelize(
@@ -55,7 +54,7 @@ def parallelize(
         raise AutoparError("the arguments are parallelize(model, optimizer, compute_loss, mesh).")
     settings = _settings(dp_config=dp_config, mp_config=mp_config, pp_config=pp_config)
     annotations = settings.pop(_PLAN, None)
-    strategy = Strategy.of(strategy).updated(settings)
+    strategy = Strategy(strategy).updated(settings)
     _check_split_spec(model, strategy.pipeline.split_spec)
     degrees = parse_degrees(mesh)
     start_process_group()
@@ -103,8 +102,7 @@ def _settings(**configs: Config) -> dict[str, Any]:
                     f"{name} has no key {key!r}.{did_you_mean(str(key), known)} It takes "
                     f"{', '.join(known)}; other settings go in strategy=."
                 )
-            named_level = key == "sharding_level" and str(value) in _SHARDING_LEVELS
-            settings[known[key]] = _SHARDING_LEVELS[value] if named_level else value
+            settings[known[key]] = value
     return settings
 
 

@@ -9,19 +9,15 @@ _SIZE = re.compile(
 )
 
 
-def parse_bytes(size: int | float | str | None) -> int | None:
+def parse_bytes(size: int | float | str) -> int:
     """`40GiB` and `40G` count in powers of 1024, `40GB` in powers of 1000."""
-    if size is None:
-        return None
     match = _SIZE.fullmatch(str(size))
     if match:
         number, prefix, binary, letter = match.groups()
         base = 1000 if letter and not binary else 1024
         count = int(float(number) * base ** (" kmgt".index((prefix or " ").lower())))
     if not match or count < 1:
-        raise AutoparError(
-            f"cannot read {size!r} as an amount of memory. Write it as in 40GiB or 500MB."
-        )
+        raise AutoparError(f"cannot read {size!r} as a size. Write it as in 40GiB or 500MB.")
     return count
 
 

@@ -12,7 +12,7 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from scipy.optimize import least_squares
 
 from autopar.costmodel.hardware.device import Device, Roofline, attention_work, matmul_work
 from autopar.costmodel.hardware.links import Curve, Group, Network, NodeLink, formula_s
-from autopar.costmodel.records import to_plain
 from autopar.files import write_atomically
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -268,9 +267,9 @@ def main() -> None:
             fit_network(fitter, [source], links, collectives)
     gpus = {
         gpu: {
-            "device": to_plain(devices[gpu]),
-            "node_link": to_plain(links[gpu]),
-            "network": to_plain(network_of(network, sheet.nic_gbps, sheet.nics)),
+            "device": asdict(devices[gpu]),
+            "node_link": asdict(links[gpu]),
+            "network": asdict(network_of(network, sheet.nic_gbps, sheet.nics)),
             "nic_gbps": sheet.nic_gbps,
             "overlap": OVERLAP,
             "warnings": [L40S_WARNING] if gpu == "l40s" else [],

@@ -14,12 +14,12 @@ import jobs
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from autopar.engine import Engine
 from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.strategy import Strategy
 from autopar.planner.hand_plan import hand_plan
 from autopar.runtime.data.batch import describe_batch
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.agreement import checksum
 
 ROUNDS = 15

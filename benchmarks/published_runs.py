@@ -59,7 +59,7 @@ def with_rows(graph: Graph, rows: int) -> Graph:
     example = signature.example | {"b": rows}
     shapes = {at: (rows, *shape[1:]) for at, shape in signature.example_shapes.items()}
     signature = replace(signature, example=example, example_shapes=shapes)
-    return replace(graph, signature=signature, memo={})
+    return replace(graph, signature=signature)
 
 
 def cuts_of(row: Row, graph: Graph, stages: int) -> Cuts:

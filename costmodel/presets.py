@@ -11,8 +11,8 @@ from typing import Any
 from autopar.costmodel.hardware.cluster import Cluster, uniform_hosts
 from autopar.costmodel.hardware.device import Device
 from autopar.costmodel.hardware.links import Network, NodeLink
-from autopar.costmodel.records import from_plain
 from autopar.errors import AutoparError, did_you_mean
+from autopar.records import checked
 
 GPUS = ("a100-40g", "a100-80g", "h100", "h200", "b200", "l40s")
 _ALIASES = {"a100": "a100-80g", "h100-80g": "h100", "h200-141g": "h200", "l40s-48g": "l40s"}
@@ -56,7 +56,7 @@ def preset(
     gpu = gpu_name(gpu)
     entry = _coefficients()[gpu]
     hosts = uniform_hosts(devices, devices_per_node)
-    network = from_plain(Network, entry["network"], "network")
+    network = checked(Network, entry["network"])
     nics = min(network.nics, devices_per_node) if network.nics < 8 else devices_per_node
     network = replace(network, nics=nics)
     if network_gbps_per_node is not None:
@@ -69,9 +69,9 @@ def preset(
         network = replace(network.scaled(1, usual_nics / nics), nics=nics)
     return Cluster(
         name=f"{devices}x{gpu}",
-        device=from_plain(Device, entry["device"], "device"),
+        device=checked(Device, entry["device"]),
         hosts=hosts,
-        node_link=from_plain(NodeLink, entry["node_link"], "node_link"),
+        node_link=checked(NodeLink, entry["node_link"]),
         network=network,
         overlap=entry["overlap"],
         warnings=tuple(entry["warnings"]),

@@ -1,15 +1,12 @@
 """From what the user names, a file, a preset or nothing, to a Cluster."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.presets import GPUS, SPEC, gpu_name, preset
+from autopar.costmodel.profile_format import read_profile
 from autopar.errors import AutoparError
-from autopar.files import read_text
-from autopar.typed_text import RepeatedKey, plain, strict_json, unique
 
 
 def load_cluster(spec: str | Path | Cluster | None = None, devices: int | None = None) -> Cluster:
@@ -25,36 +22,6 @@ def load_cluster(spec: str | Path | Cluster | None = None, devices: int | None =
         return local_cluster(devices)
     cluster = spec if isinstance(spec, Cluster) else _named(str(spec), devices)
     return cluster if devices in (None, cluster.devices) else _first(cluster, devices or 0)
-
-
-def read_profile(path: str | Path) -> Cluster:
-    text = read_text(path)
-    if not text.strip():
-        raise AutoparError(f"{path} is empty. Write a profile in it, or run `autopar calibrate`.")
-    try:
-        document = _parse(text)
-    except RepeatedKey as error:
-        raise AutoparError(f"{path}: {error}") from None
-    except json.JSONDecodeError as error:
-        advice = (
-            "Check the commas and quotes there, and write numbers with no unit, as in 24e9."
-            if error.doc.lstrip().startswith("{")
-            else "A profile is one JSON object. If this is a log or a topology matrix, make a "
-            "profile of it with `autopar cluster import`."
-        )
-        raise AutoparError(
-            f"{path}:{error.lineno}: not valid JSON ({error.msg}). {advice}"
-        ) from None
-    except (RecursionError, ValueError):
-        raise AutoparError(f"{path} is not a cluster profile. Check the path.") from None
-    return Cluster.from_dict(document, str(path))
-
-
-def _parse(text: str) -> Any:
-    try:  # As it stands first: a name may hold curly quotes on purpose.
-        return json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError:
-        return json.loads(strict_json(plain(text)), object_pairs_hook=unique)
 
 
 def _named(spec: str, devices: int | None) -> Cluster:

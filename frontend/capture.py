@@ -10,9 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils import _pytree as pytree
 
 from autopar.errors import AutoparError, CaptureError
 from autopar.frontend.guards.graph_difference import first_difference
@@ -47,8 +44,7 @@ from autopar.ir.batch import classes_in, flatten_batch
 from autopar.ir.graph import Graph, Node, Value
 from autopar.ir.ops.base import aten
 from autopar.ir.plan.precision import Precision
-
-__all__ = ["Function", "Specs", "capture", "parameter_specs"]
+from autopar.torch_internals import FakeTensorMode, GuardOnDataDependentSymNode, ShapeEnv, pytree
 
 MAX_NODES = 500_000
 

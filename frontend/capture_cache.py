@@ -17,6 +17,7 @@ from autopar.frontend.job import Job
 from autopar.frontend.lazy.init import named_tensors
 from autopar.ir.graph import Graph
 from autopar.ir.plan.precision import Precision
+from autopar.torch_internals import OpOverload
 
 _MAX_FILES = 64
 
@@ -27,12 +28,10 @@ def _dump(graph: Graph, owned: dict[str, Any]) -> bytes:
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> str | None:
-            return (
-                f"op {thing}" if isinstance(thing, torch._ops.OpOverload) else names.get(id(thing))
-            )
+            return f"op {thing}" if isinstance(thing, OpOverload) else names.get(id(thing))
 
     file, signature = io.BytesIO(), replace(graph.signature, python_state=None)
-    Pickler(file).dump(replace(graph, signature=signature, memo={}))
+    Pickler(file).dump(replace(graph, signature=signature))
     return file.getvalue()
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from autopar.errors import AutoparError, did_you_mean
 from autopar.frontend.hf.config import PREFIX, from_config
 from autopar.frontend.hf.prepare import keep_to_torch_ops
 from autopar.frontend.job_fingerprint import fingerprint
 from autopar.frontend.lazy.init import is_lazy, lazy_init, materialize_model
-from autopar.frontend.user_code import blaming_user, import_file, source_digests, user_line
-
-__all__ = ["Job", "call_model", "default_loss", "default_optimizer", "user_line"]
+from autopar.frontend.user_code import blaming_user, import_file, source_digests
+from autopar.torch_internals import pytree
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
 _REQUIRED = {"build_model": "the nn.Module", "example_batch": "one global batch"}
@@ -163,12 +162,20 @@ class Job:
         """Lazy weights cannot be sent to another process, so it reads the source again."""
         if self.source is None:
             return super().__reduce_ex__(protocol)
-        return Job.from_file, (self.source, *self.sizes), {"batch": self.batch}
+        module = self._definitions.get("__name__")
+        return _read_again, (module, self.source, *self.sizes), {"batch": self.batch}
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self.model.parameters())
         lazy = ", lazy" if any(map(is_lazy, self.model.parameters())) else ""
         return f"Job({self.name}, {count:,} parameters{lazy})"
+
+
+def _read_again(module: str | None, *arguments: Any) -> Job:
+    job = Job.from_file(*arguments)
+    if module:  # The sender's name for the file, under which the batch's classes are pickled.
+        sys.modules.setdefault(module, sys.modules[job._definitions["__name__"]])
+    return job
 
 
 def _read_definitions(path: Path) -> dict[str, Any]:
@@ -231,7 +238,7 @@ def _holds_tensor(batch: Any) -> bool:
         batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
     if isinstance(batch, list | tuple):
         return any(map(_holds_tensor, batch))
-    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(batch))
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(batch))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from autopar.torch_internals import pytree
 
 
 class _Record(dict[str, Any]):

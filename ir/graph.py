@@ -5,14 +5,18 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, TypeVarTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec
 
 from autopar.ir.rules import NodeRule, rule_for
 from autopar.ir.sizes import Env, Shape, Sym, evaluate
+from autopar.torch_internals import assert_async, pytree
+
+T = TypeVar("T")
+Owner = TypeVar("Owner")
+Args = TypeVarTuple("Args")
 
 
 class Placeholder(Enum):
@@ -122,7 +126,7 @@ class Assertion(NamedTuple):
             if failures.item():
                 raise self.kind.__new__(self.kind, self.message)  # Its constructor may want more.
         else:  # The host does not wait.
-            torch._assert_async(failures == 0, self.message)
+            assert_async(failures == 0, self.message)
 
 
 class Example(Protocol):
@@ -143,12 +147,10 @@ class Graph(Generic[S]):
     blocks: list[Block]
     outputs: list[Value]  # The loss first, where there is one.
     output_leaves: list[Any]  # The result's leaves: Values and whatever is not a tensor.
-    output_spec: TreeSpec
+    output_spec: pytree.TreeSpec
     updates: dict[Value, Value]  # A buffer or constant, and what it holds after the step.
     mode: str  # train, evaluate or predict
     assertions: dict[Value, Assertion] = field(default_factory=dict)  # These are outputs too.
-    # What later stages derive from this graph, so that it is freed with it.
-    memo: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
     def trains(self) -> bool:
@@ -218,6 +220,21 @@ class Graph(Generic[S]):
             else:
                 lines.append(f"{block.name}: as {self.blocks[block.kind].name}")
         return "\n".join(lines)
+
+
+def derived(function: Callable[[Owner, *Args], T]) -> Callable[[Owner, *Args], T]:
+    """Keeps a function's results with its first argument, such as a graph, until that goes."""
+    name = f"{function.__module__}.{function.__qualname__}"
+
+    @functools.wraps(function)
+    def remembering(owner: Owner, *args: *Args) -> T:
+        try:
+            return vars(owner)[name][args]
+        except KeyError:
+            pass
+        return vars(owner).setdefault(name, {}).setdefault(args, function(owner, *args))
+
+    return remembering
 
 
 def ancestors(value: Value) -> list[Value]:

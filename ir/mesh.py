@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from autopar.aliases import canonical
 from autopar.errors import PlanError, did_you_mean
 
 AXES = ("dp", "tp", "pp", "sep", "ep")
@@ -20,7 +21,7 @@ def parse_degrees(degrees: str | Mapping[str, int] | None) -> dict[str, int]:
         pairs = [(name, str(size)) for name, size in (degrees or {}).items()]
     pinned: dict[str, int] = {}
     for name, size in pairs:
-        axis = "tp" if name.strip() == "mp" else name.strip()
+        axis = canonical(name)
         if axis not in AXES:
             raise PlanError(
                 f"unknown mesh axis {axis!r}.{did_you_mean(axis, AXES)} "
@@ -53,6 +54,10 @@ class ProcessMesh:
     @property
     def world_size(self) -> int:
         return self.size(AXES)
+
+    @property
+    def replicas(self) -> int:
+        return self.size(("dp", "ep", "sep"))
 
     @property
     def degrees(self) -> dict[str, int]:

@@ -13,7 +13,7 @@ from autopar.errors import AutoparError
 from autopar.frontend.job import Job
 from autopar.ir.plan.context import DistContext
 from autopar.runtime.checks.memory_meter import measure_peak_bytes
-from autopar.runtime.engine import Engine
+from autopar.runtime.engine import PlannedEngine
 from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.ranks.launch import run_ranks
 
@@ -36,7 +36,10 @@ def measure_plans(
         )
     results: list[dict[str, Any]] = [{"round_times_s": []} for _ in contexts]
     library = type(job.model).__module__
-    preload = [Engine.__module__, *([library] if library.startswith("transformers.") else [])]
+    preload = [
+        PlannedEngine.__module__,
+        *([library] if library.startswith("transformers.") else []),
+    ]
     for turn in range(rounds):
         for at, (context, result) in enumerate(zip(contexts, results)):
             if "failed" in result:
@@ -58,7 +61,7 @@ def measure_plans(
 def measure_here(job: Job, context: DistContext, with_memory: bool = True) -> tuple[float, int]:
     """On every rank: its seconds for a step, and its tensors' peak bytes."""
     gc.collect()  # Earlier Engines of this process must not count.
-    engine = Engine(job.model.train(), job.compute_loss, job.optimizer, context)
+    engine = PlannedEngine(job.model.train(), job.compute_loss, job.optimizer, context)
     on_gpu = engine.device.type == "cuda"
 
     def timed_step() -> float:

@@ -31,7 +31,7 @@ def predict(
     memory: int | str | None = None,
 ) -> DistContext:
     """The plan, with its prediction. Axes that `mesh` leaves out are 1."""
-    degrees, strategy = dict.fromkeys(AXES, 1) | parse_degrees(mesh), Strategy.of(strategy)
+    degrees, strategy = dict.fromkeys(AXES, 1) | parse_degrees(mesh), Strategy(strategy)
     strategy = strategy.updated({"amp.level": strategy.amp.level})
     scorer: Scorer = make_scorer(job, cluster, degrees, strategy, memory=memory)
     candidate = hand_layout(Screen(scorer), scorer.space.meshes[0], strategy)

@@ -5,7 +5,8 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopar.errors import AutoparError, PlanError
-from autopar.frontend.capture import parameter_specs
 from autopar.frontend.hf.prepare import keep_to_torch_ops
 from autopar.frontend.job import call_model, default_loss, default_optimizer
 from autopar.frontend.trace.model_state import Function
@@ -24,20 +24,19 @@ from autopar.ir.graph import Graph
 from autopar.ir.ops.attention_kernels import has_fast_cudnn
 from autopar.ir.plan.context import DistContext
 from autopar.runtime.checkpoint.export import write_export
-from autopar.runtime.data.batch import Batch, RowShare, describe_batch, gather_rows
-from autopar.runtime.data.bookmarks import Bookmarks
+from autopar.runtime.data.batch import Batch, RowShare, count_rows, describe_batch, gather_rows
 from autopar.runtime.data.dataloader import Collate, DataLoader
 from autopar.runtime.execute.program_cache import Entry, ProgramCache, Request
-from autopar.runtime.loop.fit import evaluate_all, fit
 from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.lower.masks import planned_kernels
 from autopar.runtime.lower.optimizers import check_optimizer
 from autopar.runtime.ranks.agreement import Disagreement, agree, from_rank_zero, together
 from autopar.runtime.ranks.faults import collective_call, show_first_cause_only
 from autopar.runtime.ranks.links import Communicator
-from autopar.runtime.ranks.process import check_planned_device, start_process_group
+from autopar.runtime.ranks.process import check_planned_device, is_our_group, start_process_group
 from autopar.runtime.state.guard import Guard
 from autopar.runtime.state.ownership import check_unclaimed, claim
+from autopar.runtime.state.training import Training
 from autopar.runtime.state.update import Updater
 from autopar.runtime.state.weights import Weights
 
@@ -45,7 +44,7 @@ CONTEXT_VARIABLE = "AUTOPAR_DIST_CONTEXT"
 _AWAITED_BATCHES = 3  # A wrong loader mostly shows at once. Later, a GPU's host does not wait.
 
 
-class Engine:
+class PlannedEngine(Training):
     """Takes over `model` and `optimizer`. Every rank makes the same calls, with the same batch.
 
     `compute_loss(model, batch)` returns the loss, or the loss and a dict of metrics.
@@ -66,22 +65,16 @@ class Engine:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise AutoparError(f"max_grad_norm must be above 0, or None, not {max_grad_norm!r}.")
         keep_to_torch_ops(model)
-        self.model, self.compute_loss = model, compute_loss or default_loss
-        self._optimizer = optimizer or default_optimizer(model)
-        self.max_grad_norm = max_grad_norm
+        super().__init__(model, optimizer or default_optimizer(model))
+        self.compute_loss, self.max_grad_norm = compute_loss or default_loss, max_grad_norm
         self.metrics: dict[str, Any] = {}  # From the latest batch, as one device would give them.
-        self.steps = 0  # Updates so far, skipped ones included.
-        self.draws = 0  # Training batches so far; with `seed`, it decides the random numbers.
-        self.context: DistContext | None = None
-        self.specs = parameter_specs(model)  # Whole shapes, which the parameters will lose.
-        self.bookmarks = Bookmarks()
         self._batches = 0
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._are_applied = self._warned_of_eval = self._compared_with_plan = False
-        self._after_start: list[Callable[[], None]] = []
         context = self._given(context)
         self.device = start_process_group()
-        show_first_cause_only()
+        if is_our_group():
+            show_first_cause_only()
         self.rank = dist.get_rank()
         plan = f"plan {context.fingerprint} ({context.mesh})" if context else "no plan"
         agree(plan, "They were given different plans: give all the same file.")
@@ -335,10 +328,24 @@ class Engine:
     def evaluate(self, batch: Any) -> Tensor:
         """The loss in eval mode. Of a whole `dataloader`, its batches' mean, weighted by rows."""
         if isinstance(batch, DataLoader | torch.utils.data.DataLoader):
-            return evaluate_all(self, batch)
+            return self._evaluate_all(batch)
         share = self._run("evaluate", batch)[1]
         assert share is not None
         return self._whole_loss(share)
+
+    def _evaluate_all(self, batches: Iterable[Any]) -> Tensor:
+        """The loss, and in `metrics` each single number, as means over all rows."""
+        losses, totals, rows = [], defaultdict[str, Any](float), 0
+        for batch in batches:
+            weight = count_rows(batch)
+            losses.append(self.evaluate(batch).double() * weight)
+            rows += weight
+            for key, value in numbers(self.metrics).items():
+                totals[key] += value * weight
+        if not losses:
+            raise AutoparError("the loader gave no batch to evaluate. Check its dataset.")
+        self.metrics = {key: float(total) / rows for key, total in totals.items()}
+        return (torch.stack(losses).sum() / rows).float()
 
     @collective_call
     def predict(self, batch: Any) -> Any:
@@ -354,8 +361,6 @@ class Engine:
         return DataLoader(
             self.bookmarks, self._row_share, dataset, batch_size, collate_fn, **options
         )
-
-    fit = fit
 
     @collective_call
     def save(self, path: str | Path, *, scheduler: Any = None, extra: Any = None) -> None:
@@ -391,13 +396,6 @@ class Engine:
 
         self.agree(f"load from {path}")
         return checkpoint.load(self, path, scheduler, weights_only)
-
-    def when_started(self, work: Callable[[], None]) -> None:
-        """Run `work` now, or as soon as there is a plan."""
-        if self.context is None:
-            self._after_start.append(work)
-        else:
-            work()
 
     @collective_call
     def export(self, path: str | Path) -> None:
@@ -442,3 +440,12 @@ class Engine:
         self._ensure_started()
         self.agree("full_state_dict")
         return self.weights.whole_state_dict()
+
+
+def numbers(metrics: dict[str, Any]) -> dict[str, Any]:
+    """The metrics that are single numbers. Tensors stay on their device."""
+    return {
+        key: value.double().reshape(()) if torch.is_tensor(value) else float(value)
+        for key, value in metrics.items()
+        if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
+    }

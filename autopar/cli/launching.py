@@ -91,4 +91,4 @@ def _libraries(model: Any) -> list[str]:
     from autopar.frontend.user_code import user_modules
 
     homes = {type(module).__module__ for module in model.modules()} - user_modules().keys()
-    return ["autopar.runtime.engine", *sorted(homes)]
+    return ["autopar.engine", *sorted(homes)]

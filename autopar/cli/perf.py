@@ -1,19 +1,19 @@
 """Time a collective on each of a mesh's groups. Exit status 1 if one is over its limit.
 
-Sizes count in powers of 1024, however they are spelt: 1M, 1MB and 1MiB are all 2^20 bytes.
+1M and 1MiB are 2^20 bytes, as in nccl-tests; 1MB is 10^6.
 
 example: autopar perf allreduce --mesh dp=2,tp=2 --max-time 1M=0.02
 """
 
 import argparse
 import dataclasses
-import re
 from typing import TYPE_CHECKING, Any
 
 from autopar.cli.terminal import print_rows, warn
 from autopar.costmodel.hardware.links import OPS
 from autopar.errors import AutoparError
 from autopar.rows import Rows
+from autopar.units import parse_bytes
 
 if TYPE_CHECKING:
     from autopar.costmodel.calibration.perf import PerfResult
@@ -41,20 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _bytes(text: str) -> int:
-    """As nccl-tests reads sizes. Unlike in --memory, 1MB is 2^20 bytes."""
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmg])i?)?b?", text.strip().lower())
-    if not match:
-        raise AutoparError(f"{text!r} is not a size. Write it as in 4096, 64K, 1M or 1GiB.")
-    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
-
-
 def _limits(args: argparse.Namespace) -> dict[int, float | None]:
-    limits: dict[int, float | None] = {_bytes(s): None for a in args.size for s in a.split(",")}
+    limits: dict[int, float | None] = {
+        parse_bytes(s): None for a in args.size for s in a.split(",")
+    }
     for pair in (pair for argument in args.max_time for pair in argument.split(",")):
         size, _, seconds = pair.partition("=")
         try:
-            limits[_bytes(size)] = float(seconds)
+            limits[parse_bytes(size)] = float(seconds)
         except ValueError:
             raise AutoparError(
                 f"--max-time takes SIZE=SECONDS, as in 1M=0.02, not {pair!r}."

@@ -30,7 +30,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     strategy, degrees, cap = (
         planning.strategy_of(args),
         parse_degrees(args.mesh),
-        parse_bytes(args.memory),
+        None if args.memory is None else parse_bytes(args.memory),
     )
     job = Job.from_file(args.model, args.batch, args.seq)
     devices = args.devices

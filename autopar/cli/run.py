@@ -57,9 +57,9 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
 def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
+    from autopar.engine import Engine
     from autopar.runtime.checkpoint.export import rehearse_export
     from autopar.runtime.checkpoint.folder import has_checkpoint
-    from autopar.runtime.engine import Engine
     from autopar.runtime.loop.progress import steady_step_time_s
     from autopar.runtime.ranks.agreement import from_rank_zero
     from autopar.runtime.ranks.termination import Stopped, Terminated

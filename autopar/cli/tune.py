@@ -64,7 +64,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     strategy, degrees, cap = (
         planning.strategy_of(args),
         parse_degrees(args.mesh),
-        parse_bytes(args.memory),
+        None if args.memory is None else parse_bytes(args.memory),
     )
     if args.measure is not None and not 1 <= args.measure <= 32:
         raise AutoparError(f"--measure takes 1 to 32 plans, not {args.measure}.")

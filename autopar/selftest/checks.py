@@ -25,7 +25,7 @@ from autopar.planner.hand_plan import hand_plan
 from autopar.planner.measure import measure_here
 from autopar.runtime.checkpoint.folder import writing
 from autopar.runtime.checks.verify import verify
-from autopar.runtime.engine import Engine
+from autopar.runtime.engine import PlannedEngine
 from autopar.runtime.lower.lower import lower
 from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero
 from autopar.runtime.ranks.process import start_process_group
@@ -121,9 +121,11 @@ def _beside_one_device(
 def _checkpoint(scratch: Path) -> Figures:
     """Saved under one plan, it must give another the same weights, and the same next steps."""
 
-    def started(degrees: Mapping[str, int], settings: Mapping[str, Any]) -> tuple[Engine, Any]:
+    def started(
+        degrees: Mapping[str, int], settings: Mapping[str, Any]
+    ) -> tuple[PlannedEngine, Any]:
         job = decoder_job(_rows(), length=16)
-        return Engine(job.model, context=_plan(job, degrees, settings)), job.batch
+        return PlannedEngine(job.model, context=_plan(job, degrees, settings)), job.batch
 
     def new_folder() -> str:
         with writing(scratch):

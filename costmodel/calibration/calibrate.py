@@ -23,7 +23,7 @@ from autopar.costmodel.hardware.cluster import DEFAULT_PORT, Cluster, Host
 from autopar.costmodel.hardware.device import DTYPE_BYTES, Device, mixed_warning
 from autopar.costmodel.hardware.links import Network, NodeLink
 from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint
-from autopar.costmodel.profiles import read_profile
+from autopar.costmodel.profile_format import read_profile
 from autopar.errors import AutoparError
 from autopar.files import cache_dir
 from autopar.runtime.ranks.launch import run_ranks

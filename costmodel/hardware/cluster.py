@@ -4,11 +4,13 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from autopar.costmodel.hardware import links
 from autopar.costmodel.hardware.device import DTYPE_BYTES, Device, Shape
@@ -21,7 +23,9 @@ from autopar.costmodel.hardware.measurements import (
 )
 from autopar.errors import AutoparError, did_you_mean
 from autopar.files import check_replaceable, write_atomically
+from autopar.records import Count, Share, Whole, one_of
 
+FORMAT = 1
 MAX_DEVICES = 1 << 17
 DEFAULT_PORT = 29500
 _MEMO_SIZE = 1 << 17
@@ -33,8 +37,8 @@ class Host:
 
     hostname: str
     addr: str
-    port: int
-    ranks: tuple[int, ...]
+    port: Count
+    ranks: tuple[Whole, ...]
 
 
 def uniform_hosts(devices: int, devices_per_node: int) -> tuple[Host, ...]:
@@ -55,8 +59,8 @@ class Cluster:
     node_link: NodeLink
     network: Network
     # The share of a collective's time that is hidden when it runs beside compute.
-    overlap: float
-    basis: str = "preset"
+    overlap: Share
+    basis: Annotated[str, one_of("measured", "preset", "mixed")] = "preset"
     topology: Topology | None = None
     kernels: tuple[KernelPoint, ...] = ()
     collectives: tuple[CollectivePoint, ...] = ()
@@ -155,34 +159,23 @@ class Cluster:
         """`nbytes` is the whole buffer; `sharing` such groups use each node's network at once."""
         return self._collective_s(op, nbytes, self._group(ranks, sharing))
 
-    def with_slower_links(self, factor: float) -> "Cluster":
-        """The same cluster, with every collective taking `factor` times as long."""
-        if not 0 < factor < math.inf:
-            raise AutoparError(f"links can be slowed by a factor above 0, not by {factor}.")
-        return replace(
-            self,
-            name=f"{self.name}, links {factor:g}x slower",
-            node_link=self.node_link.scaled(factor, 1 / factor),
-            network=self.network.scaled(factor, 1 / factor),
-            collectives=tuple(replace(p, seconds=p.seconds * factor) for p in self.collectives),
-            basis="preset" if self.basis == "preset" else "mixed",
-        )
-
     def to_dict(self) -> dict[str, Any]:
-        from autopar.costmodel.profile_format import encode
-
-        return encode(self)
-
-    @staticmethod
-    def from_dict(document: Mapping[str, Any], source: str = "the profile") -> "Cluster":
-        from autopar.costmodel.profile_format import decode
-
-        return decode(document, source)
+        size = {"format": FORMAT, "devices": self.devices, "nodes": self.nodes}
+        return size | msgspec.json.decode(msgspec.json.encode(self.__getstate__(), enc_hook=float))
 
     def save(self, path: str | Path) -> None:
-        from autopar.costmodel.profile_format import as_text
+        """As JSON, with one host or measured point to a line."""
 
-        write_atomically(path, as_text(self.to_dict()))
+        def entry(value: Any) -> str:
+            if isinstance(value, list) and value:
+                return "[\n  " + ",\n  ".join(map(json.dumps, value)) + "\n ]"
+            if isinstance(value, dict):
+                pairs = (f"{json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
+                return "{\n  " + ",\n  ".join(pairs) + "\n }"
+            return json.dumps(value)
+
+        lines = (f' "{key}": {entry(value)}' for key, value in self.to_dict().items())
+        write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
     @staticmethod
     def check_replaceable(path: str | Path) -> None:

@@ -6,6 +6,11 @@ A kernel is named by a kind, a dtype and a shape; `SHAPES` lists what each shape
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Annotated
+
+from msgspec import Meta
+
+from autopar.records import Count, NotNegative, Positive, Share, Whole, one_of
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 _ATTENTION = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "causal")
@@ -18,6 +23,7 @@ SHAPES = {
     "optimizer_fused": ("elements",),
 }
 Shape = tuple[int, ...]
+Sharpness = Annotated[float, Meta(ge=0.1, le=8)]
 
 # Output tiles that GPU libraries choose from, and the share of the top rate that each sustains.
 _TILES = ((256, 128, 1.0), (128, 128, 0.92), (128, 64, 0.75), (64, 64, 0.55), (64, 16, 0.25))
@@ -38,14 +44,14 @@ def blend(first: float, second: float, sharpness: float) -> float:
 class Roofline:
     """A kernel family's time: a fixed cost, then arithmetic blended with memory traffic."""
 
-    flops: float
-    bytes_per_s: float
-    overhead_s: float = 0.0
-    sharpness: float = 2.0
+    flops: Positive
+    bytes_per_s: Positive
+    overhead_s: NotNegative = 0.0
+    sharpness: Sharpness = 2.0
     # Each tile's prologue and epilogue, as extra length of the summed dimension.
-    ramp: float = 0.0
+    ramp: NotNegative = 0.0
     # How much of a part-filled last wave of tiles is lost; split-k kernels win some back.
-    wave_loss: float = 0.0
+    wave_loss: Share = 0.0
 
     def seconds(self, flops: float, nbytes: float) -> float:
         return self.overhead_s + blend(
@@ -99,25 +105,32 @@ def attention_work(
 
 @dataclass(frozen=True)
 class Device:
-    type: str
+    type: Annotated[str, one_of("cuda", "cpu")]
     model: str
-    memory_bytes: int
-    reserve_bytes: int
-    launch_s: float
-    memory_bytes_per_s: float
-    peak_flops: dict[str, float]
+    memory_bytes: Count
+    reserve_bytes: Whole
+    launch_s: NotNegative
+    memory_bytes_per_s: Positive
+    peak_flops: dict[str, Positive]
     matmul: dict[str, Roofline]
     attention: dict[str, Roofline]
     # Streaming multiprocessors; 0 where work is not cut into tiles, as on a CPU.
-    processors: int = 0
-    kernel_overhead_s: float = 0.0
+    processors: Whole = 0
+    kernel_overhead_s: NotNegative = 0.0
     # The share of a lone kernel's rate that arithmetic keeps at the power limit, as in training.
-    sustained: float = 1.0
-    communicator_bytes: int = 0  # What NCCL holds for each, beyond `reserve_bytes`.
+    sustained: Positive = 1.0
+    communicator_bytes: Whole = 0  # What NCCL holds for each, beyond `reserve_bytes`.
     # The kernel that `attention` describes in half precision, and how much longer others take.
-    attention_kernel: str = "flash"
-    flash_slowdown: float = 1.0
-    efficient_slowdown: float = 1.0
+    attention_kernel: Annotated[str, one_of("cudnn", "flash")] = "flash"
+    flash_slowdown: Positive = 1.0
+    efficient_slowdown: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        """A dtype that a profile is too old to know is priced as bf16, or if wider as fp32."""
+        for dtype, size in DTYPE_BYTES.items():
+            for table in (self.peak_flops, self.matmul, self.attention):
+                if known := table.get("bf16" if size <= 2 else "fp32") or table.get("fp32"):
+                    table.setdefault(dtype, known)  # type: ignore[arg-type]
 
     @property
     def fast_cudnn(self) -> bool:

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from autopar.costmodel.hardware.device import blend
+from autopar.costmodel.hardware.device import Sharpness, blend
+from autopar.records import Count, NotNegative, Positive, one_of
 
 OPS = ("allreduce", "reduce", "broadcast", "allgather", "reduce_scatter", "alltoall", "sendrecv")
 # A tree keeps fewer links busy than a ring, and a lone send fewer of NCCL's channels.
@@ -33,20 +34,20 @@ def _steps(op: str, ranks: int) -> int:
 class Curve:
     """One op on one group size within a node: its latency and its limiting bus bandwidth."""
 
-    op: str
-    ranks: int
-    latency_s: float
-    bytes_per_s: float
-    sharpness: float
+    op: Annotated[str, one_of(*OPS)]
+    ranks: Count
+    latency_s: Positive
+    bytes_per_s: Positive
+    sharpness: Sharpness
 
 
 @dataclass(frozen=True)
 class NodeLink:
     """What joins the devices of a node. `latency_s` is for one hop of a ring."""
 
-    bytes_per_s: float
-    latency_s: float = 1e-6
-    overhead_s: float = 5e-6
+    bytes_per_s: Positive
+    latency_s: Positive = 1e-6
+    overhead_s: NotNegative = 5e-6
     # The switch adds as it forwards (NVLink SHARP), which also halves two nodes' traffic.
     reduces_in_switch: bool = False
     curves: tuple[Curve, ...] = ()
@@ -82,13 +83,13 @@ class NodeLink:
 class Network:
     """What joins the nodes. `bytes_per_s` is what one NIC sustains in one direction."""
 
-    bytes_per_s: float
-    nics: int = 1
-    latency_s: float = 5e-6
-    overhead_s: float = 10e-6
+    bytes_per_s: Positive
+    nics: Count = 1
+    latency_s: Positive = 5e-6
+    overhead_s: NotNegative = 10e-6
     # A hop within a node, in a ring or tree that also crosses the network.
-    local_hop_s: float = 2e-6
-    sharpness: float = 1.0
+    local_hop_s: NotNegative = 2e-6
+    sharpness: Sharpness = 1.0
 
     def scaled(self, latency: float, rate: float) -> "Network":
         return replace(
@@ -109,7 +110,7 @@ class Topology:
     """The link between each two devices of a node, by local index. All nodes are alike."""
 
     kinds: tuple[tuple[str, ...], ...]
-    bytes_per_s: tuple[tuple[float, ...], ...]
+    bytes_per_s: tuple[tuple[Positive, ...], ...]
 
     def rate(self, members: Sequence[int]) -> float:
         """The bandwidth of rings over `members`."""

@@ -8,32 +8,34 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 
-from autopar.costmodel.hardware.device import Device, Shape
-from autopar.costmodel.hardware.links import Group
+from autopar.costmodel.hardware.device import DTYPE_BYTES, SHAPES, Device, Shape
+from autopar.costmodel.hardware.links import OPS, Group
+from autopar.records import Count, NotNegative, Positive, Whole, one_of
 
 
 @dataclass(frozen=True)
 class KernelPoint:
-    kind: str
-    dtype: str
-    shape: tuple[int, ...]
-    seconds: float
+    kind: Annotated[str, one_of(*SHAPES)]
+    dtype: Annotated[str, one_of(*DTYPE_BYTES)]
+    shape: tuple[Whole, ...]
+    seconds: Positive
     # Interquartile range of the samples, over their median.
-    spread: float = 0.0
+    spread: NotNegative = 0.0
 
 
 @dataclass(frozen=True)
 class CollectivePoint:
-    op: str
-    ranks: int
-    bytes: int
-    seconds: float
-    nodes: int = 1
-    sharing: int = 1
-    spread: float = 0.0
+    op: Annotated[str, one_of(*OPS)]
+    ranks: Count
+    bytes: Count
+    seconds: Positive
+    nodes: Count = 1
+    sharing: Count = 1
+    spread: NotNegative = 0.0
 
     @property
     def group(self) -> Group:

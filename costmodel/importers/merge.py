@@ -13,6 +13,7 @@ from autopar.costmodel.hardware.links import OPS, NodeLink, Topology
 from autopar.costmodel.hardware.measurements import CollectivePoint
 from autopar.costmodel.importers import nccl_tests, paddle, topo
 from autopar.costmodel.presets import SPEC, gpu_for_model, gpu_name, preset
+from autopar.costmodel.profile_format import decode
 from autopar.errors import AutoparError
 from autopar.files import read_text
 
@@ -78,7 +79,7 @@ def import_files(
         collectives=tuple(dict.fromkeys(points)),
         warnings=tuple(dict.fromkeys(found.warnings)) + (() if points else cluster.warnings),
     )
-    return Cluster.from_dict(fit_links(cluster).to_dict(), "the imported profile")
+    return decode(fit_links(cluster).to_dict(), "the imported profile")
 
 
 def _read(path: str, op: str | None, found: _Found) -> None:

@@ -1,28 +1,21 @@
 """Reads Paddle's cluster JSON: machines, their devices, and directed links."""
 
-import json
-import json.scanner
-import math
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from autopar.costmodel.hardware.cluster import DEFAULT_PORT
 from autopar.costmodel.hardware.links import Topology
 from autopar.errors import AutoparError
-from autopar.typed_text import RepeatedKey, plain, strict_json, unique
+from autopar.files import parse
+from autopar.records import Count, Whole, checked
 
 MISSING_LINK_BYTES_PER_S = 24e9  # Paddle's own default.
 _START = re.compile(r"^[ \t]*\{", re.MULTILINE)
 _ACCELERATORS = ("GPU", "XPU", "DCU", "NPU")
-# Each figure's unit. One that is above the limit was written in a smaller unit.
-_UNITS = {
-    "memory": (4e3, "GiB"),
-    "bandwidth": (1e5, "GB/s"),
-    "latency": (1e12, "microseconds"),
-    "sp_gflops": (1e9, "GFLOP/s"),
-    "hp_gflops": (1e9, "GFLOP/s"),
-}
+_UNITS = "Paddle counts in GiB, GB/s, microseconds and GFLOP/s, with no unit written."
 
 
 class Gpu(NamedTuple):
@@ -80,104 +73,82 @@ class PaddleCluster:
         return [v for (a, b), v in self.links.items() if (machine[a] != machine[b]) == across]
 
 
-class _Object(dict[str, Any]):
-    """A JSON object that knows its place in the file, for error messages."""
+# A figure above its limit was written in a smaller unit.
+@dataclass
+class _DeviceEntry:
+    global_id: Whole
+    local_id: Whole = 0
+    type: str = ""
+    model: str = ""
+    memory: Annotated[float, Meta(ge=0, lt=4e3)] = 0
+    sp_gflops: Annotated[float, Meta(ge=0, lt=1e9)] = 0
+    hp_gflops: Annotated[float, Meta(ge=0, lt=1e9)] = 0
 
-    path = text = ""
-    span = (0, 0)
 
-    def error(self, key: str, problem: str) -> AutoparError:
-        at = max(self.text.find(f'"{key}"', *self.span), self.span[0])
-        return AutoparError(f"{self.path}:{self.text.count(chr(10), 0, at) + 1}: {key} {problem}")
+@dataclass
+class _LinkEntry:
+    source_global_id: Whole
+    target_global_id: Whole
+    bandwidth: Annotated[float, Meta(gt=1e-6, lt=1e5)]
+    latency: Annotated[float, Meta(ge=0, lt=1e12)] = 0
+    type: str = ""
 
-    def number(self, key: str, default: float | None = None, lowest: float = 1e-6) -> float:
-        value = self.get(key)
-        if value in (None, "") and default is not None:
-            return default
-        try:
-            number = math.nan if value is None or isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        limit, unit = _UNITS.get(key, (1e12, ""))
-        if not lowest <= number < limit:
-            wanted = "above 0" if lowest else "of 0 or more"
-            wanted += f", in {unit} but with no unit written" if unit else ""
-            found = f"is {value!r:.40}" if key in self else "is missing"
-            raise self.error(key, f"{found}. Give a number {wanted}.")
-        return number
 
-    def children(self, key: str) -> list["_Object"]:
-        value = self.get(key, [])
-        if not isinstance(value, list) or not all(isinstance(item, _Object) for item in value):
-            raise self.error(key, "must be a list of objects.")
-        return value
+@dataclass
+class _MachineEntry:
+    hostname: str = ""
+    addr: str = ""
+    port: Count = DEFAULT_PORT
+    devices: tuple[_DeviceEntry, ...] = ()
+    links: tuple[_LinkEntry, ...] = ()
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(_START.search(text)) and ('"machines"' in plain(text) or text.lstrip()[0] == "{")
+    return bool(_START.search(text)) and ("machines" in text or text.lstrip()[0] == "{")
 
 
-def _load(text: str, path: str) -> _Object:
-    start = next(_START.finditer(text)).end() - 1
-    text = text[:start] + strict_json(text[start:] if '"machines"' in text else plain(text[start:]))
-    decoder: Any = json.JSONDecoder(object_pairs_hook=unique)
-    parse_object = decoder.parse_object
-
-    def located(place: tuple[str, int], *args: Any) -> tuple[_Object, int]:
-        try:
-            pairs, end = parse_object(place, *args)
-        except RepeatedKey as error:
-            raise AutoparError(f"{path}:{text.count(chr(10), 0, place[1]) + 1}: {error}") from None
-        found = _Object(pairs)
-        found.path, found.text, found.span = path, text, (place[1], end)
-        return found, end
-
-    decoder.parse_object = located
-    decoder.scan_once = vars(json.scanner)["py_make_scanner"](decoder)  # The C one has no hook.
-    try:
-        document: _Object = decoder.raw_decode(text, start)[0]
-    except json.JSONDecodeError as error:
-        raise AutoparError(
-            f"{path}:{error.lineno}: not valid JSON ({error.msg}). Correct it, or save it whole."
-        ) from None
-    except (RecursionError, ValueError):
-        raise AutoparError(f"{path}:1: this is not Paddle's cluster JSON.") from None
-    return document
+def _filled(data: Any) -> Any:
+    """Paddle's writers leave null or "" for what they do not know."""
+    if isinstance(data, dict):
+        return {key: _filled(value) for key, value in data.items() if value not in (None, "")}
+    return list(map(_filled, data)) if isinstance(data, list) else data
 
 
 def parse_cluster(text: str, path: str) -> PaddleCluster:
-    document = _load(text, path)
-    entries = document.children("machines")
-    machines, machine_of = [], {}
+    start = next(_START.finditer(text)).start()  # As in a log, notes may stand above it.
+    text = "\n" * text.count("\n", 0, start) + text[start:]
+    document = _filled(parse(text, "JSON", path, "Correct it, or save it whole."))
+    listed = document.get("machines", []) if isinstance(document, dict) else []
+    entries = checked(list[_MachineEntry], listed, f"{path}: machines", _UNITS)
+    machines, machine_of, links = [], {}, {}
     for index, entry in enumerate(entries):
         gpus, nics = [], 0
-        for device in sorted(entry.children("devices"), key=lambda d: d.number("local_id", 0, 0)):
-            global_id = int(device.number("global_id", lowest=0))
-            if global_id in machine_of:
-                raise device.error("global_id", f"{global_id} is used twice. Give each its own.")
-            machine_of[global_id] = index
-            kind = str(device.get("type", "")).strip().upper()
+        for device in sorted(entry.devices, key=lambda device: device.local_id):
+            where, kind = f"{path}: global_id {device.global_id}", device.type.strip().upper()
+            if device.global_id in machine_of:
+                raise AutoparError(f"{where} is used twice. Give each device its own.")
+            machine_of[device.global_id] = index
             nics += kind == "NIC"
             if kind in _ACCELERATORS:
-                model = str(device.get("model") or kind).strip()
-                memory_bytes = int(device.number("memory") * 2**30)
-                rates = (device.number(key, 0) * 1e9 for key in ("sp_gflops", "hp_gflops"))
-                gpus.append(Gpu(global_id, model, memory_bytes, *rates))
-        hostname = str(entry.get("hostname") or f"node{index}")
-        addr, port = str(entry.get("addr") or hostname), int(entry.number("port", DEFAULT_PORT, 1))
+                if not device.memory:
+                    raise AutoparError(f"{where} has no memory. Give it in GiB.")
+                figures = int(device.memory * 2**30), device.sp_gflops * 1e9, device.hp_gflops * 1e9
+                gpus.append(Gpu(device.global_id, device.model.strip() or kind, *figures))
+        hostname = entry.hostname or f"node{index}"
         if gpus:
-            machines.append(Machine(hostname, addr, port, tuple(gpus), nics))
+            machines.append(
+                Machine(hostname, entry.addr or hostname, entry.port, tuple(gpus), nics)
+            )
     if not machines:
-        raise document.error(
-            "machines", "lists no GPU. Is this Paddle's cluster JSON? A profile needs no import."
+        raise AutoparError(
+            f"{path}: machines lists no GPU. Is this Paddle's cluster JSON? "
+            "A profile needs no import."
         )
-    links = {}
-    for link in (link for entry in entries for link in entry.children("links")):
-        ends = []
-        for key in ("source_global_id", "target_global_id"):
-            ends.append(int(link.number(key, lowest=0)))
-            if ends[-1] not in machine_of:
-                raise link.error(key, f"{ends[-1]} is no device's id. Add it, or drop the link.")
-        rate, latency_us = link.number("bandwidth") * 1e9, link.number("latency", 0, 0)
-        links[ends[0], ends[1]] = Link(str(link.get("type", "")), rate, latency_us * 1e-6)
+    for link in (link for entry in entries for link in entry.links):
+        ends = link.source_global_id, link.target_global_id
+        if stray := set(ends) - machine_of.keys():
+            raise AutoparError(
+                f"{path}: a link names {min(stray)}, which is no device's id. Drop it."
+            )
+        links[ends] = Link(link.type, link.bandwidth * 1e9, link.latency * 1e-6)
     return PaddleCluster(tuple(machines), links, machine_of)

@@ -10,7 +10,7 @@ from autopar.costmodel.simulate.liveness import BlockMemory, block_memory
 from autopar.costmodel.simulate.op import FUNCTION_CALLS, OpCost, Work, op_cost
 from autopar.costmodel.simulate.probe import probes
 from autopar.costmodel.simulate.traffic import Traffic, traffic_of
-from autopar.ir.graph import Graph, Value
+from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import MICRO, Layout, Place
 from autopar.ir.plan.strategy import Amp
@@ -41,6 +41,19 @@ class BlockCost(NamedTuple):
         return self.forward_s + self.backward_s + self.weight_grads_s - self.hidden_s
 
 
+@derived
+def _known(
+    graph: Graph, *shapes: Any
+) -> tuple[dict[Any, OpCost], dict[tuple[Value, Layout], int], dict[Any, BlockCost]]:
+    return {}, {}, {}
+
+
+@derived
+def _crosses_dp(block: BlockProgram) -> bool:
+    steps = (step for move in block.moves() for step in (*move.forward, *move.backward))
+    return any(step.axis == "dp" and step.kind not in LOCAL for step in steps)
+
+
 class BlockPricer:
     """Prices blocks for one mesh and number of micro-batches, at the example's shapes."""
 
@@ -55,11 +68,9 @@ class BlockPricer:
         rows = -(-batch_rows(graph) // (mesh.dp * mesh.ep * micro_batches))
         # Meshes that give a rank the same shapes share op costs; on the same links, block costs.
         shapes = (cluster, rows, mesh.tp, mesh.sep, mesh.ep, self.grad_dtype)
-        self._ops: dict[Any, OpCost] = graph.memo.setdefault(("op costs", *shapes), {})
         spread = [self.traffic.placed(Group((axis,)))[1:] for axis in ("tp", "sep", "ep")]
-        self._blocks: dict[Any, BlockCost] = graph.memo.setdefault(
-            ("block costs", *shapes, *spread), {}
-        )
+        self._ops, self._hoisted, self._blocks = _known(graph, *shapes)
+        self._spread = tuple(spread)
         self._dp = (mesh.dp, self.traffic.placed(Group(("dp",)))[1:])
 
     def bytes(self, value: Value, layout: Layout) -> int:
@@ -67,13 +78,13 @@ class BlockPricer:
 
     def hoisted_bytes(self, value: Value, layout: Layout) -> int:
         key = (value, layout)
-        if key not in self._ops:
+        if key not in self._hoisted:
             size = self.bytes(value, layout)
             if is_mask(value):
                 size = 0 if planned_mask_form(self.graph, value) else size
                 size += unsplit_bytes(self.graph, value, layout, self.place)
-            self._ops[key] = OpCost([size])
-        return self._ops[key].sizes[0]
+            self._hoisted[key] = size
+        return self._hoisted[key]
 
     def op(self, kind: int, op: OpAttr, direct: bool) -> OpCost:
         key = (op.node, direct, op.inputs, op.outputs)
@@ -120,12 +131,7 @@ class BlockPricer:
 
     def block(self, kind: int, block: BlockProgram, split: bool) -> BlockCost:
         """`split`: the schedule runs weight gradients as an action of their own."""
-        if ("over dp", block) not in self.graph.memo:
-            steps = [step for move in block.moves() for step in (*move.forward, *move.backward)]
-            self.graph.memo["over dp", block] = any(
-                s.axis == "dp" and s.kind not in LOCAL for s in steps
-            )
-        key = (block, split, self.graph.memo["over dp", block] and self._dp, self.micro_batches > 1)
+        key = (block, split, self._spread, _crosses_dp(block) and self._dp, self.micro_batches > 1)
         if key not in self._blocks:
             self._blocks[key] = self._price(kind, block, split)
         return self._blocks[key]

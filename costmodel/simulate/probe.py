@@ -1,22 +1,19 @@
 """Finds what each op runs, saves and allocates, by running it and its backward on fake tensors."""
 
-import logging
 import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from autopar.ir.graph import Graph, Node, Value, leaves, map_leaves, tensors_in
+from autopar.ir.graph import Graph, Node, Value, derived, leaves, map_leaves, tensors_in
 from autopar.ir.ops.base import aten
 from autopar.ir.placement import Place
 from autopar.ir.sizes import concrete
-from autopar.runtime.lower import local as local_ops
+from autopar.runtime.lower.local import bound
+from autopar.torch_internals import FakeTensorMode, TorchDispatchMode, quiet_fake_tensors
 
 _CPU = torch.device("cpu")
 _PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1}  # The left factor's place.
@@ -106,20 +103,14 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+@derived
 def probes(graph: Graph, kind: int) -> dict[Node, Probe]:
     """For the nodes of one kind of block. They run in order, so each sees its real strides."""
-    if ("probes", kind) not in graph.memo:
-        known: dict[Value, Tensor] = {}
-        quiet = mock.patch.object(
-            logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True
-        )
-        mode = FakeTensorMode(allow_non_fake_inputs=True)
-        mode.cache_enabled = False
-        with mode, quiet, torch.enable_grad():
-            graph.memo["probes", kind] = {
-                n: _probe(graph, n, known) for n in graph.blocks[kind].nodes
-            }
-    return graph.memo["probes", kind]
+    known: dict[Value, Tensor] = {}
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode.cache_enabled = False
+    with mode, quiet_fake_tensors(), torch.enable_grad():
+        return {node: _probe(graph, node, known) for node in graph.blocks[kind].nodes}
 
 
 def _probe(graph: Graph, node: Node, known: dict[Value, Tensor]) -> Probe:
@@ -135,7 +126,7 @@ def _probe(graph: Graph, node: Node, known: dict[Value, Tensor]) -> Probe:
     given, place = iter(inputs), Place(graph.example, {}, {})
     args, kwargs = map_leaves(
         (node.args, node.kwargs),
-        lambda leaf: next(given) if isinstance(leaf, Value) else local_ops.bound(leaf, place, _CPU),
+        lambda leaf: next(given) if isinstance(leaf, Value) else bound(leaf, place, _CPU),
     )
     probe = Probe()
     try:

@@ -11,14 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
 
 from autopar.errors import CaptureError
 from autopar.frontend.lazy.init import materialize
 from autopar.ir.graph import Node, Placeholder, Value, ancestors, leaves, map_leaves
 from autopar.ir.ops.base import WrappedOp, aten
 from autopar.ir.sizes import SYMBOLIC, Env, Sym, evaluate
+from autopar.torch_internals import (
+    DisableAutocast,
+    DisableTorchFunction,
+    disable_current_modes,
+    is_fake,
+)
 
 READS_VALUES = {
     aten._local_scalar_dense.default,
@@ -109,7 +113,7 @@ class _Evaluation:
 
 @contextlib.contextmanager
 def _for_real() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+    with disable_current_modes(), DisableTorchFunction(), DisableAutocast():
         yield
 
 

@@ -18,13 +18,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.utils import _pytree as pytree
 
 from autopar.errors import CaptureError
 from autopar.ir.graph import Node, Value, leaves
 from autopar.ir.ops.custom import UserOp
 from autopar.ir.sizes import SYMBOLIC, Sym
+from autopar.torch_internals import DimDynamic, constant_source, pytree
 
 Formula = Callable[[Sequence[Any]], Any]  # Of the batch's leaves.
 _MATH = "exp expm1 log log1p log2 log10 sqrt pow sin cos tan tanh fabs floor ceil"
@@ -116,13 +115,12 @@ class LiveNumbers:
         self._names: dict[Formula, str] = {}
 
     def symbol(self, live: "Live") -> Any:
-        from torch._dynamo.source import ConstantSource
 
         if live.formula not in self._names:
             name = self._names[live.formula] = f"n{len(self._names)}"
             kind, env = int if type(live.value) is int else float, self._shape_env
             value = kind(live.value)
-            made = env.create_unspecified_symbol(value, ConstantSource(name), DimDynamic.DYNAMIC)
+            made = env.create_unspecified_symbol(value, constant_source(name), DimDynamic.DYNAMIC)
             wrap = env.create_symintnode if kind is int else env.create_symfloatnode
             self.symbols[name] = wrap(made, hint=value)
             self.inputs.formulas[name] = live.formula, kind

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from autopar.frontend.guards.live_numbers import Live, Spot, is_number
+from autopar.torch_internals import C, DisableTorchFunction
 
 PLAIN = (
     *(bool, int, float, complex, str, bytes, type(None), range, PurePath),
@@ -99,7 +100,7 @@ class PythonState:
 
     def _read(self) -> list[Any]:
         results = (map(read, *columns) for read, columns in self._columns)
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return list(chain.from_iterable(chain(results, self._filled)))
 
 
@@ -141,7 +142,7 @@ def global_random_state() -> Any:
 @functools.cache
 def version_reader() -> Callable[[dict[Any, Any]], int]:
     """torch's own is private. If it misses a write, every dict counts as changed at each look."""
-    read = getattr(torch._C._dynamo.guards, "dict_version", None)
+    read = getattr(C._dynamo.guards, "dict_version", None)
     looks = itertools.count()
     return read if read and _sees_every_write(read) else lambda table: next(looks)
 

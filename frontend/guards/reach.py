@@ -21,7 +21,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from autopar.frontend.guards import compiled_state
 from autopar.frontend.guards.attribute_reads import is_mutable_class
@@ -38,6 +37,7 @@ from autopar.frontend.guards.python_state import (
 from autopar.frontend.hf.prepare import class_registries
 from autopar.frontend.user_code import user_modules
 from autopar.ir.ops.base import is_traced
+from autopar.torch_internals import pytree
 
 MAX_ITEMS = 2_000_000
 MAX_BYTES = 64 << 20

@@ -8,15 +8,13 @@ import numpy as np
 import sympy
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.printers import PythonPrinter
 
 from autopar.frontend.guards.known_values import ValueGuards
 from autopar.frontend.guards.live_numbers import LiveInputs
 from autopar.frontend.guards.python_state import PythonState
 from autopar.ir.batch import common_rows
 from autopar.ir.sizes import SYMBOLIC, Shape, Size, Sym, evaluate, holds, product
+from autopar.torch_internals import DimDynamic, PythonPrinter, ShapeEnv, constant_source, pytree
 
 Dims = frozenset[tuple[int, int]]  # Pairs of a leaf's position in the batch and one of its dims.
 CONTENT = -1  # In place of a dim: the value of a leaf that is not a tensor.
@@ -43,9 +41,8 @@ def symbol_names(leaves: list[Any], varying: Dims) -> dict[tuple[int, int], str]
 
 
 def new_symbol(shape_env: ShapeEnv, name: str, example: int) -> Any:
-    from torch._dynamo.source import ConstantSource
 
-    symbol = shape_env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+    symbol = shape_env.create_symbol(example, constant_source(name), DimDynamic.DYNAMIC)
     return shape_env.create_symintnode(symbol, hint=example)
 
 

@@ -29,6 +29,7 @@ from autopar.frontend.guards.reach import Reach
 from autopar.frontend.user_code import origin, user_line
 from autopar.ir.ops.attention_kernels import enabled_kernels
 from autopar.ir.ops.base import is_traced
+from autopar.torch_internals import DisableTorchDispatch, DisableTorchFunction
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ENVIRONMENT = vars(type(os.environ))
@@ -261,7 +262,7 @@ _FULL_SPEED = at_full_speed(len).__code__
 
 @contextlib.contextmanager
 def _on_real_tensors() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with DisableTorchFunction(), DisableTorchDispatch():
         yield
 
 

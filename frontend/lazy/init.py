@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from autopar.errors import AutoparError
 from autopar.frontend.lazy.pretrained import lazy_pretrained
 from autopar.frontend.lazy.replay import Recording, draws_of, replay
-from autopar.frontend.lazy.tensor import BASE_DATA, LazyTensor, observe, record, record_fill
+from autopar.frontend.lazy.tensor import LazyTensor, observe, record, record_fill
+from autopar.torch_internals import (
+    BASE_DATA,
+    TorchDispatchMode,
+    current_modes,
+    pytree,
+    swap_tensor_impl,
+)
 
 
 @contextlib.contextmanager
@@ -23,7 +28,7 @@ def lazy_init() -> Iterator[None]:
 
     Those that are given their values outright, as by `torch.tensor`, stay real.
     """
-    if any(isinstance(mode, _LazyMode) for mode in _get_current_dispatch_mode_stack()):
+    if any(isinstance(mode, _LazyMode) for mode in current_modes()):
         yield
         return
     recording = Recording()
@@ -82,7 +87,7 @@ def adopt(tensor: torch.Tensor, value: torch.Tensor) -> None:
     kept = {k: v for k, v in vars(tensor).items() if plain and k not in ("_view", "_recording")}
     # torch.utils.swap_tensors does this too, but refuses a tensor that has a view or a weak
     # reference, and tracing leaves those behind.
-    torch._C._swap_tensor_impl(tensor, new)
+    swap_tensor_impl(tensor, new)
     tensor.__class__, new.__class__ = new.__class__, tensor.__class__
     tensor.__dict__, new.__dict__ = kept | new.__dict__, tensor.__dict__
 
@@ -94,7 +99,10 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
         for attribute, value in vars(module).items():
             if attribute not in ("_parameters", "_buffers", "_modules"):
                 name = f"{prefix}.{attribute}".lstrip(".")
-                found += [(name + keystr(path), x) for path, x in tree_leaves_with_path(value)]
+                found += [
+                    (name + pytree.keystr(path), x)
+                    for path, x in pytree.tree_leaves_with_path(value)
+                ]
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for name, value in found:
         if isinstance(value, torch.Tensor):
@@ -122,7 +130,9 @@ class _LazyMode(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = [
+            leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)
+        ]
         if any(map(is_lazy, tensors)) or self._creates_weights(args, kwargs, tensors):
             return record(func, (args, kwargs), self.recording)
         return func(*args, **kwargs)

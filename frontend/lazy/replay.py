@@ -15,10 +15,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from autopar.frontend.lazy.seeds import Seeded, Seeds
+from autopar.torch_internals import DisableTorchFunction, disable_current_modes, neg_view, pytree
 
 _clock = itertools.count()
 
@@ -48,7 +47,7 @@ class View:
         tensor = torch.empty(0, dtype=meta.dtype, device="cpu")
         tensor.set_(storage, meta.storage_offset(), meta.shape, meta.stride())
         tensor = tensor.conj() if meta.is_conj() else tensor
-        return torch._neg_view(tensor) if meta.is_neg() else tensor
+        return neg_view(tensor) if meta.is_neg() else tensor
 
     def fills_store(self) -> bool:
         return _is_dense(self.meta) and self.meta.nbytes == self.store.meta.nbytes()
@@ -75,7 +74,7 @@ class Step:
     time: int = field(default_factory=lambda: next(_clock))
 
     def stores(self) -> list[Store]:
-        views = [*tree_leaves(self.arguments), *self.results.values()]
+        views = [*pytree.tree_leaves(self.arguments), *self.results.values()]
         return [view.store for view in views if isinstance(view, View)]
 
 
@@ -125,8 +124,8 @@ def real_execution() -> Iterator[None]:
     """Run ops on real memory, whatever modes are active, and leave global state as it was."""
     dtype = torch.get_default_dtype()
     with (
-        _disable_current_modes(),
-        torch._C.DisableTorchFunction(),
+        disable_current_modes(),
+        DisableTorchFunction(),
         torch.autocast("cpu", enabled=False),
         torch.random.fork_rng(devices=[]),
         torch.no_grad(),
@@ -168,8 +167,8 @@ def _replayed(steps: list[Step], view: View | None, name: str, seed: int) -> Any
         return wanted.over(memory[wanted.store])
 
     def run(step: Step) -> None:
-        args, kwargs = tree_map_only(View, real, step.arguments)
-        outputs = tree_leaves(step.function(*args, **kwargs))
+        args, kwargs = pytree.tree_map_only(View, real, step.arguments)
+        outputs = pytree.tree_leaves(step.function(*args, **kwargs))
         for position, result in step.results.items():
             if _same_layout(outputs[position], result):
                 memory[result.store] = outputs[position].untyped_storage()

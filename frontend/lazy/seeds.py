@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from autopar.torch_internals import disable_current_modes
 
 _MARKED = slice(24, 28)  # The first word of the Mersenne twister, which may hold any bits.
 
@@ -46,7 +47,7 @@ class Seeds:
         """None unless the constructor has set the seed."""
         if not self._marks:
             return None
-        with _disable_current_modes():
+        with disable_current_modes():
             state = _state()
             if state not in self._marks:
                 draw = Seeded(zlib.crc32(state), None, torch.get_rng_state())

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from autopar.errors import AutoparError
 from autopar.frontend.lazy.replay import Draw, Recording, Step, Store, View, draws_of, replay
+from autopar.torch_internals import BASE_DATA, NO_TORCH_FUNCTION, disable_current_modes, pytree
 
 aten = torch.ops.aten
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -20,7 +19,6 @@ _UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_pe
 _UNINITIALISED |= {aten.new_empty, aten.new_empty_strided}
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _CPU = torch.device("cpu")
-BASE_DATA: Any = vars(torch._C.TensorBase)["data"]
 
 
 class LazyTensor(torch.Tensor):
@@ -28,7 +26,7 @@ class LazyTensor(torch.Tensor):
 
     _view: View
     _recording: Recording
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls, view: View, recording: Recording) -> "LazyTensor":
@@ -46,7 +44,7 @@ class LazyTensor(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         arguments = (args, kwargs or {})
-        first = next(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, LazyTensor))
+        first = next(leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, LazyTensor))
         return record(func, arguments, first._recording)
 
     @property
@@ -123,7 +121,7 @@ def from_source(
     read: Callable[[], torch.Tensor], shape: Sequence[int], dtype: torch.dtype, recording: Recording
 ) -> LazyTensor:
     """A lazy tensor whose values `read` returns, in memory that may then be written to."""
-    with _disable_current_modes():
+    with disable_current_modes():
         meta = torch.empty(tuple(shape), dtype=dtype, device="meta")
     view = View(Store(meta.untyped_storage()), meta)
     view.store.last_write = Step(read, ((), {}), [], {0: view.frozen()})
@@ -140,26 +138,26 @@ def record(op: Any, arguments: Arguments, recording: Recording) -> Any:
     written = _written(op, arguments)
     if not all(isinstance(tensor, LazyTensor) or tensor.is_meta for tensor in written):
         return _run_now(op, arguments)
-    leaves, structure = tree_flatten(arguments)
+    leaves, structure = pytree.tree_flatten(arguments)
     leaves = [_as_lazy(x, recording) if _is_real(x) else x for x in leaves]
-    arguments = tree_unflatten(leaves, structure)
+    arguments = pytree.tree_unflatten(leaves, structure)
     kwargs = arguments[1]
     lazy = {id(x): x for x in leaves if isinstance(x, LazyTensor)}
     metas = {key: tensor._view.meta.detach() for key, tensor in lazy.items()}
-    meta_args, meta_kwargs = tree_unflatten([metas.get(id(x), x) for x in leaves], structure)
+    meta_args, meta_kwargs = pytree.tree_unflatten([metas.get(id(x), x) for x in leaves], structure)
     device = kwargs.get("device")
     if device is not None:
         meta_kwargs["device"], kwargs["device"] = torch.device("meta"), _CPU
     if kwargs.get("pin_memory"):
         meta_kwargs["pin_memory"] = kwargs["pin_memory"] = False
     try:
-        outputs, output_structure = tree_flatten(op(*meta_args, **meta_kwargs))
+        outputs, output_structure = pytree.tree_flatten(op(*meta_args, **meta_kwargs))
     except RuntimeError as error:
         if written or not (isinstance(error, NotImplementedError) or _NEEDS_VALUES & {*op.tags}):
             raise
         return _run_now(op, arguments)
     if (device is not None and device.type == "meta") or any(t.is_meta for t in written):
-        return tree_unflatten(outputs, output_structure)
+        return pytree.tree_unflatten(outputs, output_structure)
     if any(isinstance(x, torch.Tensor) and x.layout != torch.strided for x in outputs):
         return _run_now(op, arguments)
 
@@ -185,7 +183,7 @@ def record(op: Any, arguments: Arguments, recording: Recording) -> Any:
         meta, old = metas[id(tensor)], tensor._view.meta
         if layout_only or (meta.shape, meta.stride()) != (old.shape, old.stride()):
             tensor._rebind(stores[meta.untyped_storage()._cdata], meta)
-    return tree_unflatten(outputs, output_structure)
+    return pytree.tree_unflatten(outputs, output_structure)
 
 
 def _add_step(
@@ -197,7 +195,7 @@ def _add_step(
     random: bool,
     overwrites: bool,
 ) -> None:
-    read = [leaf._view for leaf in tree_leaves(arguments) if isinstance(leaf, LazyTensor)]
+    read = [leaf._view for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, LazyTensor)]
     if overwrites and read[0].fills_store():
         read = read[1:]
     after = [view.store.last_write for view in read if view.store.last_write]
@@ -207,7 +205,7 @@ def _add_step(
         # The user chose these numbers. Only really drawing them leaves the generator right.
         _run_now(function, arguments, blank=written if overwrites else ())
         function = functools.partial(_with_generator, function, state)
-    frozen = tree_map_only(LazyTensor, lambda tensor: tensor._view.frozen(), arguments)
+    frozen = pytree.tree_map_only(LazyTensor, lambda tensor: tensor._view.frozen(), arguments)
     draw = Draw(next(recording.ordinals), seeded=recording.seeds.next_draw()) if random else None
     step = Step(function, frozen, after, results, draw)
     if draw and draw.seeded:
@@ -230,8 +228,8 @@ def _run_now(function: Callable[..., Any], arguments: Arguments, blank: Sequence
             return torch.empty_like(leaf._view.meta, device="cpu")
         return observe(leaf) if isinstance(leaf, LazyTensor) else leaf
 
-    with _disable_current_modes():
-        args, kwargs = tree_map(real, arguments)
+    with disable_current_modes():
+        args, kwargs = pytree.tree_map(real, arguments)
         return function(*args, **kwargs)
 
 
@@ -244,7 +242,7 @@ def _written(op: Any, arguments: Arguments) -> list[Any]:
         for index, argument in enumerate(op._schema.arguments)
         if argument.alias_info and argument.alias_info.is_write
     ]
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def _is_real(value: Any) -> bool:

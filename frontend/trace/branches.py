@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from autopar.errors import CaptureError
 from autopar.frontend.trace.tracer import Tracer
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import aten
+from autopar.torch_internals import pytree
 
 
 def cond_for(tracer: Tracer) -> Callable[..., Any]:

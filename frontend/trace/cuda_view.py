@@ -11,16 +11,16 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from autopar.ir.ops.base import is_capturing
+from autopar.torch_internals import C, DispatchKey, FakeTensor, has_kernel
 
-_AUTOCAST = torch._C.DispatchKey.AutocastCUDA
+_AUTOCAST = DispatchKey.AutocastCUDA
 
 
 @functools.cache
 def _is_cast(op: Any) -> bool:
-    known = torch._C._dispatch_has_kernel(op.name())
+    known = has_kernel(op.name())
     return known and bool(op.has_kernel_for_dispatch_key(_AUTOCAST))
 
 
@@ -63,7 +63,7 @@ class CudaView:
         replaced: list[tuple[Any, str, Any]] = [
             (torch, "is_autocast_enabled", is_enabled),
             (torch, "set_autocast_enabled", set_enabled),
-            (torch._C, "_is_any_autocast_enabled", lambda: any(self._autocast.values())),
+            (C, "_is_any_autocast_enabled", lambda: any(self._autocast.values())),
             (torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
             (torch.cuda, "is_bf16_supported", lambda *args, **kwargs: True),
         ]
@@ -76,8 +76,8 @@ class CudaView:
             for owner, name, stand_in in replaced:
                 scope.enter_context(mock.patch.object(owner, name, stand_in))
             # So that torch.tensor(…, device=x.device) is made on the host, and then moved.
-            lift = torch._C._set_only_lift_cpu_tensors
-            scope.callback(lift, torch._C._only_lift_cpu_tensors())
+            lift = C._set_only_lift_cpu_tensors
+            scope.callback(lift, C._only_lift_cpu_tensors())
             lift(True)
             yield
 

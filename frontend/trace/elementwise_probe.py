@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.autograd.function import FunctionCtx
 
 from autopar.frontend.guards.signature import new_symbol
 from autopar.ir.graph import leaves
 from autopar.ir.rules import is_pointwise
+from autopar.torch_internals import (
+    FakeTensorMode,
+    ShapeEnv,
+    SingleLevelFunction,
+    TorchDispatchMode,
+    disable_current_modes,
+)
 
 _UNTAGGED = (
     "alias clone contiguous copy detach empty_like full_like lift_fresh masked_fill ones_like "
@@ -55,11 +59,11 @@ def is_elementwise(function: Any, args: Sequence[Any]) -> bool:
     context = _Context()
     context.needs_input_grad = tuple(getattr(arg, "requires_grad", False) for arg in args)
     dtypes = [arg.dtype if isinstance(arg, Tensor) else None for arg in args]
-    with _disable_current_modes(), FakeTensorMode(shape_env=shape_env), torch.no_grad():
+    with disable_current_modes(), FakeTensorMode(shape_env=shape_env), torch.no_grad():
         args = [torch.empty(shape, dtype=dtype) if dtype else x for x, dtype in zip(args, dtypes)]
         try:
             with _Watcher():
-                if function.setup_context is _SingleLevelFunction.setup_context:
+                if function.setup_context is SingleLevelFunction.setup_context:
                     result = function.forward(context, *args)
                 else:
                     result = function.forward(*args)

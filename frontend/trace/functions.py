@@ -8,17 +8,16 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from autopar.errors import CaptureError
 from autopar.frontend.guards.live_numbers import as_symbol
-from autopar.frontend.lazy.tensor import BASE_DATA
 from autopar.frontend.trace.elementwise_probe import is_elementwise
 from autopar.frontend.trace.tracer import Tracer
 from autopar.ir.graph import Value, leaves, map_leaves
 from autopar.ir.ops.base import aten, is_traced
 from autopar.ir.ops.custom import UserOp
+from autopar.torch_internals import BASE_DATA, SingleLevelFunction
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def watching_autograd(tracer: Tracer) -> Iterator[None]:
     tags: dict[str, tuple[torch.Tag, ...]] = {}
 
     def run(function: Any, args: tuple[Any, ...]) -> Any:
-        return super(_SingleLevelFunction, function).apply(*args)
+        return super(SingleLevelFunction, function).apply(*args)
 
     def apply(function: Any, *args: Any) -> Any:
         if tracer.touched is not None:
@@ -108,7 +107,7 @@ def watching_autograd(tracer: Tracer) -> Iterator[None]:
     as_function = "Write it as a torch.autograd.Function, which keeps its backward."
     first_order = "Gradients inside the loss (a gradient penalty) are not supported."
     with (
-        mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
+        mock.patch.object(SingleLevelFunction, "apply", classmethod(apply), create=True),
         mock.patch.object(Tensor, "data", property(BASE_DATA.__get__, set_data)),
         mock.patch.object(Tensor, "register_hook", _refuse("a tensor hook", as_function)),
         mock.patch.object(torch.autograd, "grad", _refuse("torch.autograd.grad", first_order)),

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from autopar.errors import CaptureError
 from autopar.frontend.guards.known_values import Sources
@@ -18,6 +17,7 @@ from autopar.frontend.trace.tracer import Tracer
 from autopar.ir.graph import Value, ancestors
 from autopar.ir.ops.base import aten, is_traced
 from autopar.ir.plan.precision import Precision
+from autopar.torch_internals import pytree
 
 Function = Callable[[nn.Module, Any], Any]
 Specs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]

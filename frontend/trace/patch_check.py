@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from autopar.errors import AutoparError, CaptureError
 from autopar.frontend.trace.functions import CustomFunction
 from autopar.ir.batch import flatten_batch
 from autopar.ir.graph import Graph
+from autopar.torch_internals import DisableTorchFunction, check_tensor_all, disable_current_modes
 
 _progress = SimpleNamespace(is_due=True)
 
@@ -32,7 +32,7 @@ def check_patches(capture: Callable[..., Graph]) -> None:
         return
     _progress.is_due = False
     try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with disable_current_modes(), DisableTorchFunction():
             model = nn.ParameterList([torch.ones(2, dtype=torch.float32, device="cpu")])
         broken = _first_broken(capture, model)
     except CaptureError as error:
@@ -56,7 +56,7 @@ def _first_broken(capture: Callable[..., Graph], model: nn.ParameterList) -> str
                 habit()
             except CaptureError:
                 refused[at] = h.grad_fn is not None
-        torch._check_tensor_all(h > 0)
+        check_tensor_all(h > 0)
         return (h + model[0]).sum()
 
     graph = capture(model, loss, ())

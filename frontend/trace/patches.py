@@ -1,7 +1,6 @@
 """What is changed in torch while a forward pass is traced, and put back."""
 
 import contextlib
-import logging
 import sys
 import warnings
 from collections import Counter
@@ -13,7 +12,6 @@ import numpy as np
 import torch
 from numpy.random import default_rng
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from autopar.errors import CaptureError
 from autopar.frontend.guards.live_numbers import lifting_functions
@@ -31,9 +29,13 @@ from autopar.frontend.trace.tracer import Tracer
 from autopar.ir.graph import leaves
 from autopar.ir.ops.attention_kernels import in_our_order
 from autopar.ir.ops.base import is_capturing, is_traced
+from autopar.torch_internals import DispatchKey, FakeTensor, quiet_fake_tensors, without_key
 
-_Key = torch._C.DispatchKey
-_AUTOGRAD = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
+_AUTOGRAD = (
+    DispatchKey.AutogradFunctionality,
+    DispatchKey.AutogradOther,
+    DispatchKey.ADInplaceOrView,
+)
 
 
 @contextlib.contextmanager
@@ -117,7 +119,7 @@ def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
         scope.enter_context(call.precision.autocast(call.device_type))
         scope.enter_context(in_our_order())
         for key in _AUTOGRAD:
-            scope.enter_context(torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)))
+            scope.enter_context(without_key(key))
         scope.enter_context(watching_autograd(tracer))
         scope.enter_context(mock.patch.object(torch, "manual_seed", seed))
         scope.enter_context(mock.patch.object(torch.random, "manual_seed", seed))
@@ -171,9 +173,7 @@ def _list_weights(layer: nn.RNNBase) -> None:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Fake tensors log a traceback for each error that they raise."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    with mock.patch.object(logger, "disabled", True), warnings.catch_warnings():
+    with quiet_fake_tensors(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*(requires_grad=True|were inputs|are None).*")
         yield
 

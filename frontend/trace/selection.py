@@ -11,8 +11,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from autopar.errors import CaptureError
 from autopar.frontend.guards.known_values import UNKNOWN_SIZE
@@ -23,6 +21,7 @@ from autopar.ir.ops.indexing import Indices, index, index_put, marked
 from autopar.ir.placement import PARTIAL, Shard
 from autopar.ir.rules import is_pointwise
 from autopar.ir.sizes import Size, Sym, quotient
+from autopar.torch_internals import assume, current_mode, statically_known_true
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Selections:
             numbers[value] = numbers.setdefault(key, len(numbers))
         if numbers[mask] not in self.by_mask:
             count = self.shape_env.create_unbacked_symint()
-            torch._check(count >= 0)
+            assume(count >= 0)
             line = user_line(traceback.extract_stack())
             self.by_mask[numbers[mask]] = Selection(mask, count, line)
         return self.by_mask[numbers[mask]].count
@@ -71,12 +70,12 @@ class Selections:
 
 def is_counted(mask: Tensor) -> bool:
     """Whether the mask is taken as the list of its places, whose length a guard fixes."""
-    tracer: Any = _get_current_dispatch_mode()
+    tracer: Any = current_mode()
     return bool(tracer.counts_masks and tracer.knows(mask))
 
 
 def _count_of(mask: Tensor) -> Any:
-    tracer: Any = _get_current_dispatch_mode()
+    tracer: Any = current_mode()
     return tracer.selections.count(tracer.value_of(mask))
 
 

@@ -13,9 +13,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autopar.errors import CaptureError
 from autopar.frontend.guards.known_values import (
@@ -39,11 +36,20 @@ from autopar.ir.ops.copies import strided_copy
 from autopar.ir.ops.custom import LibraryOp
 from autopar.ir.rules import RULES, is_pointwise
 from autopar.ir.sizes import SYMBOLIC
+from autopar.torch_internals import (
+    DispatchKey,
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    enable_python_dispatcher,
+    in_kernel_invocation_manager,
+)
 
 _CHECKS = {"_assert_scalar", "_assert_tensor_metadata", "record_stream"}
 _READS_STRIDES = {"as_strided_", "set_", "resize_", "resize_as_"}
 _SHAPE_ONLY = re.compile("^new_|_like$")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _HOST = torch.device("cpu")
 
 
@@ -75,7 +81,7 @@ def _passes_on_gradient(op: Any, arguments: Any) -> bool:
     """Whether autograd, if it is on, records the op. Some take only their operand's shape."""
     if op is aten.detach.default:
         return False
-    if isinstance(op, torch._ops.OpOverload) and _SHAPE_ONLY.search(_schema(op)[0]):
+    if isinstance(op, OpOverload) and _SHAPE_ONLY.search(_schema(op)[0]):
         return False
     tensors: list[Any] = [leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor)]
     return any(tensor.tracked.has_history or tensor.requires_grad for tensor in tensors)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.attention_kernels import attention_on_gpu, enabled_kernels
 from autopar.ir.ops.base import aten, is_traced, primitive, rewrite, rule, traced_value
 from autopar.ir.rules import Part, Rule
+from autopar.torch_internals import statically_known_true
 
 # What the runtime passes in place of a mask that it knows to hide only the future, or nothing.
 CAUSAL, UNMASKED = "causal", "unmasked"

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from autopar.torch_internals import allowed_sdpa_kernels
 
 # Fastest first.
 BACKENDS = {
@@ -54,7 +56,7 @@ class AttentionCall(NamedTuple):
 
 def enabled_kernels() -> tuple[str, ...]:
     """What `sdpa_kernel` and torch's switches allow now, in their order of priority."""
-    return tuple(_NAMES[b] for b in _cur_sdpa_kernel_backends(with_priority=True) if b in _NAMES)
+    return tuple(_NAMES[b] for b in allowed_sdpa_kernels(with_priority=True) if b in _NAMES)
 
 
 @contextlib.contextmanager

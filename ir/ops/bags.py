@@ -5,10 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autopar.ir.ops.base import Keep, aten, rewrite
 from autopar.ir.ops.indexing import origin
+from autopar.torch_internals import statically_known_true
 
 _MEAN, _MAX = 1, 2  # torch's codes for `mode`
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from autopar.ir.graph import Value
 from autopar.ir.rules import RULES
+from autopar.torch_internals import OpOverloadPacket, current_mode
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,7 +30,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {}
 def overloads(ops: Iterable[Any]) -> list[Any]:
     found = []
     for op in ops:
-        packet = isinstance(op, torch._ops.OpOverloadPacket)
+        packet = isinstance(op, OpOverloadPacket)
         found += [getattr(op, name) for name in op.overloads()] if packet else [op]
     return found
 
@@ -62,7 +62,7 @@ def named(value: Value, without: Iterable[int] = ()) -> list[str]:
 
 
 def is_capturing() -> bool:
-    return hasattr(_get_current_dispatch_mode(), "record_primitive")
+    return hasattr(current_mode(), "record_primitive")
 
 
 def is_traced(x: Tensor) -> bool:
@@ -72,7 +72,7 @@ def is_traced(x: Tensor) -> bool:
 
 def traced_value(tensor: Tensor) -> Value:
     """For a rewrite that depends on how its operand was made."""
-    return cast(Any, _get_current_dispatch_mode()).value_of(tensor)
+    return cast(Any, current_mode()).value_of(tensor)
 
 
 def primitive(function: F) -> F:
@@ -80,7 +80,7 @@ def primitive(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        record = getattr(_get_current_dispatch_mode(), "record_primitive", None)
+        record = getattr(current_mode(), "record_primitive", None)
         return record(call, args) if record else function(*args)
 
     return cast(F, call)

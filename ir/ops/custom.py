@@ -11,6 +11,7 @@ from autopar.errors import AutoparError
 from autopar.ir.graph import map_leaves
 from autopar.ir.ops.base import WrappedOp, overloads
 from autopar.ir.rules import RULES, Rule, parse_spec
+from autopar.torch_internals import OpOverload, OpOverloadPacket
 
 Description = str | Rule | Callable[..., str | Rule | None]
 
@@ -49,7 +50,7 @@ def register_rule(op: Any, rule: Description | None = None, *, sums: str = "") -
     """
     op = getattr(op, "_opoverload", op)
     is_function = isinstance(op, type) and issubclass(op, torch.autograd.Function)
-    if not is_function and not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if not is_function and not isinstance(op, OpOverload | OpOverloadPacket):
         raise AutoparError(
             f"register_rule takes a torch.library op or an autograd.Function class, not {op!r}. "
             "A plain Python function needs no rule: its ops are captured one by one."

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import is_traced, primitive, rule
@@ -14,6 +13,7 @@ from autopar.ir.ops.empty import zeros_from
 from autopar.ir.placement import chunk
 from autopar.ir.rules import Exchange, Part, Rule
 from autopar.ir.sizes import quotient
+from autopar.torch_internals import is_fake
 
 
 @dataclass(frozen=True)

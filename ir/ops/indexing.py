@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autopar.ir.graph import Node, Value
 from autopar.ir.ops.base import aten, named, primitive, rewrite, rule, traced_value
 from autopar.ir.rules import Rule
+from autopar.torch_internals import statically_known_true
 
 # One for each leading dim: a tensor, None for the whole dim, or a number n for the dim's own
 # positions, laid along the n-th dim from the right of the broadcast indices. That is how

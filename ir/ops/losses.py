@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import aten, is_traced, primitive, rewrite, rule
 from autopar.ir.ops.empty import zeros_from
 from autopar.ir.rules import Exchange, Part, Rule
+from autopar.torch_internals import assert_async, is_fake
 
 NONE, MEAN, SUM = 0, 1, 2  # torch's codes for `reduction`
 
@@ -27,7 +27,7 @@ class _CrossEntropy(torch.autograd.Function):
         classes = ctx.classes = logits.shape[1]
         counted = labels != ignored
         known = (labels >= 0) & (labels < (part.size if part else classes))
-        torch._assert_async((known | ~counted).all(), "a label is out of range")
+        assert_async((known | ~counted).all(), "a label is out of range")
         columns = labels - part.offset if part else labels
         held = counted & (columns >= 0) & (columns < classes)
         columns = (columns * held).unsqueeze(1)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import Keep, aten, is_traced, primitive, rewrite, rule
 from autopar.ir.rules import Part, Rule
+from autopar.torch_internals import assert_async
 
 
 @primitive
@@ -91,7 +91,7 @@ def distances(a: Value, b: Value, *settings: Any) -> Rule:
 
 def rows_in_shard(part: Part, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Each id's row in this shard of a table, and whether the shard holds it."""
-    torch._assert_async(((ids >= 0) & (ids < part.size)).all(), "an index is out of range")
+    assert_async(((ids >= 0) & (ids < part.size)).all(), "an index is out of range")
     rows = ids - part.offset
     held = (rows >= 0) & (rows < part.length)
     return rows * held, held

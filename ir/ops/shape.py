@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import Keep, aten, named, rewrite, rule, traced_value
 from autopar.ir.rules import Rule
 from autopar.ir.sizes import Size, product, quotient
+from autopar.torch_internals import statically_known_true
 
 
 def _common_factors(

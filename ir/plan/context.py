@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 
 from autopar.errors import AutoparError, PlanError
-from autopar.files import check_replaceable, read_bytes, read_text, write_atomically
+from autopar.files import check_replaceable, read_bytes, write_atomically
 from autopar.ir.graph import Graph
 from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.placement import REPLICATE, Shard, describe
@@ -87,13 +87,13 @@ class DistContext:
     def _stored_tp(self, graph: Graph) -> AxisAttrs | None:
         keys = {name: group["ops"] for group in self.ops for name in group["blocks"]}
         attrs = []
-        for block, along_sequence in zip(graph.blocks, split_sequence(graph)):
+        for block, along_sequence in zip(graph.blocks, split_sequence(graph, None)):
             options = []
             nodes, features = graph.blocks[block.kind].nodes, feature_options(graph, block.kind)
             for at, op in enumerate(keys.get(block.name, ())[: len(nodes)]):
                 # Keys are only compared: nothing in a stored plan is ever evaluated.
                 known = [*features[at], *nodes[at].rule.partial_options, along_sequence[at]]
-                known.append(split_sequence(graph)[block.kind][at])
+                known.append(split_sequence(graph, None)[block.kind][at])
                 by_key = {option and option.key: option for option in (None, *known)}
                 if op["factors"].get("tp") not in by_key:
                     return None
@@ -179,7 +179,7 @@ class DistContext:
     def save(self, path: str | Path) -> None:
         """As JSON if the name ends in .json, else as a pickle that holds no class."""
         text = json.dumps(self.to_dict(), indent=1)
-        as_json = Path(path).suffix == ".json"
+        as_json = Path(path).suffix.lower() == ".json"
         write_atomically(path, text if as_json else pickle.dumps(json.loads(text), protocol=4))
 
     @staticmethod
@@ -192,14 +192,12 @@ class DistContext:
         path = Path(path, "dist_context.pkl") if Path(path).is_dir() else Path(path)
         content = read_bytes(path)
         try:
-            if content.startswith(b"\x80"):
-                data = _PlainUnpickler(io.BytesIO(content)).load()
-            else:
-                data = json.loads(read_text(path))
+            as_json = path.suffix.lower() == ".json"
+            data = json.loads(content) if as_json else _PlainUnpickler(io.BytesIO(content)).load()
         except Exception as error:
             raise PlanError(
-                f"{path} is damaged or is not a dist context ({error}). "
-                "Give the dist_context.pkl that autopar-tune wrote."
+                f"{path} is damaged or is not a dist context ({error}). Give the "
+                "dist_context.pkl that autopar-tune wrote, or its export, named *.json."
             ) from None
         return cls.from_dict(data, str(path))
 
@@ -231,7 +229,8 @@ class DistContext:
     @classmethod
     def _from_body(cls, data: dict[str, Any]) -> "DistContext":
         degrees = parse_degrees(data["mesh"])
-        order, ranks = tuple(data["mesh_order"]), tuple(data["ranks"])
+        later = [axis for axis in AXES if axis not in degrees]  # Added since it was written.
+        order, ranks = (*later, *data["mesh_order"]), tuple(data["ranks"])
         mesh = ProcessMesh(**degrees, order=order, ranks=ranks)
         if sorted(order) != sorted(AXES) or (
             ranks and sorted(ranks) != list(range(mesh.world_size))

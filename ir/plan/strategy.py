@@ -1,185 +1,124 @@
 """The Strategy: which passes run and how. A field that is not set is the search's to choose."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
+from autopar.aliases import canonical
 from autopar.errors import PlanError, did_you_mean
-from autopar.ir.plan import strategy_values as values
-from autopar.ir.plan.schedules import SCHEDULE_NAMES
-from autopar.ir.plan.strategy_files import parse_assignment, read_settings
-from autopar.ir.plan.strategy_values import SplitPoint
+from autopar.files import parse, read_settings
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.plan.fields import Field, choice, count, cut_points, flag, layer_counts, positive
+from autopar.ir.plan.schedules import SCHEDULES
 
-__all__ = [
-    "FIELDS",
-    "SCHEDULE_NAMES",
-    "Amp",
-    "Compile",
-    "DpOptimization",
-    "GradientMerge",
-    "MpOptimization",
-    "Pipeline",
-    "Recompute",
-    "Sharding",
-    "SplitPoint",
-    "Strategy",
-]
-
-T = TypeVar("T")
-C = TypeVar("C", bound="Category")
-
-_ALIASES = {"dp_optimization.overlap_comm_cacl": "dp_optimization.overlap_comm_calc"}
-
-
-class Field(Generic[T]):
-    def __init__(self, default: T, kind: values.Kind) -> None:
-        self.default = default
-        self.kind = kind
-
-    def __set_name__(self, owner: type["Category"], name: str) -> None:
-        self.name = f"{owner.prefix}.{name}"
-        FIELDS[self.name] = self
-
-    def __get__(self, category: "Category", owner: type | None = None) -> T:
-        value: T = category._strategy[self.name]
-        return value
-
-    def __set__(self, category: "Category", value: T) -> None:
-        category._strategy[self.name] = value
-
-    def check(self, value: Any) -> Any:
-        if self.default is None and values.is_none(value):
-            return None
-        try:
-            return self.kind.read(value)
-        except (ValueError, TypeError, OverflowError):
-            raise PlanError(f"{self.name} cannot be {value!r}.{self.kind.advice(value)}") from None
-
-
-FIELDS: dict[str, Field[Any]] = {}
+FIELDS: dict[str, Field] = {}
 
 
 class Category:
-    """A view of the fields of one Strategy that share a prefix."""
+    """A subclass declares the fields under one prefix. An instance shows them for one Strategy."""
 
-    prefix: ClassVar[str]
-    _strategy: "Strategy"
+    def __init_subclass__(cls, prefix: str) -> None:
+        FIELDS.update({f"{prefix}.{k}": v for k, v in vars(cls).items() if isinstance(v, Field)})
 
-    def __init__(self, strategy: "Strategy | None" = None) -> None:
-        self.__dict__["_strategy"] = strategy or Strategy()
-
-    def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items())
-        return f"{type(self).__name__}({fields})"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.to_dict() == other.to_dict()
-
-    def to_dict(self) -> dict[str, Any]:
-        names = [name for name in FIELDS if name.startswith(f"{self.prefix}.")]
-        return {name.partition(".")[2]: self._strategy[name] for name in names}
+    def __init__(self, strategy: "Strategy", prefix: str) -> None:
+        vars(self).update(_strategy=strategy, _prefix=prefix)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._strategy,)
+        return Category, tuple(vars(self).values())
 
     if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch misspellings.
 
         def __getattr__(self, name: str) -> Any:
-            return self._strategy[f"{self.prefix}.{name}"]
+            return self._strategy[f"{self._prefix}.{name}"]
 
         def __setattr__(self, name: str, value: Any) -> None:
-            self._strategy[f"{self.prefix}.{name}"] = value
+            self._strategy[f"{self._prefix}.{name}"] = value
+
+        def __repr__(self) -> str:
+            fields = self._strategy.to_dict().items()
+            return repr({k: v for k, v in fields if k.startswith(f"{self._prefix}.")})
 
 
-class Amp(Category):
-    prefix = "amp"
-    dtype = Field[str | None](None, values.Choice(["fp32", "bf16", "fp16"], values.DTYPE_ALIASES))
-    level = Field("O1", values.Choice(["O1", "O2"]))
-    master_grad = Field(True, values.FLAG)
-    init_loss_scaling = Field[float](65536, values.POSITIVE)
+def _with_replicas(mesh: ProcessMesh, chosen: Mapping[str, Any]) -> list[bool]:
+    return [True, False] if mesh.replicas > 1 else [True]
 
 
-class Recompute(Category):
-    prefix = "recompute"
-    mode = Field("none", values.Choice(["none", "selective", "full"], {"false": "none"}))
-    layers = Field[int | list[int] | None](None, values.LAYERS)
+def _bucket_sizes(mesh: ProcessMesh, chosen: Mapping[str, Any]) -> list[int]:
+    fused = chosen["dp_optimization.fuse_all_reduce_ops"] and chosen["sharding.stage"] < 2
+    return [32, 4, 128, 512] if mesh.replicas > 1 and fused else [32]
 
 
-class Sharding(Category):
-    prefix = "sharding"
-    stage = Field(0, values.Choice([0, 1, 2, 3]))
-    degree = Field[int | None](None, values.COUNT)
+class Amp(Category, prefix="amp"):
+    dtype: str | None = choice(None, ["fp32", "bf16", "fp16"])
+    level: str = choice("O1", ["O1", "O2"])
+    master_grad: bool = flag(True)
+    init_loss_scaling: float = positive(65536)
 
 
-class GradientMerge(Category):
-    prefix = "gradient_merge"
-    micro_batches = Field(1, values.COUNT)
+class Recompute(Category, prefix="recompute"):
+    mode: str = choice("none", ["none", "selective", "full"])
+    layers: int | list[int] | None = layer_counts()
 
 
-class Pipeline(Category):
-    prefix = "pipeline"
-    schedule = Field("1f1b", values.Choice(SCHEDULE_NAMES))
-    virtual_stages = Field(1, values.COUNT)
-    split_spec = Field[str | Mapping[str, str] | None](None, values.SPLIT_SPEC)
+class Sharding(Category, prefix="sharding"):
+    stage: int = choice(0, [0, 1, 2, 3])
+    degree: int | None = count(None)
 
 
-class DpOptimization(Category):
-    prefix = "dp_optimization"
-    fuse_all_reduce_ops = Field(True, values.FLAG)
-    fuse_grad_size_in_MB = Field[float](32, values.POSITIVE)
-    overlap_comm_calc = Field(True, values.FLAG)
+class GradientMerge(Category, prefix="gradient_merge"):
+    micro_batches: int = count(1)
 
 
-class MpOptimization(Category):
-    prefix = "mp_optimization"
-    allreduce_matmul_grad_overlapping = Field(False, values.FLAG)
-    sequence_parallel = Field(False, values.FLAG)
+class Pipeline(Category, prefix="pipeline"):
+    schedule: str = choice("1f1b", SCHEDULES)
+    virtual_stages: int = count(1)
+    split_spec: str | Mapping[str, str] | None = cut_points()
 
 
-class Compile(Category):
-    prefix = "compile"
-    enable = Field(False, values.FLAG)
+class MpOptimization(Category, prefix="mp_optimization"):
+    allreduce_matmul_grad_overlapping: bool = flag(
+        False, lambda mesh, _: [True, False] if mesh.tp > 1 else [False]
+    )
+    sequence_parallel: bool = flag(False)
 
 
-_CATEGORIES = list(dict.fromkeys(name.partition(".")[0] for name in FIELDS))
+class DpOptimization(Category, prefix="dp_optimization"):
+    fuse_all_reduce_ops: bool = flag(True, _with_replicas)
+    fuse_grad_size_in_MB: float = positive(32, _bucket_sizes)
+    overlap_comm_calc: bool = flag(True, _with_replicas)
 
 
-class _Section(Generic[C]):
-    def __init__(self, kind: type[C]) -> None:
-        self.kind = kind
-
-    def __get__(self, strategy: "Strategy", owner: type | None = None) -> C:
-        return self.kind(strategy)
+class Compile(Category, prefix="compile"):
+    enable: bool = flag(False)
 
 
 class Strategy:
     """Settings by category (`s.sharding.stage`) or by dotted name (`s["sharding.stage"]`)."""
 
-    amp = _Section(Amp)
-    recompute = _Section(Recompute)
-    sharding = _Section(Sharding)
-    gradient_merge = _Section(GradientMerge)
-    pipeline = _Section(Pipeline)
-    dp_optimization = _Section(DpOptimization)
-    mp_optimization = _Section(MpOptimization)
-    compile = _Section(Compile)
+    amp: Amp
+    recompute: Recompute
+    sharding: Sharding
+    gradient_merge: GradientMerge
+    pipeline: Pipeline
+    mp_optimization: MpOptimization
+    dp_optimization: DpOptimization
+    compile: Compile
     _pinned: dict[str, Any]
 
     def __init__(self, settings: "Strategy | Mapping[str, Any] | None" = None) -> None:
         pinned = settings.pinned() if isinstance(settings, Strategy) else _checked(settings)
-        self.__dict__["_pinned"] = pinned
-
-    @classmethod
-    def of(cls, settings: "Strategy | Mapping[str, Any] | None") -> Self:
-        """A Strategy of the caller's own, from another or from a dotted or nested dict."""
-        return cls(settings)
+        vars(self)["_pinned"] = pinned
 
     @classmethod
     def from_file(cls, path: str | Path) -> Self:
         settings = read_settings(path)
         try:
             for name, value in _flatten(settings):
-                if value is None and _field(name).default is not None:
+                # YAML reads `stage:1` as one word, which then stands where a mapping should.
+                if isinstance(value, str) and (tight := re.fullmatch(r"([\w.]+):(\w+)", value)):
+                    raise PlanError(f"{tight[0]} lacks a space. Write {tight[1]}: {tight[2]}.")
+                if value is None and FIELDS[_known(name)].default is not None:
                     raise PlanError(f"{name} has no value. Give one, or leave the field out.")
             return cls(settings)
         except PlanError as error:
@@ -188,7 +127,7 @@ class Strategy:
     @classmethod
     def from_assignments(cls, assignments: Iterable[str] | None) -> Self:
         """From texts such as `sharding.stage=1`; the last one for a field counts."""
-        return cls(dict(map(parse_assignment, assignments or ())))
+        return cls(dict(map(_assignment, assignments or ())))
 
     def pinned(self) -> dict[str, Any]:
         return {name: self[name] for name in FIELDS if name in self._pinned}
@@ -198,12 +137,12 @@ class Strategy:
 
     def updated(self, changes: "Strategy | Mapping[str, Any] | None") -> Self:
         copy = type(self)(changes)
-        copy.__dict__["_pinned"] = self._pinned | copy._pinned
+        vars(copy)["_pinned"] = self._pinned | copy._pinned
         return copy
 
     def __getitem__(self, name: str) -> Any:
-        field = FIELDS.get(name) or _field(name)
-        value = self._pinned.get(field.name, field.default)
+        name = _known(name)
+        value = self._pinned.get(name, FIELDS[name].default)
         return value.copy() if isinstance(value, list | dict) else value
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -222,58 +161,65 @@ class Strategy:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            return self[name]
+            if name not in _prefixes():
+                return self[name]
+            return vars(self).setdefault(name, Category(self, name))
 
-        def __setattr__(self, name: str, value: Any) -> None:
-            self[name] = value
+        __setattr__ = __setitem__
 
 
 class _UnknownName(PlanError, AttributeError):
     """Also an AttributeError, which `hasattr`, `copy` and `pickle` rely on."""
 
 
-def _field(name: str) -> Field[Any]:
-    spelt = name.strip().lower().replace("-", "_")
-    spelt = _ALIASES.get(spelt, spelt)
-    for known, field in FIELDS.items():
-        if known.lower() == spelt:
-            return field
-    category, _, leaf = spelt.partition(".")
-    if category in _CATEGORIES:
-        near = [known for known in FIELDS if known.startswith(f"{category}.")]
+def _prefixes() -> list[str]:
+    return list(dict.fromkeys(name.partition(".")[0] for name in FIELDS))
+
+
+def _known(name: str) -> str:
+    if name in FIELDS:
+        return name
+    if known := {canonical(known): known for known in FIELDS}.get(canonical(name)):
+        return known
+    prefix, _, leaf = canonical(name).partition(".")
+    if near := [known for known in FIELDS if known.startswith(f"{prefix}.")]:
         hint = did_you_mean(leaf, [known.partition(".")[2] for known in near])
         raise _UnknownName(f"unknown strategy field {name!r}.{hint} There are {', '.join(near)}.")
-    same_leaf = [known for known in FIELDS if known.endswith(f".{leaf or category}")]
-    hint = f" Did you mean {same_leaf[0]!r}?" if same_leaf else did_you_mean(category, _CATEGORIES)
+    same_leaf = [known for known in FIELDS if known.endswith(f".{leaf or prefix}")]
+    hint = f" Did you mean {same_leaf[0]!r}?" if same_leaf else did_you_mean(prefix, _prefixes())
     raise _UnknownName(
-        f"unknown strategy category in {name!r}.{hint} There are {', '.join(_CATEGORIES)}."
+        f"unknown strategy category in {name!r}.{hint} There are {', '.join(_prefixes())}."
     )
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals and value):
+        raise PlanError(f"cannot read the setting {text!r}. Write it like sharding.stage=1.")
+    if value[0] in "[{":
+        return name, parse(value.replace(":", ": "), "YAML", name)
+    return name, value.strip("'\"")
 
 
 def _flatten(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in settings.items():
         name = str(key).strip()
-        if isinstance(value, Category):
-            pinned = value._strategy.pinned().items()
-            value = {k.partition(".")[2]: v for k, v in pinned if k.startswith(f"{value.prefix}.")}
         if "." not in name and isinstance(value, Mapping):
             yield from ((f"{name}.{leaf}", item) for leaf, item in value.items())
-        elif not (name in _CATEGORIES and value is None):  # YAML's reading of an empty section.
+        elif value is not None or name not in _prefixes():  # YAML's reading of an empty section.
             yield name, value
 
 
 def _checked(settings: Mapping[str, Any] | None) -> dict[str, Any]:
-    if settings is None:
-        return {}
-    if not isinstance(settings, Mapping):
+    if not isinstance(settings, Mapping | None):
         raise PlanError(
             f'a strategy is a Strategy or a dict such as {{"sharding.stage": 1}}, '
             f"not {settings!r}. Strategy.from_file reads a file."
         )
     checked: dict[str, Any] = {}
-    for name, given in _flatten(settings):
-        field = FIELDS.get(name) or _field(name)
-        value = field.check(given)
-        if checked.setdefault(field.name, value) != value:
-            raise PlanError(f"{field.name} is given twice, with different values. Keep one.")
+    for given, value in _flatten(settings or {}):
+        name = _known(given)
+        value = FIELDS[name].check(name, value)
+        if checked.setdefault(name, value) != value:
+            raise PlanError(f"{name} is given twice, with different values. Keep one.")
     return checked

@@ -162,7 +162,7 @@ class _Pinner:
                 self.inside.setdefault(".".join(parts[:length]), []).append(node)
         self.along_sequence = {
             node: option
-            for block, options in zip(graph.blocks, split_sequence(graph))
+            for block, options in zip(graph.blocks, split_sequence(graph, None))
             for node, option in zip(block.nodes, options)
         }
         self.values = {id(p): graph.parameters[name] for name, p in model.named_parameters()}

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autopar.errors import PlanError
-from autopar.ir.graph import Block, Graph, Node, Value
+from autopar.ir.graph import Block, Graph, Node, Value, derived
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import REPLICATE, Placement, Shard
 from autopar.ir.rules import Option
-from autopar.ir.sharding.data_axes import split_rows, split_sequence
+from autopar.ir.sharding.data_axes import route_rows, split_rows, split_sequence
 from autopar.ir.sharding.dist_attr import AxisAttrs, BlockOptions, DistAttrs
 from autopar.ir.sizes import evaluate
 
@@ -121,30 +121,26 @@ def _operands(block: Block) -> dict[Value, list[tuple[int, int]]]:
     return operands
 
 
+@derived
 def feature_options(graph: Graph, kind: int) -> list[list[Option]]:
     """Each node's factors of fixed size, and the parts of them that its neighbours tell apart."""
-    key = ("features", kind)
-    if key not in graph.memo:
-        block = graph.blocks[kind]
-        operands = _operands(block)
-        data = [{a, b} for a, b in zip(split_rows(graph)[kind], split_sequence(graph)[kind])]
-        found: list[list[Option]] = [[] for _ in block.nodes]
-        queue = [(at, o) for at, node in enumerate(block.nodes) for o in node.rule.whole_options()]
-        for at, option in queue:
-            clashes = any(o and o is not option and not o.coexists(option) for o in data[at])
-            if option in found[at] or option in data[at] or not isinstance(option.size, int):
-                continue
-            if clashes or len(found[at]) >= _MAX_OPTIONS:
-                continue
-            found[at].append(option)
-            node = block.nodes[at]
-            for value, shard in zip(
-                (*node.inputs, *node.outputs), (*option.inputs, *option.outputs)
-            ):
-                for other, operand in operands[value] if isinstance(shard, Shard) else ():
-                    queue += [(other, o) for o in block.nodes[other].rule.following(operand, shard)]  # type: ignore[arg-type]
-        graph.memo[key] = found
-    return graph.memo[key]
+    block = graph.blocks[kind]
+    operands = _operands(block)
+    data = [{a, b} for a, b in zip(split_rows(graph)[kind], split_sequence(graph, None)[kind])]
+    found: list[list[Option]] = [[] for _ in block.nodes]
+    queue = [(at, o) for at, node in enumerate(block.nodes) for o in node.rule.whole_options()]
+    for at, option in queue:
+        clashes = any(o and o is not option and not o.coexists(option) for o in data[at])
+        if option in found[at] or option in data[at] or not isinstance(option.size, int):
+            continue
+        if clashes or len(found[at]) >= _MAX_OPTIONS:
+            continue
+        found[at].append(option)
+        node = block.nodes[at]
+        for value, shard in zip((*node.inputs, *node.outputs), (*option.inputs, *option.outputs)):
+            for other, operand in operands[value] if isinstance(shard, Shard) else ():
+                queue += [(other, o) for o in block.nodes[other].rule.following(operand, shard)]  # type: ignore[arg-type]
+    return found
 
 
 def tp_choices(
@@ -167,11 +163,17 @@ def tp_choices(
         if pins:
             pinned = tuple((i, pins[v]) for i, v in enumerate(_own_values(block)) if v in pins)
         forced = split_weights and (block.is_layer or not has_layers)
-        key = ("choices", block.kind, sequence_parallel, pinned, forced, lenient)
-        if key not in graph.memo:
-            graph.memo[key] = _choices(graph, block, *key[2:])
-        found.append(graph.memo[key])
+        choices = _known_choices(graph, block.kind, sequence_parallel, forced, lenient)
+        if pinned not in choices:
+            choices[pinned] = _choices(graph, block, sequence_parallel, pinned, forced, lenient)
+        found.append(choices[pinned])
     return found
+
+
+@derived
+def _known_choices(graph: Graph, *settings: int) -> dict[tuple[tuple[int, Pin], ...], Choices]:
+    """By pins. An error names the first block that has those."""
+    return {}
 
 
 def _own_values(block: Block) -> list[Value]:
@@ -199,7 +201,7 @@ def _choices(
     heavy = _HEAVY_SHARE * sum(_numel(value) for value in values if value.kind == "parameter")
     sequence, allowed = [], []
     everything = zip(
-        block.nodes, feature_options(graph, block.kind), split_sequence(graph)[block.kind]
+        block.nodes, feature_options(graph, block.kind), split_sequence(graph, None)[block.kind]
     )
     for at, (node, features, along_sequence) in enumerate(everything):
         if along_sequence and (along_sequence.passes_partial or node.outputs[0].ndim < 2):
@@ -253,7 +255,7 @@ def mesh_attrs(graph: Graph, mesh: ProcessMesh, tp: AxisAttrs | None) -> DistAtt
     if mesh.dp > 1:
         attrs["dp"] = split_rows(graph)
     if mesh.ep > 1:
-        attrs["ep"] = split_rows(graph, routed=True)
+        attrs["ep"] = route_rows(graph)
     if mesh.sep > 1:
         attrs["sep"] = split_sequence(graph, mesh.sep)
     if mesh.tp > 1:

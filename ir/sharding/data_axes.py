@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from autopar.ir.batch import common_rows
-from autopar.ir.graph import Block, Graph, Node, Value, ancestors
+from autopar.ir.graph import Block, Graph, Node, Value, ancestors, derived
 from autopar.ir.placement import PARTIAL, REPLICATE, Placement, Shard
 from autopar.ir.rules import Option
 from autopar.ir.sharding.dist_attr import AxisAttrs, BlockOptions
@@ -37,29 +37,27 @@ def sequence_inputs(graph: Graph) -> list[Value]:
     ]
 
 
-def split_rows(graph: Graph, routed: bool = False) -> AxisAttrs:
-    """The dist attrs of dp and of micro-batches; `routed`, those of ep."""
-    key = ("rows", routed)
-    if key not in graph.memo:
-        if routed:
-            graph.memo[key] = tuple(
-                tuple(option and node.rule.routed(option) for node, option in zip(nodes, options))
-                for block, options in zip(graph.blocks, split_rows(graph))
-                for nodes in [graph.blocks[block.kind].nodes]
-            )
-        else:
-            seeds = {value: Shard(0, 1, value.shape[0]) for value in row_inputs(graph)}
-            graph.memo[key] = _Spread(graph, seeds, _a_batch_factor).run()
-    return graph.memo[key]
+@derived
+def split_rows(graph: Graph) -> AxisAttrs:
+    """The dist attrs of dp and of micro-batches."""
+    seeds = {value: Shard(0, 1, value.shape[0]) for value in row_inputs(graph)}
+    return _Spread(graph, seeds, _a_batch_factor).run()
 
 
-def split_sequence(graph: Graph, degree: int | None = None) -> AxisAttrs:
+@derived
+def route_rows(graph: Graph) -> AxisAttrs:
+    """Those of ep: as `split_rows`, with weights split too where an op routes rows to them."""
+    return tuple(
+        tuple(o and node.rule.routed(o) for node, o in zip(graph.blocks[block.kind].nodes, options))
+        for block, options in zip(graph.blocks, split_rows(graph))
+    )
+
+
+@derived
+def split_sequence(graph: Graph, degree: int | None) -> AxisAttrs:
     """The dist attrs of sep. Without a `degree`, ops that need the whole sequence stay unsplit."""
-    key = ("sequence", degree)
-    if key not in graph.memo:
-        seeds = {value: Shard(1, 1, value.shape[1]) for value in sequence_inputs(graph)}
-        graph.memo[key] = _Spread(graph, seeds, _a_sequence_factor, degree).run()
-    return graph.memo[key]
+    seeds = {value: Shard(1, 1, value.shape[1]) for value in sequence_inputs(graph)}
+    return _Spread(graph, seeds, _a_sequence_factor, degree).run()
 
 
 def _a_batch_factor(node: Node) -> Option | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from autopar.ir.graph import Graph, Node, Value
+from autopar.ir.graph import Graph, Node, Value, derived
 from autopar.ir.placement import MICRO, PARTIAL, REPLICATE, Layout, Placement, Shard, layout_of
 from autopar.ir.rules import Option
 from autopar.ir.sizes import concrete
@@ -56,16 +56,13 @@ def _gradient(placement: Placement, of_replica: Placement) -> Placement:
 
 
 def resolve(graph: Graph, attrs: DistAttrs) -> list[BlockAttrs]:
-    resolved = []
-    for index, block in enumerate(graph.blocks):
-        options = tuple([(axis, per_block[index]) for axis, per_block in attrs.items()])
-        key = ("attrs", block.kind, options)
-        if key not in graph.memo:
-            graph.memo[key] = _resolve_block(graph, block.kind, options)
-        resolved.append(graph.memo[key])
-    return resolved
+    return [
+        _resolve_block(graph, block.kind, tuple([(axis, a[index]) for axis, a in attrs.items()]))
+        for index, block in enumerate(graph.blocks)
+    ]
 
 
+@derived
 def _resolve_block(
     graph: Graph, kind: int, by_axis: tuple[tuple[str, BlockOptions], ...]
 ) -> BlockAttrs:

@@ -4,75 +4,69 @@ import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
+
+import msgspec
 
 from autopar.errors import AutoparError
-from autopar.files import read_text
+from autopar.files import read_bytes
 from autopar.ir.mesh import AXES
 from autopar.ir.plan.context import DistContext
 from autopar.planner.results.result import FORMAT, WINNER
+from autopar.records import checked
 
 _AGAIN = "Give what autopar-tune wrote, or run it again."
-# Shapes: a dict lists required keys, or with the key `...` all values; a list gives its items.
-_NUMBER = int | float
-_PREDICTED = {
-    "step_time_s": _NUMBER,
-    "peak_memory_bytes": _NUMBER,
-    "fits": bool,
-    "time_s": {...: _NUMBER},
-    "memory_bytes": {...: _NUMBER},
-}
-_ENTRY = {"mesh": dict.fromkeys(AXES, int), "strategy": dict, "predicted": _PREDICTED}
-_SUMMARY = {
-    "best": _ENTRY,
-    "pareto": [_ENTRY],
-    "launch": [str],
-    "search": {
-        "seconds": _NUMBER,
-        "evaluations": int,
-        "lower_bound_s": _NUMBER | None,
-        "pinned": {"mesh": {...: int}, "strategy": dict},
-    },
-    "model": {"name": str, "arguments": str, "parameters": int},
-    "cluster": {"name": str, "devices": int, "nodes": int, "basis": str, "memory_cap_bytes": int},
-    "baselines": {"data_parallel": _PREDICTED, "one_device": _PREDICTED},
-    "replicated_ops": [{"op": str, "module": str, "seconds": _NUMBER}],
-    "notes": [str],
-}
-_STAGE = {"time_s": {...: _NUMBER}, "memory_bytes": {...: _NUMBER}, "peak_memory_bytes": _NUMBER}
-_PLAN_PREDICTED = _PREDICTED | {"stages": [_STAGE], "basis": str, "device_type": str}
-_DETAILS = {
-    "timelines": [
-        {"micro_batches": int, "complete": bool, "events": [(int, str, int, int, _NUMBER, _NUMBER)]}
-    ],
-    "limits": {...: {"at_most": int, "why": str}},
-    "meshes": [str],
-    "tried": [_ENTRY],
-}
 
 
-def _fault(value: Any, shape: Any, where: str) -> str | None:
-    """The first place where `value` departs from `shape`."""
-    parts: list[tuple[Any, Any, Any]]
-    if isinstance(shape, dict) and isinstance(value, dict):
-        wanted = dict.fromkeys(value, shape[...]) if ... in shape else shape
-        parts = [(key, value.get(key, ...), inner) for key, inner in wanted.items()]
-    elif isinstance(shape, list) and isinstance(value, list):
-        parts = [(at, item, shape[0]) for at, item in enumerate(value)]
-    elif isinstance(shape, tuple) and isinstance(value, list) and len(value) == len(shape):
-        parts = list(zip(range(len(shape)), value, shape))
-    else:
-        leaf = not isinstance(shape, dict | list | tuple)
-        return None if leaf and isinstance(value, shape) else where
-    faults = (_fault(item, inner, f"{where}.{key}") for key, item, inner in parts)
-    return next(filter(None, faults), None)
+class _Figures(TypedDict):
+    peak_memory_bytes: float
+    time_s: dict[str, float]
+    memory_bytes: dict[str, float]
 
 
-def _read(path: Path, shape: dict[str, Any]) -> dict[str, Any]:
+class _Predicted(_Figures):
+    step_time_s: float
+    fits: bool
+
+
+class _OfPlan(_Predicted):
+    stages: list[_Figures]
+    basis: str
+    device_type: str
+
+
+def _record(**fields: Any) -> Any:
+    """Fields that later releases add are not required here, so that older folders still open."""
+    return msgspec.defstruct("Record", list(fields.items()))
+
+
+_ENTRY = _record(mesh=dict[str, int], strategy=dict, predicted=_Predicted)
+_PINS = _record(mesh=dict[str, int], strategy=dict)
+_EVENT = tuple[int, str, int, int, float, float]
+_SUMMARY = _record(
+    best=_ENTRY,
+    pareto=list[_ENTRY],  # type: ignore[valid-type]
+    launch=list[str],
+    search=_record(seconds=float, evaluations=int, lower_bound_s=float | None, pinned=_PINS),
+    model=_record(name=str, arguments=str, parameters=int),
+    cluster=_record(name=str, devices=int, nodes=int, basis=str, memory_cap_bytes=int),
+    baselines=_record(data_parallel=_Predicted, one_device=_Predicted),
+    replicated_ops=list[_record(op=str, module=str, seconds=float)],  # type: ignore[misc]
+    notes=list[str],
+)
+_DETAILS = _record(
+    timelines=list[_record(micro_batches=int, complete=bool, events=list[_EVENT])],  # type: ignore[misc]
+    limits=dict[str, _record(at_most=int, why=str)],  # type: ignore[misc]
+    meshes=list[str],
+    tried=list[_ENTRY],  # type: ignore[valid-type]
+)
+
+
+def _read(path: Path, shape: Any) -> dict[str, Any]:
     if not path.is_file():
         raise AutoparError(f"{path.parent} holds no {path.name}. {_AGAIN}")
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise AutoparError(f"{path} is damaged ({error}). {_AGAIN}") from None
     if not isinstance(document, dict) or "format" not in document:
@@ -82,16 +76,18 @@ def _read(path: Path, shape: dict[str, Any]) -> dict[str, Any]:
             f"{path} has format {document['format']!r}, and this autopar reads format {FORMAT}. "
             "Upgrade autopar."
         )
-    if fault := _fault(document, shape, ""):
-        raise AutoparError(f"{path} is damaged ({fault[1:]} is missing or wrong). {_AGAIN}")
+    checked(shape, document, f"{path} is damaged: ", _AGAIN, strict=True)
+    entries = [document["best"], *document["pareto"]] if shape is _SUMMARY else document["tried"]
+    for entry in entries:
+        entry["mesh"] = dict.fromkeys(AXES, 1) | entry["mesh"]
     return document
 
 
 def load_plan(path: Path) -> DistContext:
     """A plan's fingerprint leaves out its prediction, so that is checked here."""
     plan = DistContext.load(path)
-    if plan.predicted and (fault := _fault(plan.predicted, _PLAN_PREDICTED, "predicted")):
-        raise AutoparError(f"{path} is damaged ({fault} is missing or wrong). {_AGAIN}")
+    if plan.predicted:
+        checked(_OfPlan, plan.predicted, f"{path} is damaged: predicted", _AGAIN, strict=True)
     return plan
 
 

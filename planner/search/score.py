@@ -186,7 +186,11 @@ def make_scorer(
 ) -> Scorer:
     if not isinstance(job, Job):
         raise AutoparError("give a Job: autopar.Job.from_file('model.py'), or Job(model, batch).")
-    degrees, pins, cap = parse_degrees(mesh), Strategy.of(strategy), parse_bytes(memory)
+    degrees, pins, cap = (
+        parse_degrees(mesh),
+        Strategy(strategy),
+        memory is not None and parse_bytes(memory),
+    )
     profile = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
     space = Space(job, profile, degrees, pins, annotations)
     scorer = Scorer(space, cap or profile.memory_bytes, started)

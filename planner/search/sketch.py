@@ -10,6 +10,7 @@ from autopar.costmodel.simulate.block import BlockCost, BlockPricer
 from autopar.costmodel.simulate.state import state_cost
 from autopar.costmodel.simulate.step import GPU_FRAGMENTATION
 from autopar.costmodel.simulate.traffic import traffic_of
+from autopar.ir.graph import derived
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import Place, Shard, window
 from autopar.ir.plan.schedules import SCHEDULES
@@ -62,6 +63,11 @@ def _first_rank(schedule: str, pp: int, virtual: int, count: int) -> tuple[float
     kinds = [action.kind for action in SCHEDULES[schedule].order(0, pp, virtual, short)]
     most = max(itertools.accumulate({"F": 1, "BX": 0}.get(kind, -1) for kind in kinds))
     return most * (count / short if most == short * virtual else 1), "BW" in kinds
+
+
+@derived
+def _weight_kinds(program: Program, frozen: frozenset[str]) -> Counter[Any]:
+    return Counter((w.shape, w.layout, w.dtype, n in frozen) for n, w in program.weights.items())
 
 
 class Sketch:
@@ -147,7 +153,7 @@ class Sketch:
         for kind, lowered in self.blocks:
             again = mode != "none" and (graph.blocks[kind].is_layer or not has_layers)
             costs[kind, lowered] = self.pricer.block(
-                kind, recomputed(graph, lowered, mode) if again else lowered, False
+                kind, recomputed(lowered, mode) if again else lowered, False
             )
         return costs
 
@@ -198,14 +204,11 @@ class Sketch:
     @functools.cached_property
     def _lumps(self) -> tuple[dict[str, WeightAttr], set[str]]:
         """All weights that are sharded alike, as one weight of a pipeline rank's average size."""
-        mesh, frozen, memo = self.mesh, self.space.frozen, self.program.graph.memo
-        if ("weight kinds", id(self.program)) not in memo:
-            kinds = Counter(
-                (w.shape, w.layout, w.dtype, n in frozen) for n, w in self.program.weights.items()
-            )
-            memo["weight kinds", id(self.program)] = kinds
+        mesh = self.mesh
         totals = Counter[Any]()
-        for (shape, layout, dtype, fixed), n in memo["weight kinds", id(self.program)].items():
+        for (shape, layout, dtype, fixed), n in _weight_kinds(
+            self.program, self.space.frozen
+        ).items():
             numel = window(shape, layout, Place({}, mesh.degrees, {})).numel
             totals["ep" in dict(layout), dtype, fixed] += n * numel
         lumps = {}

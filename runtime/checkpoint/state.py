@@ -10,25 +10,22 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils import _pytree as pytree
 
 from autopar.runtime.checkpoint import folder, storage
 from autopar.runtime.checkpoint.folder import CheckpointError
 from autopar.runtime.checkpoint.storage import Key, Reader
 from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero, together
 from autopar.runtime.state.boxes import Chunk, chunks_of_piece, chunks_of_whole
-from autopar.runtime.state.divergence import check_finite
+from autopar.runtime.state.training import Training
 from autopar.runtime.state.weights import is_per_element, placed
-
-if TYPE_CHECKING:
-    from autopar.runtime.engine import Engine
+from autopar.torch_internals import pytree
 
 _EXTRA_STATE = "_extra_state"  # torch's key for what a module's get_extra_state returns.
 # These say how an optimizer runs on this machine, not what it computes.
@@ -36,33 +33,33 @@ _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable", "differ
 WEIGHTS_ONLY = "or load with weights_only=True"
 
 
-def save(engine: "Engine", root: Path, scheduler: Any, extra: Any) -> None:
+def save(training: Training, root: Path, scheduler: Any, extra: Any) -> None:
     if from_rank_zero(lambda: folder.has_checkpoint(root)):
-        together(lambda: check_finite(engine, f"The last checkpoint in {root} is intact."))
-    name = from_rank_zero(lambda: folder.begin_save(root, engine.steps))
-    tensors, small = _own_share(engine)
+        together(lambda: training.check_finite(f"The last checkpoint in {root} is intact."))
+    name = from_rank_zero(lambda: folder.begin_save(root, training.steps))
+    tensors, small = _own_share(training)
     try:
-        stored = together(lambda: storage.write_chunks(root, name, engine.rank, tensors))
-        shares = gather_on_rank_zero((stored, small, random_state(engine.device)))
-        from_rank_zero(lambda: _commit(engine, root, name, shares, scheduler, extra))
+        stored = together(lambda: storage.write_chunks(root, name, training.rank, tensors))
+        shares = gather_on_rank_zero((stored, small, random_state(training.device)))
+        from_rank_zero(lambda: _commit(training, root, name, shares, scheduler, extra))
     except CheckpointError:
-        if engine.rank == 0:
+        if training.rank == 0:
             folder.remove_save(root / name)
         raise
 
 
-def rehearse(engine: "Engine", root: Path, scheduler: Any) -> None:
+def rehearse(training: Training, root: Path, scheduler: Any) -> None:
     """Raise now, on all ranks, what a later save to `root` would."""
 
     def on_rank_zero() -> None:
-        _as_plain_data(loop_state(engine, scheduler) | {"module_state": _module_state(engine)})
-        groups, specs = engine.optimizer.param_groups, engine.specs
+        _as_plain_data(loop_state(training, scheduler) | {"module_state": _module_state(training)})
+        groups, specs = training.optimizer.param_groups, training.specs
         with_moments = {id(p) for group in groups if "betas" in group for p in group["params"]}
         needed = sum(
             math.prod(specs[name][0])
             * specs[name][1].itemsize
             * (3 if p.requires_grad and id(p) in with_moments else 1)
-            for name, p in engine.model.named_parameters()
+            for name, p in training.model.named_parameters()
         )
         total, _, free = shutil.disk_usage(root)
         if total and free < needed:
@@ -76,25 +73,25 @@ def rehearse(engine: "Engine", root: Path, scheduler: Any) -> None:
             (root / name).stat()  # Another node may have a disk of its own.
 
     from_rank_zero(lambda: folder.check_writable(root))
-    name = from_rank_zero(lambda: folder.begin_save(root, engine.steps))
+    name = from_rank_zero(lambda: folder.begin_save(root, training.steps))
     try:
         together(look)
         from_rank_zero(on_rank_zero)
     finally:
-        if engine.rank == 0:
+        if training.rank == 0:
             folder.remove_save(root / name)
 
 
-def _module_state(engine: "Engine") -> dict[str, Any]:
-    entries = engine.model.state_dict(keep_vars=True).items()
+def _module_state(training: Training) -> dict[str, Any]:
+    entries = training.model.state_dict(keep_vars=True).items()
     return {key: held for key, held in entries if key.endswith(_EXTRA_STATE)}
 
 
 def _own_share(
-    engine: "Engine",
+    training: Training,
 ) -> tuple[dict[Key, tuple[tuple[int, ...], list[Chunk]]], dict[str, dict[str, Any]]]:
     """The chunks that this rank writes, and its optimizer state that is not per element."""
-    weights = engine.weights
+    weights = training.weights
     tensors: dict[Key, tuple[tuple[int, ...], list[Chunk]]] = {}
     small: dict[str, dict[str, Any]] = {}
     for name, parameter in weights.parameters.items():
@@ -102,14 +99,14 @@ def _own_share(
         if not piece.primary or piece.start == piece.stop:
             continue
         tensors["model", name] = shape, chunks_of_piece(piece, parameter)
-        for key, held in engine.optimizer.state.get(parameter, {}).items():
+        for key, held in training.optimizer.state.get(parameter, {}).items():
             if is_per_element(key, held, parameter):
                 chunks = chunks_of_piece(piece, held.contiguous())
                 tensors["optimizer", "state", name, key] = shape, chunks
             else:
                 small.setdefault(name, {})[key] = pytree.tree_map_only(Tensor, Tensor.cpu, held)
-    if engine.rank == 0:
-        for name, buffer in _buffers(engine.model).items():
+    if training.rank == 0:
+        for name, buffer in _buffers(training.model).items():
             tensors["model", name] = tuple(buffer.shape), chunks_of_whole(buffer)
         for name, weight in weights.context.weights.items():
             if 0 in weight.shape:  # No rank has an element of it to speak for.
@@ -131,23 +128,23 @@ def _aliases(model: nn.Module) -> dict[str, str]:
 
 
 def _commit(
-    engine: "Engine", root: Path, name: str, shares: list[Any], scheduler: Any, extra: Any
+    training: Training, root: Path, name: str, shares: list[Any], scheduler: Any, extra: Any
 ) -> None:
     stored = [chunk for chunks, _, _ in shares for chunk in chunks]
-    aliases = _aliases(engine.model)
+    aliases = _aliases(training.model)
     for alias, original in aliases.items():  # The index lists the same bytes again.
         stored += [c._replace(key=("model", alias)) for c in stored if c.key == ("model", original)]
-    updater, context = engine.updater, engine.weights.context
-    state = loop_state(engine, scheduler) | {
-        "seed": engine.seed,
+    updater, context = training.updater, training.weights.context
+    state = loop_state(training, scheduler) | {
+        "seed": training.seed,
         "loss_scale": updater.scale and updater.scale.latest()[:2],
         "optimizer_state": {name: held for _, small, _ in shares for name, held in small.items()},
         "random": [chance for _, _, chance in shares],
         "aliases": aliases,
-        "module_state": _module_state(engine),
+        "module_state": _module_state(training),
         "extra": extra,
     }
-    about = {"steps": engine.steps, "mesh": str(context.mesh), "plan": context.fingerprint}
+    about = {"steps": training.steps, "mesh": str(context.mesh), "plan": context.fingerprint}
     storage.commit(root, name, stored, _as_plain_data(state), about)
 
 
@@ -166,23 +163,23 @@ def _as_plain_data(state: dict[str, Any]) -> bytes:
     return storage.serialise(state)
 
 
-def load(engine: "Engine", path: str | Path, scheduler: Any, weights_only: bool) -> Any:
-    reader = _open(engine, path, weights_only)
+def load(training: Training, path: str | Path, scheduler: Any, weights_only: bool) -> Any:
+    reader = _open(training, path, weights_only)
     if not weights_only:
-        schedulers = schedulers_to_restore(engine, reader.state, scheduler)
-    engine.when_started(lambda: _restore_tensors(engine, reader, weights_only))
+        schedulers = schedulers_to_restore(training, reader.state, scheduler)
+    training.when_started(lambda: _restore_tensors(training, reader, weights_only))
     if not weights_only:
-        restore_loop(engine, reader.state, schedulers)
+        restore_loop(training, reader.state, schedulers)
     return reader.state["extra"]
 
 
-def _open(engine: "Engine", path: str | Path, weights_only: bool) -> Reader:
+def _open(training: Training, path: str | Path, weights_only: bool) -> Reader:
     """Raises on all ranks unless the checkpoint fits this model and optimizer."""
 
     def checked() -> Reader:
         reader = Reader(path)
-        ours = {name: shape for name, (shape, _) in engine.specs.items()}
-        ours |= {name: tuple(buffer.shape) for name, buffer in _buffers(engine.model).items()}
+        ours = {name: shape for name, (shape, _) in training.specs.items()}
+        ours |= {name: tuple(buffer.shape) for name, buffer in _buffers(training.model).items()}
         theirs = {key[1]: shape for key, (shape, _) in reader.tensors("model").items()}
         for name in [*ours, *sorted(theirs.keys() - reader.state["aliases"].keys())]:
             if ours.get(name) != theirs.get(name):
@@ -192,68 +189,68 @@ def _open(engine: "Engine", path: str | Path, weights_only: bool) -> Reader:
                     f"{there} there. Build the model as it was when it was saved."
                 )
         if not weights_only:
-            check_optimizer_fits(engine, reader.state)
+            check_optimizer_fits(training, reader.state)
         return reader
 
     return together(checked)
 
 
-def _restore_tensors(engine: "Engine", reader: Reader, weights_only: bool) -> None:
-    weights, state = engine.weights, reader.state
+def _restore_tensors(training: Training, reader: Reader, weights_only: bool) -> None:
+    weights, state = training.weights, reader.state
     held = {name: p for name, p in weights.parameters.items() if name in weights.slots}
     moments = {} if weights_only else reader.tensors("optimizer", "state")
     moments = {key: spec for key, spec in moments.items() if key[2] in held}
     wanted: dict[Key, list[Chunk]] = {
         ("model", name): chunks_of_piece(weights.pieces[name], p) for name, p in held.items()
     }
-    wanted |= {("model", n): chunks_of_whole(b) for n, b in _buffers(engine.model).items()}
+    wanted |= {("model", n): chunks_of_whole(b) for n, b in _buffers(training.model).items()}
     together(lambda: reader.verify(wanted | {key: wanted["model", key[2]] for key in moments}))
     if not weights_only:
-        _reset_optimizer(engine, held, state["optimizer_state"])
-        engine.seed = state["seed"]
-        if engine.updater.scale and state["loss_scale"]:
-            engine.updater.scale.restore(*state["loss_scale"])
+        _reset_optimizer(training, held, state["optimizer_state"])
+        training.seed = state["seed"]
+        if training.updater.scale and state["loss_scale"]:
+            training.updater.scale.restore(*state["loss_scale"])
     for key, (_, dtype) in moments.items():
         parameter = held[key[2]]
         moment = torch.empty_like(parameter, dtype=None if dtype.is_floating_point else dtype)
-        engine.optimizer.state[parameter][key[3]] = moment
+        training.optimizer.state[parameter][key[3]] = moment
         wanted[key] = chunks_of_piece(weights.pieces[key[2]], moment)
     together(lambda: reader.fill(wanted))
     for key, content in state["module_state"].items():
-        engine.model.get_submodule(key.rpartition(".")[0]).set_extra_state(content)
+        training.model.get_submodule(key.rpartition(".")[0]).set_extra_state(content)
     weights.drop_gradients()
 
 
-def _reset_optimizer(engine: "Engine", held: dict[str, Any], saved: dict[str, Any]) -> None:
+def _reset_optimizer(training: Training, held: dict[str, Any], saved: dict[str, Any]) -> None:
     """Leave only the saved state that is not per element, where torch would place it."""
-    optimizer = engine.optimizer
+    optimizer = training.optimizer
     group_of = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     optimizer.state.clear()
     for name in held.keys() & saved.keys():
         group = group_of[id(held[name])]
         for key, value in saved[name].items():
-            optimizer.state[held[name]][key] = placed(key, value, group, engine.device)
+            optimizer.state[held[name]][key] = placed(key, value, group, training.device)
 
 
-def loop_state(engine: "Engine", scheduler: Any) -> dict[str, Any]:
+def loop_state(training: Training, scheduler: Any) -> dict[str, Any]:
     return {
-        "steps": engine.steps,
-        "draws": engine.draws,
-        "positions": engine.bookmarks.trained,
-        "optimizer": type(engine.optimizer).__name__,
-        "members": _members(engine),
+        "steps": training.steps,
+        "draws": training.draws,
+        "positions": training.bookmarks.trained,
+        "optimizer": type(training.optimizer).__name__,
+        "members": _members(training),
         "groups": [
             {key: value for key, value in group.items() if key not in _NOT_SAVED}
-            for group in engine.optimizer.param_groups
+            for group in training.optimizer.param_groups
         ],
         "schedulers": [
-            (type(one).__name__, one.state_dict()) for one in _schedulers(engine, scheduler)
+            (type(one).__name__, one.state_dict()) for one in _schedulers(training, scheduler)
         ],
     }
 
 
-def schedulers_to_restore(engine: "Engine", state: dict[str, Any], given: Any) -> list[Any]:
-    schedulers, saved = _schedulers(engine, given), state["schedulers"]
+def schedulers_to_restore(training: Training, state: dict[str, Any], given: Any) -> list[Any]:
+    schedulers, saved = _schedulers(training, given), state["schedulers"]
     ours, theirs = [type(one).__name__ for one in schedulers], [name for name, _ in saved]
     if ours and theirs and ours != theirs:
         raise CheckpointError(
@@ -289,40 +286,40 @@ def _other_arguments(scheduler: Any, saved: Any) -> Iterator[str]:
         yield from _other_arguments(inner, content)
 
 
-def restore_loop(engine: "Engine", state: dict[str, Any], schedulers: list[Any]) -> None:
+def restore_loop(training: Training, state: dict[str, Any], schedulers: list[Any]) -> None:
     for one, (_, content) in zip(schedulers, state["schedulers"]):
         one.load_state_dict(content)
-    for group, settings in zip(engine.optimizer.param_groups, state["groups"]):
+    for group, settings in zip(training.optimizer.param_groups, state["groups"]):
         group.update(settings)
-    engine.steps, engine.draws = state["steps"], state["draws"]
-    engine.bookmarks.resume(state["positions"])
-    _set_random_state(state["random"][engine.rank % len(state["random"])], engine.device)
+    training.steps, training.draws = state["steps"], state["draws"]
+    training.bookmarks.resume(state["positions"])
+    _set_random_state(state["random"][training.rank % len(state["random"])], training.device)
 
 
-def check_optimizer_fits(engine: "Engine", state: dict[str, Any]) -> None:
-    kind = type(engine.optimizer).__name__
+def check_optimizer_fits(training: Training, state: dict[str, Any]) -> None:
+    kind = type(training.optimizer).__name__
     if kind != state["optimizer"]:
         raise CheckpointError(
             f"the checkpoint's optimizer is {state['optimizer']}, and this job's is {kind}. "
             f"Use the same one, {WEIGHTS_ONLY}."
         )
-    if _members(engine) != state["members"]:
+    if _members(training) != state["members"]:
         raise CheckpointError(
             "the checkpoint's optimizer groups its parameters otherwise than this job's. "
             f"Build it the same way, {WEIGHTS_ONLY}."
         )
 
 
-def _members(engine: "Engine") -> list[list[str]]:
-    names = {id(parameter): name for name, parameter in engine.model.named_parameters()}
-    groups = engine.optimizer.param_groups
+def _members(training: Training) -> list[list[str]]:
+    names = {id(parameter): name for name, parameter in training.model.named_parameters()}
+    groups = training.optimizer.param_groups
     return [sorted(names.get(id(p), "") for p in group["params"]) for group in groups]
 
 
-def _schedulers(engine: "Engine", given: Any) -> list[Any]:
+def _schedulers(training: Training, given: Any) -> list[Any]:
     if given is not None:
         return list(given) if isinstance(given, list | tuple) else [given]
-    found = sorted(_attached_to(engine.optimizer), key=lambda one: type(one).__name__)
+    found = sorted(_attached_to(training.optimizer), key=lambda one: type(one).__name__)
     if len({type(one) for one in found}) < len(found):
         raise CheckpointError(
             "the optimizer has several schedulers of one class. Pass those in use as scheduler=."

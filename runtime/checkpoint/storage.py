@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -26,6 +25,7 @@ from autopar.runtime.checkpoint import folder
 from autopar.runtime.checkpoint.folder import FORMAT, INDEX, MANIFEST, STATE, CheckpointError
 from autopar.runtime.ranks.host_memory import release_host_memory
 from autopar.runtime.state.boxes import Chunk
+from autopar.torch_internals import storage_info
 
 Key = tuple[str, ...]  # A path in a nested state dict, such as ("model", "head.weight").
 _INDEX_CLASSES = {
@@ -54,7 +54,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]  # Of the whole tensor.
     dtype: torch.dtype
     box: dcp.ChunkStorageMetadata
-    place: _StorageInfo
+    place: Any
     checksum: int
 
 
@@ -78,7 +78,7 @@ def write_chunks(
             for offsets, data in chunks:
                 content = serialise(data.to("cpu", copy=True))  # A view would bring its storage.
                 box = dcp.ChunkStorageMetadata(torch.Size(offsets), data.shape)
-                place = _StorageInfo(name, file.tell(), len(content))
+                place = storage_info()(name, file.tell(), len(content))
                 stored.append(Stored(key, shape, data.dtype, box, place, zlib.crc32(content)))
                 file.write(content)
                 release_host_memory(len(content))

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from autopar.runtime.checks.memory_meter import tensors_within
+from autopar.torch_internals import TorchDispatchMode
 
 # For each op of torch.distributed: our name for it, and which argument is the whole buffer.
 _OPS = {

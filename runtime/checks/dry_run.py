@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from autopar.frontend.capture import capture, parameter_specs
 from autopar.frontend.job import Job
@@ -26,12 +25,13 @@ from autopar.runtime.checks.short_schedule import (
     enough_micro_batches,
     with_micro_batches,
 )
-from autopar.runtime.engine import Engine
+from autopar.runtime.engine import PlannedEngine
 from autopar.runtime.lower.collectives import step_collectives
 from autopar.runtime.lower.groups import Collective
 from autopar.runtime.lower.lower import lower
 from autopar.runtime.lower.masks import is_mask, planned_mask_form
 from autopar.runtime.ranks.launch import run_ranks
+from autopar.torch_internals import FakeTensorMode, fake_store
 
 _FEW_STAGES = 4
 
@@ -96,7 +96,9 @@ class _DryRun:
             self.fake_mode,
             FakeOps(self.fake_mode, self.known_ops) as meter,
         ):
-            engine = Engine(model, self.job.compute_loss, optimizer, self.context, max_grad_norm=1)
+            engine = PlannedEngine(
+                model, self.job.compute_loss, optimizer, self.context, max_grad_norm=1
+            )
             executor = engine.programs["train"].add(self.program.graph, may_compile=False)
             executor.hoisted.assumed_forms = self.mask_forms
             # The first step only has to make the optimizer's state.
@@ -214,9 +216,8 @@ def disagreements(a: int, log_a: list[Logged], b: int, log_b: list[Logged]) -> I
 
 @contextlib.contextmanager
 def _fake_group(rank: int, world_size: int) -> Iterator[None]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    dist.init_process_group("fake", store=fake_store(), rank=rank, world_size=world_size)
     try:
         yield
     finally:

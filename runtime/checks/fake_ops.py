@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from autopar.ir.ops import attention_kernels
 from autopar.runtime.checks.collective_log import CollectiveLog
 from autopar.runtime.checks.memory_meter import TensorMemory, tensors_within
+from autopar.torch_internals import C, DisableTorchDispatch, FakeTensor, FakeTensorMode
 
 aten = torch.ops.aten
 _DEVICE, _ITEM = torch.ops.prim.device.default, aten._local_scalar_dense.default
@@ -55,7 +55,7 @@ class FakeOps(TensorMemory):
             return 1.0 if args[0].is_floating_point() else 1
         if func.namespace == "c10d":
             self.log.note(func, args)
-            work = torch._C._distributed_c10d.FakeWork().boxed()
+            work = C._distributed_c10d.FakeWork().boxed()
             return (args[0], work) if len(func._schema.returns) == 2 else work
         operands: list[Tensor] = []
         key = (func, _form(args, operands), _form(list((kwargs or {}).items()), operands))
@@ -74,7 +74,7 @@ class FakeOps(TensorMemory):
         shape, stride, dtype, base, offset = recipe
         if base is not None and offset is None:
             return operands[base]
-        with torch._C._DisableTorchDispatch():
+        with DisableTorchDispatch():
             if base is None:
                 meta = torch.empty_strided(shape, stride, dtype=dtype, device=_META)
                 self._note(meta.untyped_storage())

@@ -3,15 +3,14 @@
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-if TYPE_CHECKING:
-    from autopar.runtime.engine import Engine
+from autopar.runtime.engine import PlannedEngine
+from autopar.torch_internals import TorchDispatchMode
 
 
 class TensorMemory(TorchDispatchMode):
@@ -98,7 +97,7 @@ def tensors_within(tree: Any) -> Iterator[Tensor]:
                 yield from tensors_within(item)
 
 
-def engine_tensors(engine: "Engine") -> list[Any]:
+def engine_tensors(engine: PlannedEngine) -> list[Any]:
     """What an Engine holds between steps."""
     return [
         [(s.weights, s.master, s.gradients, s.summed) for s in engine.weights.states.values()],
@@ -108,7 +107,7 @@ def engine_tensors(engine: "Engine") -> list[Any]:
     ]
 
 
-def measure_peak_bytes(engine: "Engine", batch: Any) -> int:
+def measure_peak_bytes(engine: PlannedEngine, batch: Any) -> int:
     """This rank's peak in a steady step. All must call. It trains on `batch` once or twice."""
     if not engine.steps:  # The first step has no optimizer state.
         engine.step(batch)

@@ -17,7 +17,7 @@ from autopar.ir.batch import flatten_batch, map_tensors
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.precision import Precision
 from autopar.runtime.checks.no_dropout import remove_randomness, without_dropout
-from autopar.runtime.engine import Engine
+from autopar.runtime.engine import PlannedEngine
 
 TOLERANCE = 1e-4
 ROUNDING_MARGIN = 4  # Two runs that round differently may each be as far off as one device is.
@@ -48,7 +48,7 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
     model, compute_loss = job.model.train(), without_dropout(job.compute_loss)
     optimizer = torch.optim.SGD(model.parameters(), lr=_LEARNING_RATE)
     plain = job.build_real_model() if dist.get_rank() == 0 else None  # While it can be copied.
-    engine = Engine(model, compute_loss, optimizer, context, _MAX_NORM)
+    engine = PlannedEngine(model, compute_loss, optimizer, context, _MAX_NORM)
     in_eval = remove_randomness(model, lambda: engine.programs["train"].find(job.batch)[0].graph)
     is_planned = engine.programs["train"].find(job.batch)[0].graph.fingerprint == context.graph
     warnings.filterwarnings("ignore", "this plan was made for another graph")  # A note says so.
@@ -88,7 +88,7 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
 class _OneDevice:
     """The model as its file builds it, stepped in plain PyTorch from the plan's own weights."""
 
-    def __init__(self, model: nn.Module, batch: Any, engine: Engine) -> None:
+    def __init__(self, model: nn.Module, batch: Any, engine: PlannedEngine) -> None:
         keep_to_torch_ops(model)
         self.model, self.batch = model.to(engine.device), batch
         self.device, self.compute_loss = engine.device, engine.compute_loss

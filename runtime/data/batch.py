@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from autopar.ir.batch import common_rows, flatten_batch
 from autopar.ir.mesh import ProcessMesh
@@ -14,6 +13,7 @@ from autopar.runtime.data.bookmarks import Mark
 from autopar.runtime.lower.groups import Group
 from autopar.runtime.ranks.links import Communicator
 from autopar.runtime.ranks.transfers import upload
+from autopar.torch_internals import pytree
 
 
 class RowShare(NamedTuple):

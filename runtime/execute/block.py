@@ -11,9 +11,9 @@ from autopar.ir.graph import Placeholder, Value, tensors_in
 from autopar.ir.ops.matmul import linear
 from autopar.ir.placement import Place
 from autopar.ir.sizes import Sym
-from autopar.runtime.execute.moves import BoundStep, Reshard, bind_steps, run_steps
+from autopar.runtime.execute.moves import BoundStep, Reshard, bind_steps, linked_part, run_steps
 from autopar.runtime.execute.weight_ops import Handle, WeightEmbedding, WeightLinear, Work
-from autopar.runtime.lower import local as local_ops
+from autopar.runtime.lower.local import bound, local_shape_arg, own_lowering, random_stream
 from autopar.runtime.lower.partition import BlockProgram, Call, Move
 from autopar.runtime.ranks.links import Communicator
 
@@ -88,22 +88,18 @@ class _Writer:
                 items = "".join(f"{written(item)}, " for item in tree)
                 return f"[{items}]" if isinstance(tree, list) else f"({items})"
             if isinstance(tree, Sym):
-                return self.per_place(lambda place: local_ops.bound(tree, place, self.device))
+                return self.per_place(lambda place: bound(tree, place, self.device))
             return self.constant(self.device if tree is Placeholder.DEVICE else tree)
 
         args = [
-            self.per_place(lambda place: local_ops.local_shape_arg(op, place))
+            self.per_place(lambda place: local_shape_arg(op, place))
             if index == node.rule.rule.shape_arg
             else written(arg)
             for index, arg in enumerate(node.args)
         ]
         args += [f"{name}={written(arg)}" for name, arg in node.kwargs.items()]
-        own = local_ops.own_lowering(op)
-        part = (
-            self.per_place(lambda place: local_ops.part_of(op, place, self.links))
-            if own
-            else "None"
-        )
+        own = own_lowering(op)
+        part = self.per_place(lambda place: linked_part(op, place, self.links)) if own else "None"
         if call.direct and node.op is linear:
             text = f"frame.linear({', '.join(args)}, {self.constant(call)}, {at})"
         elif call.direct:
@@ -113,7 +109,7 @@ class _Writer:
             text = f"{self.constant(function)}({', '.join([part, *args] if own else args)})"
         lines = []
         if node.random:
-            stream = self.per_place(lambda place: local_ops.random_stream(op, place))
+            stream = self.per_place(lambda place: random_stream(op, place))
             lines.append(f"frame.seed({at}, {stream})")
         results = "".join(f"r{register}, " for register in call.outputs)
         returns = getattr(getattr(node.op, "_schema", None), "returns", ())

@@ -4,22 +4,40 @@ Every rank has the whole batch, so each computes just the part that a block asks
 that it asks for, and holds it for as long as it stays true.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch import Tensor
 
 from autopar.frontend.guards.live_numbers import reads_live_number
 from autopar.ir.graph import Graph, Value, ancestors
 from autopar.ir.placement import MICRO, ROW_AXES, Layout, Place, window
+from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.ir.sizes import Env
+from autopar.runtime.execute.moves import bind_steps, linked_part, run_steps
 from autopar.runtime.lower.hoisting import Evaluator, Source, Wanted, demands
+from autopar.runtime.lower.local import FactorPart
 from autopar.runtime.lower.masks import dense_mask, is_mask, mask_form
+from autopar.runtime.lower.reshard import reshard_steps
 from autopar.runtime.ranks.links import Communicator
+from autopar.runtime.ranks.transfers import upload
+from autopar.torch_internals import is_fake
 
 _MAX_FORMS = 4096
 _EXAMINED_ON_HOST = 1 << 24  # Elements. The host is through these before a wait for a GPU would be.
+
+
+@dataclass(frozen=True)
+class _OnRank(Evaluator):
+    links: Communicator
+
+    def placed(self, tensor: Tensor, wanted: Wanted, made: Layout, place: Place) -> Tensor:
+        steps = bind_steps(reshard_steps(made, wanted[1]), wanted[0], place, self.links)
+        return upload(run_steps(tensor, steps), self.device)
+
+    def part(self, op: OpAttr, place: Place) -> FactorPart:
+        return linked_part(op, place, self.links)
 
 
 class Hoisted:
@@ -50,7 +68,7 @@ class Hoisted:
         return tuple(item for item in env.items() if item[0] not in self._ignored)
 
     def start_step(self, source: Source, env: dict[str, int]) -> None:
-        self._evaluator = Evaluator(self.graph, source, self.device, self.links)
+        self._evaluator = _OnRank(self.graph, source, self.device, self.links)
         tensors = (source(value, ()) for value in self._state)
         stamp = [(id(tensor), tensor._version) for tensor in tensors]
         if stamp != self._stamp or len(self._forms) > _MAX_FORMS:

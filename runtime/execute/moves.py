@@ -1,7 +1,8 @@
-"""Executes reshard steps on local tensors, as a forward and backward pair."""
+"""Moves tensors between ranks within a block, as forward and backward pairs."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from autopar.ir.graph import Value
 from autopar.ir.placement import Place, chunk
+from autopar.ir.sharding.dist_attr import OpAttr
+from autopar.runtime.lower.local import FactorPart, part_of
 from autopar.runtime.lower.reshard import LOCAL, Geometry, Step, geometry
 from autopar.runtime.ranks.links import Communicator, Link
 
@@ -116,3 +119,41 @@ class Reshard(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return run_steps(grad, *ctx.back), None, None
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, link: Link, sent: list[int], received: list[int]) -> Tensor:
+        ctx.way_back = link, received, sent
+        return link.all_to_all(rows, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        link, sent, received = ctx.way_back
+        return link.all_to_all(grad, sent, received), None, None, None
+
+
+@dataclass
+class LinkedPart(FactorPart):
+    """For an op's own lowering, which may exchange tensors with the other parts."""
+
+    links: Communicator
+
+    @property
+    def index(self) -> int:
+        return self.links[self.group].index
+
+    @torch.compiler.disable
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked. No gradient flows through it."""
+        stacked = tensor.new_empty((self.ranks, *tensor.shape))
+        self.links[self.group].all_gather(stacked, tensor.contiguous())()
+        return stacked
+
+    @torch.compiler.disable
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return _AllToAll.apply(rows, self.links[self.group], sent, received)
+
+
+def linked_part(op: OpAttr, place: Place, links: Communicator) -> LinkedPart:
+    return LinkedPart(**vars(part_of(op, place)), links=links)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from autopar.errors import CaptureError
 from autopar.frontend.capture import capture
@@ -27,6 +26,7 @@ from autopar.runtime.lower.passes.partition import RowsCoupled
 from autopar.runtime.lower.program import Program
 from autopar.runtime.state.ownership import check_same_memory, check_same_parameters
 from autopar.runtime.state.weights import Weights
+from autopar.torch_internals import DisableTorchFunction, disable_current_modes
 
 _MAX_PROGRAMS = 32
 _WARN_AFTER = 12
@@ -138,7 +138,7 @@ class ProgramCache:
         return contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model)
 
     def _trained(self) -> list[bool]:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return [parameter.requires_grad for parameter in self.weights.parameters.values()]
 
     def _bind(self, entry: Entry, request: Request, trained: list[bool]) -> dict[str, int] | None:
@@ -207,7 +207,7 @@ class ProgramCache:
             return
         self.rechecks += 1
         # No meter of memory or work may count it, and the model has given its warnings before.
-        with _disable_current_modes(), warnings.catch_warnings(action="ignore"):
+        with disable_current_modes(), warnings.catch_warnings(action="ignore"):
             now = self._graph_for(entry.example, entry.varying, entry.live)
             difference = first_difference(entry.graph, now)
         if difference:
@@ -253,7 +253,7 @@ class ProgramCache:
 def _kept(leaf: Any, with_data: bool) -> Any:
     if not isinstance(leaf, Tensor):
         return snapshot(leaf)
-    with _disable_current_modes(), torch.enable_grad():
+    with disable_current_modes(), torch.enable_grad():
         if with_data:
             kept = leaf.detach().to("cpu", copy=True)
         else:

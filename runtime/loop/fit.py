@@ -4,18 +4,19 @@ import contextlib
 import copy
 import math
 import sys
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autopar.errors import AutoparError
 from autopar.runtime.checkpoint.folder import has_checkpoint
-from autopar.runtime.data.batch import Batch, count_rows, count_tokens
+from autopar.runtime.data.batch import Batch, count_tokens
 from autopar.runtime.data.dataloader import Collate, DataLoader
+from autopar.runtime.engine import PlannedEngine, numbers
 from autopar.runtime.loop.progress import (
     Display,
     History,
@@ -23,16 +24,13 @@ from autopar.runtime.loop.progress import (
 from autopar.runtime.ranks.agreement import from_rank_zero, settle, together, was_told_to_end
 from autopar.runtime.ranks.termination import STATUS, Terminated, deferring
 from autopar.runtime.ranks.transfers import Readback
-from autopar.runtime.state.divergence import WAY_OUT, Diverged, check_finite
-
-if TYPE_CHECKING:
-    from autopar.runtime.engine import Engine
+from autopar.runtime.state.divergence import WAY_OUT, Diverged
 
 _MAX_SKIPPED = 64  # Halvings of the loss scale. An overflow that outlasts them has another cause.
 
 
 def fit(
-    engine: "Engine",
+    engine: PlannedEngine,
     dataset: Any,
     batch_size: int,
     epochs: int | None = None,
@@ -83,7 +81,7 @@ def fit(
 class _Run:
     def __init__(
         self,
-        engine: "Engine",
+        engine: PlannedEngine,
         scheduler: Any,
         held_out: DataLoader | None,
         checkpoint: str | Path | None,
@@ -140,7 +138,7 @@ class _Run:
     def _save(self) -> None:
         self.log.catch_up()
         with self.engine.guard.lifted():
-            together(lambda: check_finite(self.engine))
+            together(self.engine.check_finite)
         if self.checkpoint is not None:
             self.engine.save(self.checkpoint, scheduler=self.scheduler)
         self.unsaved = False
@@ -168,7 +166,7 @@ def _below(count: int, limit: int | None) -> bool:
 class _Log:
     """Records steps that follow one another. A GPU's are read a step late, so it never runs dry."""
 
-    def __init__(self, engine: "Engine", history: History, display: "Display") -> None:
+    def __init__(self, engine: PlannedEngine, history: History, display: "Display") -> None:
         self.engine, self.history, self.display = engine, history, display
         self._unread: deque[tuple[Batch, dict[str, Any], list[str], Readback]] = deque()
         self._skipped_in_a_row = 0
@@ -217,34 +215,10 @@ class _Log:
 
 
 def _final_step(
-    engine: "Engine", loader: DataLoader, last_epoch: int | None, last_step: int | None
+    engine: PlannedEngine, loader: DataLoader, last_epoch: int | None, last_step: int | None
 ) -> int | None:
     if last_epoch is None or not hasattr(loader.dataset, "__len__"):
         return last_step
     epoch, row = loader.position
     by_epochs = engine.steps + max(0, (last_epoch - epoch) * len(loader) - row // loader.batch_size)
     return min(by_epochs, last_step or by_epochs)
-
-
-def evaluate_all(engine: "Engine", batches: Iterable[Any]) -> torch.Tensor:
-    """The loss, and in `engine.metrics` each single number, as means over all rows."""
-    losses, totals, rows = [], defaultdict[str, Any](float), 0
-    for batch in batches:
-        weight = count_rows(batch)
-        losses.append(engine.evaluate(batch).double() * weight)
-        rows += weight
-        for key, value in numbers(engine.metrics).items():
-            totals[key] += value * weight
-    if not losses:
-        raise AutoparError("the loader gave no batch to evaluate. Check its dataset.")
-    engine.metrics = {key: float(total) / rows for key, total in totals.items()}
-    return (torch.stack(losses).sum() / rows).float()
-
-
-def numbers(metrics: dict[str, Any]) -> dict[str, Any]:
-    """The metrics that are single numbers. Tensors stay on their device."""
-    return {
-        key: value.double().reshape(()) if torch.is_tensor(value) else float(value)
-        for key, value in metrics.items()
-        if isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1)
-    }

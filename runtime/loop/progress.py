@@ -3,12 +3,9 @@
 import statistics
 import sys
 import time
-from typing import TYPE_CHECKING
 
 from autopar.runtime.data.batch import Batch, count_rows, count_tokens
-
-if TYPE_CHECKING:
-    from autopar.runtime.engine import Engine
+from autopar.runtime.state.training import Training
 
 History = dict[str, list[float]]
 _RECENT_STEPS = 20
@@ -24,7 +21,7 @@ def steady_step_time_s(history: History) -> float:
 class Display:
     """A bar on a terminal. In a log, a line for the first step, the last, and now and then."""
 
-    def __init__(self, engine: "Engine", total: int | None, enabled: bool) -> None:
+    def __init__(self, engine: Training, total: int | None, enabled: bool) -> None:
         from rich import progress
         from rich.console import Console
 

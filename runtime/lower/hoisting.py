@@ -7,57 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Graph, Value, map_leaves, tensors_in
+from autopar.ir.graph import Graph, Value, derived, map_leaves, tensors_in
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.placement import ROW_AXES, STRIP, Layout, Place, Shard
+from autopar.ir.placement import ROW_AXES, STRIP, Layout, Place, Shard, window
 from autopar.ir.rules import Option
 from autopar.ir.sharding.dist_attr import OpAttr, op_attr
-from autopar.runtime.execute.moves import bind_steps, run_steps
-from autopar.runtime.lower import local as local_ops
+from autopar.runtime.lower.local import FactorPart, bound, local_shape_arg, own_lowering, part_of
 from autopar.runtime.lower.program import Program
-from autopar.runtime.lower.reshard import reshard_steps
-from autopar.runtime.ranks.transfers import upload
 
 Wanted = tuple[Value, Layout]
 # The whole of an input, buffer or constant, of which at least the part in this layout is set.
 Source = Callable[[Value, Layout], Any]
 
 
+@derived
 def _producing(graph: Graph, value: Value, layout: Layout) -> OpAttr:
     """How to run a value's node so that it yields as little beyond `layout` as it can."""
-    key = ("hoisted", value, layout)
-    if key not in graph.memo:
-        node = value.node
-        assert node is not None
-        chosen: dict[str, Option] = {}
-        operand = len(node.inputs) + node.outputs.index(value)
-        for axis, shard in layout:
-            for option in node.rule.following(operand, shard) if isinstance(shard, Shard) else ():
-                if all(option.coexists(other) for other in chosen.values()):
-                    chosen[axis] = option
-                    break
-        graph.memo[key] = op_attr(node, chosen, {})
-    return graph.memo[key]
+    node = value.node
+    assert node is not None
+    chosen: dict[str, Option] = {}
+    operand = len(node.inputs) + node.outputs.index(value)
+    for axis, shard in layout:
+        for option in node.rule.following(operand, shard) if isinstance(shard, Shard) else ():
+            if all(option.coexists(other) for other in chosen.values()):
+                chosen[axis] = option
+                break
+    return op_attr(node, chosen, {})
 
 
+@derived
 def demands(graph: Graph, value: Value, layout: Layout) -> list[Wanted]:
     """All that must be computed for `value` in `layout`, each after what it needs."""
-    key = ("demands", value, layout)
-    if key not in graph.memo:
-        order: dict[Wanted, None] = {}
-        stack = [((value, layout), False)]
-        while stack:
-            wanted, done = stack.pop()
-            if done or wanted[0].node is None:
-                order[wanted] = None
-            elif wanted not in order:
-                op = _producing(graph, *wanted)
-                stack += [
-                    (wanted, True),
-                    *((need, False) for need in zip(op.node.inputs, op.inputs)),
-                ]
-        graph.memo[key] = list(order)
-    return graph.memo[key]
+    order: dict[Wanted, None] = {}
+    stack = [((value, layout), False)]
+    while stack:
+        wanted, done = stack.pop()
+        if done or wanted[0].node is None:
+            order[wanted] = None
+        elif wanted not in order:
+            op = _producing(graph, *wanted)
+            stack += [
+                (wanted, True),
+                *((need, False) for need in zip(op.node.inputs, op.inputs)),
+            ]
+    return list(order)
 
 
 def is_own_rows(value: Value, layout: Layout, mesh: ProcessMesh) -> bool:
@@ -77,23 +70,31 @@ def inputs_read_whole(program: Program) -> list[Value]:
     return [value for value in graph.inputs if value in whole]
 
 
+@derived
 def _last_readers(graph: Graph, root: Wanted) -> dict[Wanted, Wanted]:
-    if ("read last by", root) not in graph.memo:
-        graph.memo["read last by", root] = {
-            need: (value, layout)
-            for value, layout in demands(graph, *root)
-            if value.node
-            for need in zip(value.node.inputs, _producing(graph, value, layout).inputs)
-        }
-    return graph.memo["read last by", root]
+    return {
+        need: (value, layout)
+        for value, layout in demands(graph, *root)
+        if value.node
+        for need in zip(value.node.inputs, _producing(graph, value, layout).inputs)
+    }
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """With no mesh, for planning. On a rank, a subclass places tensors and parts."""
+
     graph: Graph
     source: Source
     device: torch.device
-    links: Any = None
+
+    def placed(self, tensor: Tensor, wanted: Wanted, made: Layout, place: Place) -> Tensor:
+        value, layout = wanted
+        part = tensor if made == layout else window(value.shape, layout, place).take(tensor)
+        return part.to(self.device)
+
+    def part(self, op: OpAttr, place: Place) -> FactorPart:
+        return part_of(op, place)
 
     def compute(self, root: Value, root_layout: Layout, place: Place, shared: Any = None) -> Tensor:
         """Between a mask's strips, the dict `shared` keeps what is the same for all of them."""
@@ -113,10 +114,7 @@ class Evaluator:
                 for need in zip(op.node.inputs, op.inputs):
                     if last_readers[need] == wanted:
                         known.pop(need, None)
-            if made != layout:
-                steps = bind_steps(reshard_steps(made, layout), value, place, self.links)
-                tensor = run_steps(tensor, steps)
-            known[wanted] = upload(tensor, self.device)
+            known[wanted] = self.placed(tensor, wanted, made, place)
             if shared is not None and STRIP not in dict(layout):
                 shared[wanted] = known[wanted]
         return known[root, root_layout]
@@ -127,11 +125,11 @@ class Evaluator:
         def local(leaf: Any) -> Any:
             if isinstance(leaf, Value):
                 return known[leaf, next(layouts)]
-            return local_ops.bound(leaf, place, self.device)
+            return bound(leaf, place, self.device)
 
         args, kwargs = map_leaves((list(node.args), node.kwargs), local)
         if op.options and (at := node.rule.rule.shape_arg) is not None:
-            args[at] = local_ops.local_shape_arg(op, place)
-        if op.options and (own := local_ops.own_lowering(op)):
-            return tensors_in(own(local_ops.part_of(op, place, self.links), *args, **kwargs))
+            args[at] = local_shape_arg(op, place)
+        if op.options and (own := own_lowering(op)):
+            return tensors_in(own(self.part(op, place), *args, **kwargs))
         return tensors_in(node.op(*args, **kwargs))

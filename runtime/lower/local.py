@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from autopar.ir.graph import Placeholder, Value
 from autopar.ir.placement import Layout, Place, Shard, chunk, depth, window
@@ -14,19 +13,6 @@ from autopar.ir.rules import Option
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.ir.sizes import Sym, evaluate
 from autopar.runtime.lower.groups import Group
-from autopar.runtime.ranks.links import Communicator, Link
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, link: Link, sent: list[int], received: list[int]) -> Tensor:
-        ctx.way_back = link, received, sent
-        return link.all_to_all(rows, sent, received)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        link, sent, received = ctx.way_back
-        return link.all_to_all(grad, sent, received), None, None, None
 
 
 @dataclass
@@ -36,22 +22,6 @@ class FactorPart:
     size: int
     ranks: int
     group: Group
-    links: Communicator
-
-    @property
-    def index(self) -> int:
-        return self.links[self.group].index
-
-    @torch.compiler.disable
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, stacked. No gradient flows through it."""
-        stacked = tensor.new_empty((self.ranks, *tensor.shape))
-        self.links[self.group].all_gather(stacked, tensor.contiguous())()
-        return stacked
-
-    @torch.compiler.disable
-    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return _AllToAll.apply(rows, self.links[self.group], sent, received)
 
 
 def own_lowering(op: OpAttr) -> Callable[..., Any] | None:
@@ -60,7 +30,7 @@ def own_lowering(op: OpAttr) -> Callable[..., Any] | None:
     return own[split[0]] if split else None
 
 
-def part_of(op: OpAttr, place: Place, links: Communicator) -> FactorPart:
+def part_of(op: OpAttr, place: Place) -> FactorPart:
     split = own_factor(op.options, op.node.rule.rule.own)
     assert split is not None
     name, group = split
@@ -71,7 +41,7 @@ def part_of(op: OpAttr, place: Place, links: Communicator) -> FactorPart:
         start, length = chunk(length, place.degrees[axis], place.coordinates.get(axis, 0))
         offset += start
     ranks = math.prod(place.degrees[axis] for axis in axes)
-    return FactorPart(offset, length, evaluate(whole, place.env), ranks, group, links)
+    return FactorPart(offset, length, evaluate(whole, place.env), ranks, group)
 
 
 def local_shape_arg(op: OpAttr, place: Place) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Graph, Node, Value, ancestors
+from autopar.ir.graph import Graph, Node, Value, ancestors, derived
 from autopar.ir.ops.attention import CAUSAL, UNMASKED, attention, attention_mask, empty_mask
 from autopar.ir.ops.attention_kernels import AttentionCall
 from autopar.ir.placement import STRIP, Layout, Place, Shard, chunk, layout_of, window
@@ -92,21 +92,18 @@ def unsplit_bytes(graph: Graph, mask: Value, layout: Layout, place: Place) -> in
     return sum(numel * itemsize for numel, itemsize in sizes if numel >= square)
 
 
+@derived
 def planned_mask_form(graph: Graph, mask: Value) -> str | None:
     """What a mask comes to on every batch of the example's shape; None if it must stay dense."""
-    key = ("mask form", mask)
-    if key not in graph.memo:
-        graph.memo[key] = None
-        if is_mask(mask) and all(v.node or v.name == "literal" for v in ancestors(mask)):
-            place = Place(graph.example | {"b": 1}, {}, {})  # One row tells.
-            if unsplit_bytes(graph, mask, (), place) > _PLANNING_BYTES:
-                place = Place(
-                    {n: min(s, _PAST_USUAL_WINDOWS) for n, s in place.env.items()}, {}, {}
-                )
-            evaluator = Evaluator(graph, lambda value, _: value.tensor, torch.device("cpu"))
-            with contextlib.suppress(RuntimeError, IndexError):  # It needs the real sizes.
-                graph.memo[key] = mask_form(evaluator, mask, (), place, sampled=True)
-    return graph.memo[key]
+    if not is_mask(mask) or not all(v.node or v.name == "literal" for v in ancestors(mask)):
+        return None
+    place = Place(graph.example | {"b": 1}, {}, {})  # One row tells.
+    if unsplit_bytes(graph, mask, (), place) > _PLANNING_BYTES:
+        place = Place({n: min(s, _PAST_USUAL_WINDOWS) for n, s in place.env.items()}, {}, {})
+    evaluator = Evaluator(graph, lambda value, _: value.tensor, torch.device("cpu"))
+    with contextlib.suppress(RuntimeError, IndexError):  # It needs the real sizes.
+        return mask_form(evaluator, mask, (), place, sampled=True)
+    return None
 
 
 def planned_call(graph: Graph, node: Node) -> AttentionCall:
@@ -123,10 +120,8 @@ def planned_kernel(graph: Graph, node: Node, fast_cudnn: bool) -> str:
     return planned_call(graph, node).kernels(node.args[7], fast_cudnn)[0]
 
 
+@derived
 def planned_kernels(graph: Graph, fast_cudnn: bool) -> list[str]:
     """The attention kernels that a GPU runs for this graph."""
-    if ("attention kernels", fast_cudnn) not in graph.memo:
-        nodes = (node for kind in graph.kinds for node in graph.blocks[kind].nodes)
-        kernels = {planned_kernel(graph, n, fast_cudnn) for n in nodes if n.op is attention}
-        graph.memo["attention kernels", fast_cudnn] = sorted(kernels)
-    return graph.memo["attention kernels", fast_cudnn]
+    nodes = (node for kind in graph.kinds for node in graph.blocks[kind].nodes)
+    return sorted({planned_kernel(graph, n, fast_cudnn) for n in nodes if n.op is attention})

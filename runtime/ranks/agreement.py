@@ -24,6 +24,7 @@ from autopar.runtime.ranks.process import group_timeout, start_process_group
 from autopar.runtime.ranks.termination import RECEIVED
 from autopar.runtime.ranks.transfers import Readback, upload
 from autopar.runtime.ranks.watchdog import Watchdog
+from autopar.torch_internals import default_store
 
 T = TypeVar("T")
 _RANK_BITS, _MODULUS = 20, 1 << 40
@@ -52,7 +53,7 @@ class _Peers:
         self.link, self.rank = world_link(self.device), dist.get_rank()
         token = [uuid.uuid4().hex]  # The store may hold the keys of an earlier attempt.
         dist.broadcast_object_list(token, 0)
-        self.store = dist.PrefixStore(token[0], dist.distributed_c10d._get_default_store())
+        self.store = dist.PrefixStore(token[0], default_store())
         self.numbers = itertools.count()
         self._claims: deque[_Claim] = deque()
         self.latest: _Claim | None = None

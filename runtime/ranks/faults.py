@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from autopar.errors import AutoparError, CheckFailed
 from autopar.runtime.ranks.watchdog import PROGRESS
+from autopar.torch_internals import default_store
 
 F = TypeVar("F", bound=Callable[..., Any])
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
@@ -71,7 +72,7 @@ def speaks_for_job(error: BaseException) -> bool:
     timer.daemon = True
     timer.start()
     try:
-        store = dist.distributed_c10d._get_default_store()
+        store = default_store()
         store.set(f"autopar/failed/{dist.get_rank()}", "")
         if store.add("autopar/failures", 1) > 1:
             time.sleep(2 * _ROLL_CALL_S)  # The launcher stops all as soon as one leaves.

@@ -2,21 +2,21 @@
 
 import contextlib
 import multiprocessing
+import operator
 import os
 import pickle
 import signal
 import sys
-import sysconfig
 import tempfile
 import time
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from multiprocessing import forkserver, reduction, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 from autopar.errors import AutoparError, CheckFailed
 from autopar.runtime.ranks import rank_main
@@ -24,13 +24,10 @@ from autopar.runtime.ranks.process import (
     DEVICE_VARIABLE,
     available_cores,
     group_timeout,
-    under_launcher,
     usable_gpus,
 )
 from autopar.runtime.ranks.rank_main import Failure, Setup, pack, stack_file, unpack
-from autopar.runtime.ranks.termination import Stopped, handling
-
-__all__ = ["RankFailed", "preload_in_ranks", "run_ranks", "under_launcher"]
+from autopar.runtime.ranks.termination import Stopped, handling, held_back
 
 T = TypeVar("T")
 _GRACE_S = 0.2
@@ -70,11 +67,7 @@ class _Stream:
         self.descriptor = descriptor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _identity, (reduction.DupFd(self.descriptor),)
-
-
-def _identity(value: T) -> T:
-    return value
+        return operator.getitem, ([reduction.DupFd(self.descriptor)], 0)
 
 
 def preload_in_ranks(modules: Iterable[str]) -> None:
@@ -100,11 +93,11 @@ def run_ranks(
     group_timeout()  # Reject a bad setting before any process starts.
     environment = {**os.environ, DEVICE_VARIABLE: "cuda" if usable_gpus() else "cpu"}
     try:
-        call = pack((fn, args))
+        call, main = pack((fn, args)), sys.modules["__main__"]
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise AutoparError(
             f"cannot send the work to other processes: {error}. "
-            "Define its functions and classes at the top level of a module."
+            "Open files and locks where they are used, or define the job in a model file."
         ) from error
     preload_in_ranks(preload)
     _start_fork_server()
@@ -112,7 +105,7 @@ def run_ranks(
     threads = max(1, available_cores() // world_size)
     ranks: list[_Rank] = []
     with tempfile.TemporaryDirectory(prefix="autopar-", ignore_cleanup_errors=True) as scratch:
-        setup = Setup(world_size, threads, Path(scratch), environment, _module_files(), share_gpus)
+        setup = Setup(world_size, threads, Path(scratch), environment, share_gpus)
         try:
             for index in range(world_size):
                 ours, theirs = context.Pipe()
@@ -121,7 +114,8 @@ def run_ranks(
                     args=(index, setup, [_Stream(1), _Stream(2)], call, theirs),
                 )
                 ranks.append(_Rank(index, process, ours, stack_file(setup.scratch, index)))
-                with theirs, _main_module_hidden(b"__main__" not in call):
+                # Else multiprocessing would run the user's script again in each rank.
+                with theirs, mock.patch.multiple(main, create=True, __spec__=None, __file__=None):
                     process.start()
             with handling(lambda: _signal_all(ranks, signal.SIGTERM)):  # They may save first.
                 _collect(ranks, timeout_s)
@@ -141,41 +135,11 @@ def _signal_all(ranks: list[_Rank], number: int) -> None:
 
 def _start_fork_server() -> None:
     forkserver.set_forkserver_preload(_preloaded)
-    # An import that asks whether CUDA is there must not initialise it: forks could not use it.
-    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
-    added = name not in os.environ
-    os.environ.setdefault(name, "1")
-    # The server inherits this. If a SIGTERM to the whole job ended it, its ranks would seem dead.
     resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    try:
+    # An import that asks whether CUDA is there must not initialise it: forks could not use it.
+    # And if a SIGTERM to the whole job ended the server, its ranks would seem dead.
+    with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"), held_back():
         forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        if added:
-            del os.environ[name]
-
-
-@contextlib.contextmanager
-def _main_module_hidden(hide: bool) -> Iterator[None]:
-    """multiprocessing runs the user's script again in each child, even if nothing needs it."""
-    main = sys.modules["__main__"]
-    if hide:
-        sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
-def _module_files() -> dict[str, str]:
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    files = {
-        name: vars(module).get("__file__")
-        for name, module in list(sys.modules.items())
-        if type(module) is types.ModuleType
-    }
-    return {name: file for name, file in files.items() if file and not file.startswith(installed)}
 
 
 def _collect(ranks: list[_Rank], timeout_s: float | None) -> None:

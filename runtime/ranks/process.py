@@ -7,18 +7,22 @@ import sys
 import time
 import uuid
 import warnings
-from collections.abc import Iterator
+import weakref
 from datetime import timedelta
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from autopar.errors import AutoparError, CheckFailed
 from autopar.runtime.ranks.host_memory import keep_freed_memory
+from autopar.torch_internals import C, abort_process_group
 
 DEFAULT_TIMEOUT_S = 600.0
 DEVICE_VARIABLE = "AUTOPAR_DEVICE"
 _chosen_timeout_s: float | None = None
+_started = weakref.WeakSet[Any]()
 
 
 def under_launcher() -> bool:
@@ -102,12 +106,15 @@ def start_process_group(
         _prepare_gpu(ranks_here)
     else:
         device = torch.device("cpu")
-        _schedule_as_batch()
-        keep_freed_memory()
+        if launched:  # Else the process may have other work than this Engine.
+            _schedule_as_batch()
+            keep_freed_memory()
     if store is None:
         store = dist.HashStore() if world_size == 1 else _launcher_store(rank, world_size, device)
     nccl = gpus >= ranks_here
-    with _loopback_if(world_size == 1):
+    with mock.patch.dict(
+        os.environ, loopback_environment() | os.environ if world_size == 1 else {}
+    ):
         dist.init_process_group(
             "nccl" if nccl else "gloo",
             store=store,
@@ -116,26 +123,20 @@ def start_process_group(
             timeout=group_timeout(),
             device_id=device if nccl else None,
         )
+    _started.add(dist.group.WORLD)
     atexit.unregister(_stop_at_exit)
     atexit.register(_stop_at_exit, os.getpid())
     return device
+
+
+def is_our_group() -> bool:
+    return dist.group.WORLD in _started
 
 
 def loopback_environment() -> dict[str, str]:
     """Variables that keep gloo's and NCCL's sockets on this machine."""
     interface = "lo0" if sys.platform == "darwin" else "lo"
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-
-
-@contextlib.contextmanager
-def _loopback_if(alone: bool) -> Iterator[None]:
-    added = {k: v for k, v in loopback_environment().items() if alone and k not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del os.environ[name]
 
 
 def _device_of_running_group() -> torch.device:
@@ -168,7 +169,7 @@ def _bind_gpu(shared: bool) -> torch.device:
 def _prepare_gpu(ranks_here: int) -> None:
     # Fixed segments leave gaps that can far exceed what a prediction allows for them.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        C._accelerator_setAllocatorSettings("expandable_segments:True")
     if (cores := available_cores()) < ranks_here and os.environ.get("LOCAL_RANK", "0") == "0":
         warnings.warn(
             f"{ranks_here} ranks share {cores} CPU core(s), so their GPUs will wait for work. "
@@ -248,7 +249,7 @@ def _stop_at_exit(owner_pid: int) -> None:
         return
     crashed = getattr(sys, "last_value", None) is not None
     if crashed and dist.get_backend() == "nccl":
-        dist.distributed_c10d._abort_process_group()  # Destroying would wait for the peers.
+        abort_process_group()  # Destroying would wait for the peers.
         return
     # A gloo thread that drops its last tensor needs the GIL, and aborts the process if the
     # interpreter is already finalising.

@@ -1,9 +1,6 @@
 """What runs inside a rank that `run_ranks` started."""
 
 import faulthandler
-import importlib.abc
-import importlib.machinery
-import importlib.util
 import io
 import multiprocessing
 import os
@@ -17,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
@@ -33,7 +31,6 @@ class Setup:
     threads: int
     scratch: Path
     environment: dict[str, str]
-    module_files: dict[str, str]
     share_gpus: bool
 
 
@@ -48,7 +45,7 @@ class Failure:
 def pack(value: Any) -> bytes:
     """Tensors travel by value: shared memory would die with the rank that made it."""
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_protocol=4)
+    torch.save(value, buffer, cloudpickle, pickle_protocol=4)
     return buffer.getvalue()
 
 
@@ -58,22 +55,6 @@ def unpack(data: bytes) -> Any:
 
 def stack_file(scratch: Path, rank: int) -> Path:
     return scratch / f"stack{rank}"
-
-
-class _ParentModules(importlib.abc.MetaPathFinder):
-    """Finds modules that the parent loaded by path, such as model files and pytest's modules."""
-
-    def __init__(self, files: dict[str, str]) -> None:
-        self.files = files
-
-    def find_spec(
-        self, fullname: str, path: Any = None, target: Any = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if fullname in self.files:
-            return importlib.util.spec_from_file_location(fullname, self.files[fullname])
-        if any(name.startswith(f"{fullname}.") for name in self.files):
-            return importlib.machinery.ModuleSpec(fullname, None, is_package=True)
-        return None
 
 
 def _exit_with_parent() -> None:
@@ -100,7 +81,6 @@ def _enter(rank: int, setup: Setup, streams: list[Any]) -> None:
     os.environ.update(setup.environment | loopback_environment())
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(setup.world_size)
-    sys.meta_path.append(_ParentModules(setup.module_files))
     torch.set_num_threads(setup.threads)
 
 

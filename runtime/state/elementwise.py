@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from autopar.torch_internals import TorchDispatchMode, pytree
 
 _FILLS = {"fill_", "zero_", "zeros_like", "ones_like", "empty_like", "full_like"}
 _COPIES = {"copy_", "_to_copy", "detach", "alias", "masked_fill_"}

@@ -18,6 +18,7 @@ from autopar.errors import AutoparError
 from autopar.runtime.state.pieces import HOMES, EngineParameter, Home, PieceTensor, as_piece, mixed
 from autopar.runtime.state.update import Updater
 from autopar.runtime.state.weights import Weights
+from autopar.torch_internals import DisableTorchFunctionSubclass
 
 
 class Gradients:
@@ -33,7 +34,7 @@ class Gradients:
         if name not in self.weights.with_gradient:
             return None
         if name not in self._shown:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 self._shown[name] = torch.empty_like(self.weights.parameters[name])
             self._read(name)
             as_piece(self._shown[name], home)
@@ -57,7 +58,7 @@ class Gradients:
 
     def _read(self, name: str) -> None:
         if (own := self.weights.gradient(name)) is not None:
-            with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
+            with DisableTorchFunctionSubclass(), torch.no_grad():
                 self._shown[name].copy_(own)
                 if self.updater.scale:
                     self._shown[name].div_(self.updater.scale.factor)
@@ -72,7 +73,7 @@ class Gradients:
                 if (own := weights.gradient(name, even_dropped=True)) is not None:
                     own.zero_()
         self._dropped.clear()
-        with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
+        with DisableTorchFunctionSubclass(), torch.no_grad():
             for name, shown in self._shown.items():
                 if (own := weights.gradient(name)) is not None:
                     own.copy_(shown * scale.factor if scale else shown)

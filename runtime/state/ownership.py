@@ -5,12 +5,12 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage, nn
 
 from autopar.errors import AutoparError
 from autopar.frontend.lazy.init import is_lazy
 from autopar.ir.ops.base import is_capturing
+from autopar.torch_internals import DisableTorchFunctionSubclass
 
 
 def check_unclaimed(model: nn.Module) -> None:
@@ -44,7 +44,7 @@ def check_same_parameters(model: nn.Module, taken: Mapping[str, Tensor]) -> None
 
 def check_same_memory(taken: Mapping[str, Tensor], memory: Mapping[str, UntypedStorage]) -> None:
     """The blocks read the buckets, so they would see no update of a parameter that has moved."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         held = map(operator.methodcaller("untyped_storage"), taken.values())
         moved = itertools.compress(taken, map(operator.is_not, held, map(memory.get, taken)))
         if name := next(moved, None):

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar.errors import AutoparError
@@ -23,6 +22,7 @@ from autopar.runtime.lower.buckets import Piece
 from autopar.runtime.ranks.agreement import agree
 from autopar.runtime.ranks.links import world_link
 from autopar.runtime.state.elementwise import Kind, kind_of
+from autopar.torch_internals import DisableTorchFunctionSubclass, pytree
 
 # What the whole answers, from its shape, and what any piece does.
 _OF_SHAPE = {"shape", "size", "numel", "nelement", "dim", "ndim", "ndimension", "nbytes", "__len__"}
@@ -76,7 +76,7 @@ class PieceTensor(Tensor):
         name, kwargs = func.__name__, kwargs or {}
         if name.startswith("_foreach_") and len(args[0]) > 1:
             return _one_by_one(func, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return _call(func, args, kwargs)
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]

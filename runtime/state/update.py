@@ -6,13 +6,12 @@ from collections import deque
 
 import torch
 from torch import Tensor, optim
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import _disable_current_modes
 
 from autopar.ir.plan.precision import Precision
 from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.ranks.transfers import Readback, upload
 from autopar.runtime.state.weights import Weights
+from autopar.torch_internals import DisableTorchFunction, disable_current_modes, is_fake
 
 GROWTH_INTERVAL = 2000  # Steps without an overflow before the scale doubles, as in torch.
 
@@ -20,7 +19,7 @@ GROWTH_INTERVAL = 2000  # Steps without an overflow before the scale doubles, as
 @functools.cache
 def _fused_adam_listens() -> bool:
     """`grad_scale` and `found_inf` are private. If torch ignored them, nothing would clip."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with disable_current_modes(), DisableTorchFunction():
         weight = torch.zeros(1, dtype=torch.float32, device="cpu")
         adam = optim.Adam([weight], betas=(0.5, 0.5), fused=True)
         for found_inf in (1.0, 0.0):

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 
 from autopar.errors import AutoparError
 from autopar.frontend.lazy.init import adopt, constructor_seeds, is_lazy, materialize, named_tensors
@@ -23,6 +22,7 @@ from autopar.runtime.state.boxes import Chunk, chunks_of_piece, chunks_of_whole,
 from autopar.runtime.state.bucket import BucketState, Slot
 from autopar.runtime.state.divergence import are_finite
 from autopar.runtime.state.ownership import refuse_shared_memory
+from autopar.torch_internals import pytree
 
 _SLAB_BYTES = 64 << 20
 _COUNTERS = ("step", "mu_product", "eta", "mu")

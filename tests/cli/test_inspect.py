@@ -220,7 +220,12 @@ def swap(old, new):
         ("summary.json", lambda content: content[:200], [], "is damaged"),
         ("summary.json", lambda _: b'{"accuracy": 0.9}', [], "not written by autopar-tune"),
         ("summary.json", swap(b'"format": 1', b'"format": 2'), [], "Upgrade autopar"),
-        ("summary.json", swap(b'"fits"', b'"fit"'), [], "best.predicted.fits is missing"),
+        (
+            "summary.json",
+            swap(b'"fits"', b'"fit"'),
+            [],
+            "best.predicted: object missing required field fits",
+        ),
         ("details.json", lambda _: b'{"format": 1}', ["--why", "tp=4"], "is damaged"),
         ("pareto/1.pkl", lambda content: content[:200], ["--plan", 1], "is damaged"),
         ("pareto/1.pkl", swap(b"step_time_s", b"step_time_x"), ["--plan", 1], "is damaged"),

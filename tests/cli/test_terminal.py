@@ -4,12 +4,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import tiny_gpt
 from planning_commands import autopar
 
 from autopar.cli import perf
 from autopar.cli.terminal import print_rows
 from autopar.rows import Rows
-from autopar.units import parse_bytes
 
 
 def test_names_in_a_table_are_neither_cut_nor_read_as_markup(capsys):
@@ -18,20 +18,17 @@ def test_names_in_a_table_are_neither_cut_nor_read_as_markup(capsys):
     assert name in capsys.readouterr().out
 
 
-def test_cluster_alone_lists_its_actions():
-    assert "{import,show}" in autopar("cluster").err
-
-
 @pytest.mark.parametrize("spec", ["1xh100", "16xh100"])
 def test_only_several_devices_have_collectives(spec):
     out = autopar("cluster", "show", spec).out
     assert "TFLOP/s" in out and ("allreduce" in out) == (spec != "1xh100")
 
 
-def test_a_megabyte_is_binary_for_perf_and_decimal_for_memory():
-    limits = perf._limits(argparse.Namespace(size=["1MB,1M,1MiB"], max_time=[]))
-    assert (list(limits), parse_bytes("1MB")) == ([1 << 20], 10**6)
-    assert "2^20" in autopar("perf", "--help").out and "40e9" in autopar("tune", "--help").out
+def test_a_megabyte_is_a_million_bytes_everywhere(tmp_path):
+    limits = perf._limits(argparse.Namespace(size=["1MB,1M,1MiB"], max_time=["64K=0.5"]))
+    assert limits == {10**6: None, 1 << 20: None, 1 << 16: 0.5}
+    flags = ("--cluster", "1xh100", "--memory", "1MB", "--json")
+    assert "976.6 KiB" in autopar("tune", tiny_gpt.__file__, *flags, "--out", tmp_path).err
 
 
 def test_setup_speaks_only_when_it_installs(tmp_path):

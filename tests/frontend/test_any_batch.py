@@ -12,11 +12,11 @@ from small_models import llama, mixtral, tokens
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from autopar.engine import Engine
 from autopar.frontend.capture import capture
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.strategy import Strategy
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 MICRO = "gradient_merge.micro_batches"

@@ -16,11 +16,12 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from autopar.costmodel.presets import preset
+from autopar.costmodel.profile_format import decode
+from autopar.engine import Engine
 from autopar.frontend.job import Job
 from autopar.ir.placement import Place
 from autopar.planner.predict import predict
 from autopar.runtime.checks.memory_meter import TensorMemory, engine_tensors
-from autopar.runtime.engine import Engine
 from autopar.runtime.lower import masks
 from autopar.runtime.lower.hoisting import Evaluator
 from autopar.runtime.ranks.launch import run_ranks
@@ -203,7 +204,7 @@ def test_slower_kernels_cost_more_and_old_profiles_know_them():
     document = (cluster := preset("h100", 8)).to_dict()
     for key in ("communicator_bytes", "attention_kernel", "flash_slowdown", "efficient_slowdown"):
         del document["device"][key]
-    assert cluster.from_dict(document).device == cluster.device
+    assert decode(document).device == cluster.device
 
 
 def copies_of_masks():

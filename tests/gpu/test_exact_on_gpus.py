@@ -13,7 +13,7 @@ from small_models import gpt2, llama, mixtral, three_steps, tokens
 from zoo import ZOO
 from zoo_checks import Subject
 
-from autopar.runtime.engine import Engine
+from autopar.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 pytestmark = pytest.mark.gpu

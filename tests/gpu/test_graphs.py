@@ -15,13 +15,13 @@ from torch import nn
 from zoo import ZOO
 
 from autopar.costmodel.presets import preset
+from autopar.engine import Engine
 from autopar.frontend.capture import capture
 from autopar.frontend.job import Job, default_loss
 from autopar.ir.batch import map_tensors
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.strategy import Strategy
 from autopar.planner.predict import predict
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 PRECISIONS = [{}, *({"amp.dtype": "bf16", "amp.level": level} for level in ("O1", "O2"))]

@@ -14,9 +14,9 @@ from exactness import built, planner, shared_captures
 from pretend_gpu.rules import GpuFault, wait_budget
 from small_models import llama, mixtral, tokens
 
+from autopar.engine import Engine
 from autopar.ir.mesh import ProcessMesh
 from autopar.runtime.checks.collective_log import CollectiveLog
-from autopar.runtime.engine import Engine
 from autopar.runtime.lower import hoisting as demand
 from autopar.runtime.lower.collectives import step_collectives
 from autopar.runtime.ranks import agreement

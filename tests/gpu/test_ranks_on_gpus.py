@@ -19,12 +19,12 @@ from small_models import llama
 
 from autopar.costmodel.calibration.bench_collectives import joined
 from autopar.costmodel.presets import preset
+from autopar.engine import Engine
 from autopar.errors import AutoparError
 from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.planner.predict import predict
 from autopar.runtime.checks.collective_log import CollectiveLog
-from autopar.runtime.engine import Engine
 from autopar.runtime.execute import executor
 from autopar.runtime.lower.collectives import communicators, step_collectives
 from autopar.runtime.ranks import process

@@ -12,9 +12,9 @@ from exactness import assert_matches_one_process, hand_plan, planner, shared_cap
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from autopar.engine import Engine
 from autopar.ir.ops.custom import register_rule
 from autopar.ir.rules import RULES
-from autopar.runtime.engine import Engine
 from autopar.runtime.lower.lower import lower
 from autopar.runtime.lower.passes.partition import RowsCoupled
 from autopar.runtime.ranks.launch import run_ranks

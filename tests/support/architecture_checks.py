@@ -11,10 +11,10 @@ import transformers
 from architectures import DoesNotTrain, tiny
 from exactness import TOLERANCE, assert_tensors_match, capture_here, plan_for, relative_error
 
+from autopar.engine import Engine
 from autopar.errors import CaptureError, PlanError
 from autopar.frontend.job import default_loss
 from autopar.ir.batch import map_tensors
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 PLANS = {

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from autopar.engine import Engine
 from autopar.frontend.capture import capture
 from autopar.frontend.job import default_loss
 from autopar.ir.batch import flatten_batch
@@ -21,7 +22,6 @@ from autopar.ir.plan.stages import even_cuts
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.completion import complete, tp_choices
 from autopar.runtime.checks.collective_log import CollectiveLog
-from autopar.runtime.engine import Engine
 from autopar.runtime.execute import program_cache
 from autopar.runtime.lower.collectives import step_collectives
 from autopar.runtime.ranks.launch import run_ranks
@@ -36,7 +36,7 @@ def capture_here(*args):
 
 def hand_plan(model, batch, mesh, strategy=None, compute_loss=None, seed=None):
     """Textbook dist attrs and even cuts on `mesh`; with a `seed`, random dist attrs and cuts."""
-    precision = Precision.of(Strategy.of(strategy).amp)
+    precision = Precision.of(Strategy(strategy).amp)
     graph = capture_here(model, compute_loss or default_loss, batch, precision)
     return plan_for(model, graph, mesh, strategy, seed)
 
@@ -49,7 +49,7 @@ def planner(build, batch, compute_loss=None):
     )
 
     def plan(mesh, strategy=None, seed=None):
-        graph = captured(Precision.of(Strategy.of(strategy).amp))
+        graph = captured(Precision.of(Strategy(strategy).amp))
         return plan_for(model, graph, mesh, strategy, seed)
 
     return plan
@@ -57,7 +57,7 @@ def planner(build, batch, compute_loss=None):
 
 def plan_for(model, graph, mesh, strategy=None, seed=None):
     mesh = mesh if isinstance(mesh, ProcessMesh) else ProcessMesh(**parse_degrees(mesh))
-    strategy = Strategy.of(strategy)
+    strategy = Strategy(strategy)
     stages = mesh.stages(strategy.pipeline.virtual_stages)
     parallel = strategy.mp_optimization.sequence_parallel
     choices = tp_choices(graph, parallel, split_weights=seed is None)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autopar.ir.graph import derived
 from autopar.ir.plan.strategy import MpOptimization
 from autopar.runtime.lower.partition import BlockProgram, Call
 from autopar.runtime.lower.passes import register_pass
@@ -13,13 +14,10 @@ def overlap_input_grad(program: Program, options: MpOptimization) -> Program:
     """Start dX's all-reduce before computing dW, and wait for it after."""
     if not options.allreduce_matmul_grad_overlapping:
         return program
-    memo = program.graph.memo
-    for block in set(program.blocks):
-        if ("overlap", block) not in memo:
-            memo["overlap", block] = _overlapped(block)
-    return replace(program, blocks=tuple(memo["overlap", block] for block in program.blocks))
+    return replace(program, blocks=tuple(map(_overlapped, program.blocks)))
 
 
+@derived
 def _overlapped(block: BlockProgram) -> BlockProgram:
     summed = {
         move.outputs[0]

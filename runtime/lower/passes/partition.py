@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import Any
 
 from autopar.errors import PlanError
-from autopar.ir.graph import Graph, Value
+from autopar.ir.graph import Block, Graph, Value, derived
 from autopar.ir.ops.matmul import linear
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement, layout_of
 from autopar.ir.plan.strategy import Compile
@@ -39,11 +40,9 @@ def partition_blocks(program: Program, options: Compile) -> Program:
     for index, (block, attrs) in enumerate(zip(graph.blocks, resolve(graph, program.attrs))):
         # torch.compile must see each matmul, so there weights are plain tensors.
         key = (attrs, tuple(map(arrival, block.inputs)), tuple(results[index]), not options.enable)
-        if key not in graph.memo:
-            graph.memo[key] = _mark_owned(partition(graph.blocks[block.kind], *key))
-        if MICRO in axes:
-            _check_rows_stay_apart(graph, graph.memo[key])
-        blocks.append(graph.memo[key])
+        blocks.append(_lowered(graph.blocks[block.kind], *key))
+        if MICRO in axes and (reason := _coupling(blocks[-1])):
+            raise RowsCoupled(f"micro-batches would change the result: {reason}")
         layouts.update(zip(block.outputs, attrs.outputs))
     return replace(program, blocks=tuple(blocks), layouts=layouts)
 
@@ -68,8 +67,10 @@ def _gradient_layout(weight: WeightAttr, axes: tuple[str, ...]) -> Layout:
     return layout_of(summed | dict(weight.layout))
 
 
-def _mark_owned(block: BlockProgram) -> BlockProgram:
+@derived
+def _lowered(pattern: Block, *how: Any) -> BlockProgram:
     """A matmul's result and its dX are fresh, so an all-reduce next to one needs no copy."""
+    block = partition(pattern, *how)
     readers = block.readers()
     fresh = {i.outputs[0] for i in block.body if isinstance(i, Call) and i.direct}
 
@@ -89,13 +90,7 @@ def _mark_owned(block: BlockProgram) -> BlockProgram:
     return replace(block, body=tuple(marked(i) if isinstance(i, Move) else i for i in block.body))
 
 
-def _check_rows_stay_apart(graph: Graph, block: BlockProgram) -> None:
-    if ("coupling", block) not in graph.memo:
-        graph.memo["coupling", block] = _coupling(block)
-    if reason := graph.memo["coupling", block]:
-        raise RowsCoupled(f"micro-batches would change the result: {reason}")
-
-
+@derived
 def _coupling(block: BlockProgram) -> str | None:
     readers = block.readers()
     for instruction in block.body:

@@ -3,23 +3,18 @@
 import itertools
 from dataclasses import replace
 
-from autopar.ir.graph import Graph, Value
+from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.plan.strategy import Pipeline
 from autopar.runtime.lower.actions import compute_order
 from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Chunk, Program, Task
 
 
+@derived
 def last_readers(graph: Graph) -> dict[Value, int]:
     """For each value that a later block reads, the last such block."""
-    if "last readers" not in graph.memo:
-        graph.memo["last readers"] = {
-            value: index
-            for index, block in enumerate(graph.blocks)
-            for value in block.inputs
-            if value in graph.producers
-        }
-    return graph.memo["last readers"]
+    read = ((value, at) for at, block in enumerate(graph.blocks) for value in block.inputs)
+    return {value: at for value, at in read if value in graph.producers}
 
 
 @register_pass("pipeline", reads="pipeline", after="reshard")

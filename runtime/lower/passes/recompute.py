@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 from autopar.errors import PlanError
-from autopar.ir.graph import Graph
+from autopar.ir.graph import Graph, derived
 from autopar.ir.ops.matmul import linear
 from autopar.ir.plan.stages import Cuts
 from autopar.ir.plan.strategy import Recompute
@@ -35,15 +35,14 @@ def recompute_layers(program: Program, options: Recompute) -> Program:
         for at in recomputable(program.graph, program.cuts, pp, rank)[
             : counts[rank] if isinstance(counts, list) else counts
         ]:
-            blocks[at] = recomputed(program.graph, blocks[at], options.mode)
+            blocks[at] = recomputed(blocks[at], options.mode)
     return replace(program, blocks=tuple(blocks))
 
 
-def recomputed(graph: Graph, block: BlockProgram, mode: str) -> BlockProgram:
-    if (mode, block) not in graph.memo:
-        body = _keeping_matmuls(block) if mode == "selective" else block.body
-        graph.memo[mode, block] = replace(block, body=body, recompute=mode)
-    return graph.memo[mode, block]
+@derived
+def recomputed(block: BlockProgram, mode: str) -> BlockProgram:
+    body = _keeping_matmuls(block) if mode == "selective" else block.body
+    return replace(block, body=body, recompute=mode)
 
 
 def _keeping_matmuls(block: BlockProgram) -> tuple[Call | Move, ...]:

@@ -15,7 +15,7 @@ from autopar.costmodel.calibration.perf import SlowCollectiveWarning, collective
 from autopar.costmodel.calibration.survey import layouts, survey
 from autopar.costmodel.calibration.timing import Timer
 from autopar.costmodel.hardware.device import DTYPE_BYTES, SHAPES
-from autopar.costmodel.hardware.links import OPS
+from autopar.costmodel.hardware.links import OPS, bus_factor
 from autopar.costmodel.profiles import load_cluster
 from autopar.errors import AutoparError
 from autopar.runtime.ranks.launch import run_ranks
@@ -179,8 +179,11 @@ def test_calibration_on_gpus():
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 @pytest.mark.parametrize("op", OPS)
 def test_perf_over_nccl(op):
-    (result,) = collective_perf(op, 5, {1 << 20: None}, devices=2)
-    assert (result.op, result.ranks, result.bytes) == (op, (0, 1), 1 << 20)
+    with pytest.warns(SlowCollectiveWarning):
+        small, large = collective_perf(op, 5, {1 << 20: 60, 1 << 22: 1e-9}, devices=2)
+    assert (small.ok, large.ok) == (True, False)
+    assert small.algorithm_bytes_per_s == pytest.approx((1 << 20) / small.seconds)
+    assert small.bus_bytes_per_s == pytest.approx(small.algorithm_bytes_per_s * bus_factor(op, 2))
 
 
 @pytest.fixture

@@ -4,12 +4,13 @@ import re
 from pathlib import Path
 
 import pytest
+from cpu_profile import with_slower_links
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.hardware.links import OPS
 from autopar.costmodel.presets import GPUS, preset
+from autopar.costmodel.profile_format import decode
 from autopar.costmodel.profiles import load_cluster
 from autopar.errors import AutoparError
 
@@ -38,7 +39,7 @@ def test_saving_and_pickling_keep_everything(spec, tmp_path):
     for copy in (load_cluster(tmp_path / "c.json"), pickle.loads(pickle.dumps(cluster))):
         assert copy == cluster
         assert copy.fingerprint == cluster.fingerprint
-    assert cluster.with_slower_links(2).fingerprint != cluster.fingerprint
+    assert with_slower_links(cluster, 2).fingerprint != cluster.fingerprint
 
 
 @given(CLUSTERS, SIZES, SIZES, SIZES, st.sampled_from(["fp32", "bf16", "fp16"]))
@@ -53,7 +54,7 @@ def test_collectives_grow_with_size_sharing_and_slower_links(cluster, op, nbytes
     seconds = cluster.collective_s(op, nbytes, ranks)
     assert cluster.collective_s(op, 2 * nbytes, ranks) >= seconds
     assert cluster.collective_s(op, nbytes, ranks, sharing=8) >= seconds
-    slower = cluster.with_slower_links(100)
+    slower = with_slower_links(cluster, 100)
     assert slower.collective_s(op, nbytes, ranks) == pytest.approx(100 * seconds)
 
 
@@ -134,7 +135,7 @@ def test_bad_specs(spec, devices, message):
 
 
 def test_a_hand_written_profile_overrides_its_base():
-    cluster = Cluster.from_dict(
+    cluster = decode(
         {
             "format": 1,
             "base": "h100",
@@ -152,7 +153,7 @@ def test_a_hand_written_profile_overrides_its_base():
 
 def test_mixed_gpus_are_the_slowest_and_the_smallest():
     hosts = [{"gpu": "h100", "devices": 8}, {"gpu": "a100-40g", "devices": 4}]
-    cluster, worst = Cluster.from_dict({"format": 1, "hosts": hosts}), preset("a100-40g", 8)
+    cluster, worst = decode({"format": 1, "hosts": hosts}), preset("a100-40g", 8)
     assert cluster.memory_bytes == worst.memory_bytes
     shape = (4096, 4096, 4096, "bf16")
     assert cluster.matmul_s(*shape) == pytest.approx(worst.matmul_s(*shape))
@@ -164,13 +165,19 @@ def test_mixed_gpus_are_the_slowest_and_the_smallest():
     [
         ({"format": 2}, "reads format 1"),
         ({"netwrk": {}}, "Did you mean 'network'"),
-        ({"network": {"bytes_per_s": 0}}, "network.bytes_per_s must be a number above 0"),
-        ({"network": {"nics": 1.5}}, "network.nics must be a whole number"),
-        ({"overlap": float("nan")}, "overlap must be a number"),
+        ({"network": {"nic": 1}}, "Did you mean 'nics'"),
+        ({"hosts": [{"devices": 8, "adr": "a"}]}, "hosts[0] has no field 'adr'"),
+        ({"basis": "guess"}, "measured|preset|mixed"),
+        ({"network": {"bytes_per_s": 0}}, "network.bytes_per_s is 0"),
+        ({"network": {"nics": 1.5}}, "network.nics: expected int"),
+        ({"overlap": float("nan")}, "overlap: expected float"),
         ({"device": {"memory_bytes": 80}}, "Give it in bytes"),
         ({"hosts": [{"ranks": [0, 0]}]}, "each once"),
         ({"hosts": [{"devices": 4}]}, "disagrees with the hosts"),
-        ({"collectives": [{"op": "allreduce"}]}, "collectives[0] lacks 'ranks'"),
+        (
+            {"collectives": [{"op": "allreduce"}]},
+            "collectives[0]: object missing required field ranks",
+        ),
         ({"device": {"memory_bytes": "80GB"}}, "with no unit or separator"),
         ({"network": {"bytes_per_s": 400}}, "network.bytes_per_s is 400, which no hardware has"),
         ({"node_link": {"latency_s": 5}}, "Give it in seconds"),
@@ -192,14 +199,12 @@ TYPED = '{"format": 1, "base": "h100", "name": "a//b",\n"nodes": 2}'
     "text",
     [
         f"// ours\n{TYPED}",
-        f"```json\n{TYPED}\n```",
         TYPED.replace("2}", "2, /* so far */\n}"),
-        TYPED.replace('"base": ', "“base”:\u00a0"),
     ],
 )
 def test_profiles_as_people_type_them(text, tmp_path):
     (tmp_path / "c.json").write_text(text, encoding="utf-8")
-    assert load_cluster(tmp_path / "c.json") == Cluster.from_dict(json.loads(TYPED))
+    assert load_cluster(tmp_path / "c.json") == decode(json.loads(TYPED))
 
 
 def test_a_name_keeps_its_curly_quotes(tmp_path):
@@ -211,9 +216,11 @@ def test_a_name_keeps_its_curly_quotes(tmp_path):
     ("text", "message"),
     [
         ("\n", " is empty"),
-        (TYPED.replace("2}", '2, "nodes": 4}'), ": 'nodes' is given twice"),
-        ("// ours\n" + TYPED.replace("2}", "2k}"), ":3: not valid JSON .* no unit"),
-        ("format: 1\nbase: h100", ":1: .*A profile is one JSON object"),
+        (TYPED.replace("2}", '2, "nodes": 4}'), ".*'nodes' is given twice"),
+        (f"```json\n{TYPED}\n```", ".*line 1, '```json'"),
+        (TYPED.replace('"nodes"', "“nodes”"), ".*line 2, '“nodes”"),
+        ("// ours\n" + TYPED.replace("2}", "2k}"), " is not valid JSON: line 3.* no unit"),
+        ("format: 1\nbase: h100", ".*line 1.*A profile is one JSON object"),
     ],
 )
 def test_mistyped_profiles_are_named(text, message, tmp_path):
@@ -238,7 +245,7 @@ def test_a_damaged_profile_is_refused_or_still_gives_times(data):
         parent = parent[key]
     parent[key] = data.draw(JUNK)
     try:
-        cluster = Cluster.from_dict(document, "c.json")
+        cluster = decode(document, "c.json")
     except AutoparError as error:
         assert str(error).startswith("c.json: ")
     else:

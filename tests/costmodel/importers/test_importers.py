@@ -1,5 +1,4 @@
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -155,18 +154,18 @@ def test_logs_as_people_save_them(save, imported):
         (MATRIX.rsplit("GPU3", 1)[0], ":4: the matrix is cut"),
         (MATRIX.replace("GPU1  NV4", "GPU1  NV0"), ":3: 'NV0' is not a link"),
         (MATRIX.replace("GPU1  NV4", "GPU1  SYS"), ":3: .*the way back"),
-        (description(0), ":26: bandwidth is 0"),
-        (description()[:200], r":\d+: not valid JSON"),
+        (description(0), r": machines\[0\].links\[0\].bandwidth: expected float >"),
+        (description()[:200], " is not valid JSON: line 14"),
         ("", ":1: this is not an nccl-tests"),
         ("\n", ":1: .*it is empty"),
         ("some notes", ":1: this is not an nccl-tests or rccl-tests log"),
         (MATRIX + MATRIX.rsplit("GPU3", 1)[0], ":9: the matrix is cut"),
-        (description("50 GB/s"), ":26: bandwidth is '50 GB/s'.* in GB/s but with no unit"),
-        (description(50e9), ":26: bandwidth is 50000000000.0.* in GB/s"),
-        (description().replace('"16"', "16384"), ":10: memory is 16384.* in GiB"),
+        (description("50 GB/s"), ": .*bandwidth: expected float, got str.* GB/s.* no unit"),
+        (description(50e9), ": .*bandwidth: expected float <.* GB/s"),
+        (description().replace('"16"', "16384"), ": .*memory: expected float <.* GiB"),
         (
             description().replace('"NVL",', '"NVL", "bandwidth": 5,'),
-            ":22: 'bandwidth' is given twice",
+            " .*'bandwidth' is given twice",
         ),
     ],
     ids=lambda value: value if value.startswith(":") else "",
@@ -195,7 +194,7 @@ def test_every_matrix_of_a_file_counts(imported):
     [
         lambda text: text.replace(": 50", ": 50,"),
         lambda text: text.replace('"NVL",', '"NVL", // the bridge\n/* two links */'),
-        lambda text: "See http://wiki/*\n" + re.sub('"(.*?)"', r"“\1”", text),
+        lambda text: "See http://wiki/*\n" + text,
     ],
 )
 def test_descriptions_as_people_type_them(save, imported):

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from exactness import assert_tensors_match, built, hand_plan
 from torch import nn
 
+from autopar.engine import Engine
 from autopar.errors import AutoparError
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 BATCH = {"x": torch.linspace(-1, 1, 24).view(6, 4), "y": torch.arange(6) % 3}

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from exactness import assert_tensors_match, built, hand_plan
 from torch import nn
 
-from autopar.runtime.engine import Engine
+from autopar.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 PLANS = [

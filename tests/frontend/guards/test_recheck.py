@@ -11,11 +11,11 @@ from exactness import built, hand_plan
 from torch import nn
 from zoo import ZOO
 
+from autopar.engine import Engine
 from autopar.errors import CaptureError
 from autopar.frontend.capture import capture
 from autopar.frontend.guards.graph_difference import first_difference
 from autopar.frontend.job import default_loss
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 X = torch.linspace(-1, 1, 18).view(6, 3)

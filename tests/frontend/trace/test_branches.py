@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from exactness import assert_matches_one_process, assert_tensors_match, built, hand_plan
 from torch import cond, nn
 
+from autopar.engine import Engine
 from autopar.errors import AutoparError, CaptureError
 from autopar.frontend.capture import capture
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 MICRO = {"gradient_merge.micro_batches": 2}

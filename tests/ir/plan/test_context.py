@@ -10,13 +10,13 @@ import torch
 from exactness import assert_exact, built, plan_for
 from small_models import llama, three_steps, tokens
 
+from autopar.engine import Engine
 from autopar.errors import PlanError
 from autopar.frontend.capture import capture
 from autopar.frontend.job import default_loss
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.context import DistContext
 from autopar.ir.sharding.completion import complete, mesh_attrs, tp_choices
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from autopar.errors import AutoparError, PlanError
+from autopar.ir.plan.fields import SplitPoint
 from autopar.ir.plan.strategy import Strategy
-from autopar.ir.plan.strategy_values import SplitPoint
 
 
 def test_unset_fields_read_as_defaults_and_are_not_pinned():
@@ -23,7 +23,7 @@ def test_unset_fields_read_as_defaults_and_are_not_pinned():
 
 def test_copies_are_independent():
     strategy = Strategy({"recompute": {"layers": (1, 2)}})
-    others = [Strategy.of(strategy), strategy.updated({}), copy.copy(strategy)]
+    others = [Strategy(strategy), strategy.updated({}), copy.copy(strategy)]
     for other in [*others, pickle.loads(pickle.dumps(strategy))]:
         assert other == strategy
         other.sharding.stage = 3
@@ -51,6 +51,7 @@ def test_other_spellings_become_plain_data():
         ("recompute.layers=[1,0]", [1, 0]),
         ("recompute.layers=1,0", [1, 0]),
         ("amp.level=o2", "O2"),
+        ("sharding.stage=p_g_os", 3),
         ("amp.init_loss_scaling=1e4", 10000),
         ("compile.enable=True", True),
         ("pipeline.schedule=1F1B", "1f1b"),
@@ -88,43 +89,46 @@ def test_misspelt_attributes_are_refused():
         strategy.shardng.stage = 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
-    "text",
+    ("suffix", "text"),
     [
-        '{"sharding.stage": 2, "amp": {"master_grad": false}}',
-        '// mine\n{\n\t"sharding": {"stage": 2,}, /* x */ “amp.master_grad”: "false",\n}',
-        "{'sharding.stage': 2, 'amp.master_grad': False}",
-        "---\n# mine\nsharding:\n\tstage: 2\namp:\n  master_grad: no\nrecompute:\n",
-        "# mine\n[sharding]\nstage = 2\n[amp]\nmaster_grad = false\n",
-        "```toml\nsharding.stage=2\namp.master_grad=false\n```\n",
+        ("json", '{"sharding.stage": 2, "amp": {"master_grad": false}}'),
+        ("JSON", '// René\n{\n\t"sharding": {"stage": 2,}, /* x */ "amp.master_grad": "false",\n}'),
+        ("yml", "{'sharding.stage': 2, 'amp.master_grad': False}"),
+        ("yaml", "---\n# René\nsharding:\n  stage: 02\namp:\n  master_grad: no\nrecompute:\n"),
+        ("toml", "# “mine”\n[sharding]\nstage = 2\n[amp]\nmaster_grad = false\n"),
     ],
 )
-def test_files_as_people_save_them(text, encoding, tmp_path):
-    (tmp_path / "strategy.txt").write_text(text, encoding=encoding, newline="\r\n")
-    pinned = Strategy.from_file(tmp_path / "strategy.txt").pinned()
+def test_files_as_people_save_them(suffix, text, encoding, tmp_path):
+    (tmp_path / f"strategy.{suffix}").write_text(text, encoding=encoding, newline="\r\n")
+    pinned = Strategy.from_file(tmp_path / f"strategy.{suffix}").pinned()
     assert pinned == {"sharding.stage": 2, "amp.master_grad": False}
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("suffix", "text", "message"),
     [
-        ("", "is empty"),
-        ('{"sharding.stage": 2', "not valid JSON.*line 1"),
-        ("sharding:\n  stage: 1\n  stage: 2", "given twice"),
-        ('{"sharding.stage": 1, "sharding": {"stage": 2}}', "given twice"),
-        ("- 1\n- 2", "must hold a mapping"),
-        ("recompute:\n  mode:\n", "recompute.mode has no value"),
-        ("sharding:\n  stage:1", "Write stage: 1"),
-        ("sharding.stage:1", "Write sharding.stage: 1"),
-        ("amp:\n\tdtype: bf16\n  level: O2", "line 2 is indented with a tab"),
-        ("amp.dtype=bf16", "text in quotes"),
+        ("yaml", "", "is empty"),
+        ("txt", "sharding.stage: 1", "End it in .json, .yaml or .toml"),
+        ("json", '{"sharding.stage": 2', "not valid JSON.*line 1"),
+        ("json", "{\n“sharding.stage”: 2}", "not valid JSON: line 2, '“sharding"),
+        ("json", '{"sharding.stage": 1, "sharding.stage": 2}', "given twice"),
+        ("json", '{"sharding.stage": 1, "sharding": {"stage": 2}}', "given twice"),
+        ("toml", "```toml\nsharding.stage=2\n```\n", "not valid TOML.*line 1"),
+        ("toml", "amp.dtype=bf16", "Invalid value.*line 1, column 11"),
+        ("yaml", "sharding:\n  stage: 1\n  stage: 2", 'duplicate key "stage"'),
+        ("yaml", "- 1\n- 2", "must hold a mapping"),
+        ("yaml", "recompute:\n  mode:\n", "recompute.mode has no value"),
+        ("yaml", "sharding:\n  stage:1", "Write stage: 1"),
+        ("yaml", "sharding.stage:1", "a colon and a space"),
+        ("yaml", "amp:\n\tdtype: bf16\n  level: O2", r"character '\\t'.* line 2"),
     ],
 )
-def test_bad_files_are_named(text, message, tmp_path):
-    (tmp_path / "plan.yaml").write_text(text)
-    with pytest.raises(AutoparError, match=f"plan.yaml.*{message}"):
-        Strategy.from_file(tmp_path / "plan.yaml")
+def test_bad_files_are_named(suffix, text, message, tmp_path):
+    (tmp_path / f"plan.{suffix}").write_text(text, encoding="utf-8")
+    with pytest.raises(AutoparError, match=f"plan.{suffix}.*{message}"):
+        Strategy.from_file(tmp_path / f"plan.{suffix}")
 
 
 def test_toml_layer_names_need_no_quotes(tmp_path):

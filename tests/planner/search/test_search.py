@@ -6,7 +6,7 @@ import optuna
 import pytest
 import small_models
 import torch
-from cpu_profile import cpu_cluster
+from cpu_profile import cpu_cluster, with_slower_links
 from exactness import check_plans
 from hypothesis import given
 from hypothesis import strategies as st
@@ -64,7 +64,7 @@ def test_finds_columns_then_rows_unaided(tiny_batch):
 
 
 def test_slower_links_change_the_plan(tiny_batch):
-    slow = autopar.tune(tiny_batch, preset("a100-80g", 2).with_slower_links(100), trials=4)
+    slow = autopar.tune(tiny_batch, with_slower_links(preset("a100-80g", 2), 100), trials=4)
     assert slow.best.mesh.pp == 2
 
 

@@ -20,10 +20,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autopar
+from autopar.engine import Engine
 from autopar.frontend.job import default_loss
 from autopar.ir.placement import Place, Shard, window
 from autopar.runtime.checkpoint.folder import CheckpointError
-from autopar.runtime.engine import Engine
 from autopar.runtime.lower.buckets import Piece
 from autopar.runtime.ranks.launch import RankFailed, run_ranks
 from autopar.runtime.state import boxes as checkpoint_chunks

@@ -16,9 +16,9 @@ from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau
 from torch.utils.data import TensorDataset
 
+from autopar.engine import Engine
 from autopar.errors import AutoparError, CheckFailed
 from autopar.runtime.checkpoint.export import load_state_dict, rehearse_export, write_export
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.agreement import MAX_SAMPLES, checksum
 from autopar.runtime.ranks.launch import run_ranks
 from autopar.runtime.ranks.termination import Terminated

@@ -11,12 +11,12 @@ from small_models import gpt2, llama, mixtral, tokens
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from autopar.cli.main import main
+from autopar.engine import Engine
 from autopar.frontend.job import Job
 from autopar.runtime.checks import dry_run as dry_run_module
 from autopar.runtime.checks.collective_log import Logged
 from autopar.runtime.checks.dry_run import disagreements, dry_run
 from autopar.runtime.checks.memory_meter import TensorMemory, measure_peak_bytes
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 MICRO = "gradient_merge.micro_batches"

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from exactness import assert_matches_one_process, built, hand_plan, plan_for
 from torch import nn
 
+from autopar.engine import Engine
 from autopar.errors import PlanError
 from autopar.frontend.capture import capture
 from autopar.frontend.job import default_loss
@@ -17,7 +18,6 @@ from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.completion import complete, tp_choices
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 MICRO = "gradient_merge.micro_batches"

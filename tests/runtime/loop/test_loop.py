@@ -11,11 +11,11 @@ from exactness import assert_collectives_as_predicted, built, hand_plan
 from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
+from autopar.engine import Engine
 from autopar.errors import AutoparError
 from autopar.runtime.data.batch import RowShare
 from autopar.runtime.data.bookmarks import Bookmarks
 from autopar.runtime.data.dataloader import DataLoader
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 BATCH = tiny_gpt.example_batch()

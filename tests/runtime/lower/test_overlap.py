@@ -6,7 +6,7 @@ from exactness import built, planner, shared_captures
 from small_models import gpt2, three_steps, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autopar.runtime.engine import Engine
+from autopar.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 

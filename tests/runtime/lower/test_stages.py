@@ -13,7 +13,7 @@ from exactness import (
 )
 from torch import nn
 
-from autopar.runtime.engine import Engine
+from autopar.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 MICRO = "gradient_merge.micro_batches"

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from exactness import built, hand_plan
 
+from autopar.engine import Engine
 from autopar.errors import AutoparError
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 BATCH = tiny_gpt.example_batch()

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -127,8 +128,8 @@ def test_a_running_group_is_kept_and_no_launcher_means_one_rank(backend, world_s
 
 
 def test_bad_input_is_named(monkeypatch):
-    with pytest.raises(AutoparError, match="top level of a module"):
-        run_ranks(lambda: 0, 1)
+    with pytest.raises(AutoparError, match=r"cannot send the work.*lock"):
+        run_ranks(id, 1, threading.Lock())
     monkeypatch.setenv("AUTOPAR_TIMEOUT_S", "soon")
     with pytest.raises(AutoparError, match="AUTOPAR_TIMEOUT_S is 'soon'"):
         run_ranks(surroundings, 1)

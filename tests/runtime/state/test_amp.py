@@ -8,8 +8,8 @@ import torch.distributed as dist
 from exactness import built, planner, shared_captures
 from small_models import gpt2, llama, tokens
 
+from autopar.engine import Engine
 from autopar.ir.plan.precision import Precision
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 SCALE = 256.0

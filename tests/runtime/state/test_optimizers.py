@@ -5,7 +5,7 @@ import torch.distributed as dist
 from exactness import assert_tensors_match, built, planner, shared_captures
 from torch import nn, optim
 
-from autopar.runtime.engine import Engine
+from autopar.engine import Engine
 from autopar.runtime.lower.optimizers import elementwise_optimizer
 from autopar.runtime.ranks.launch import run_ranks
 

@@ -15,8 +15,8 @@ from exactness import assert_tensors_match, built, hand_plan
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
+from autopar.engine import Engine
 from autopar.errors import AutoparError
-from autopar.runtime.engine import Engine
 from autopar.runtime.ranks.launch import run_ranks
 
 PLANS = {
