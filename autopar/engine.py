@@ -25,7 +25,7 @@ from autopar.runtime.ranks.process import group_timeout
 from autopar.runtime.state.weights import state_dict_with
 
 Mesh = str | Mapping[str, int] | None
-Settings = Strategy | Mapping[str, Any] | None
+StrategyLike = Strategy | Mapping[str, Any] | None
 
 
 class Engine(PlannedEngine):
@@ -45,7 +45,7 @@ class Engine(PlannedEngine):
         context: DistContext | str | Path | None = None,
         max_grad_norm: float | None = None,
         *,
-        strategy: Settings = None,
+        strategy: StrategyLike = None,
         mesh: Mesh = None,
         annotations: Annotations | None = None,
         example_batch: Any = None,

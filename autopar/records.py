@@ -13,7 +13,7 @@ Positive = Annotated[float, Meta(gt=1e-15, le=1e21)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e21)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1, le=10**18)]
-Whole = Annotated[int, Meta(ge=0, le=10**18)]
+Natural = Annotated[int, Meta(ge=0, le=10**18)]
 
 
 def one_of(*names: str) -> Meta:

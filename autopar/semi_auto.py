@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from autopar.engine import Engine, Mesh, Settings
+from autopar.engine import Engine, Mesh, StrategyLike
 from autopar.errors import AutoparError, PlanError, did_you_mean
 from autopar.frontend.job import Job
 from autopar.frontend.trace.model_state import Function
@@ -42,7 +42,7 @@ def parallelize(
     mp_config: Config = None,
     pp_config: Config = None,
     *,
-    strategy: Settings = None,
+    strategy: StrategyLike = None,
     max_grad_norm: float | None = None,
     example_batch: Any = None,
 ) -> Engine:

@@ -20,7 +20,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from autopar.costmodel.hardware.device import Device, Roofline, attention_work, matmul_work
-from autopar.costmodel.hardware.links import Curve, Group, Network, NodeLink, formula_s
+from autopar.costmodel.hardware.links import Curve, Network, NodeLink, Spread, formula_s
 from autopar.files import write_atomically
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -203,7 +203,7 @@ def fit_node_link(fitter: Fitter, gpu: str, collectives: list[Row]) -> NodeLink:
 
     def seconds(values: Sequence[float], row: Row) -> float:
         link = NodeLink(1, curves=(Curve(row["op"], row["ranks"], *values),))
-        return formula_s(row["op"], row["bytes"], Group(row["ranks"]), link, Network(1))
+        return formula_s(row["op"], row["bytes"], Spread(row["ranks"]), link, Network(1))
 
     ranges = [(1e-6, 1e-5, 1e-4), (1e8, 1e11, 1e12), (0.4, 0.9, 2)]
     curves = tuple(
@@ -224,7 +224,7 @@ def fit_network(
 ) -> list[float]:
     def seconds(values: Sequence[float], row: Row) -> float:
         gpu, nic_gbps, nics = FABRICS[row["source"]]
-        group, network = Group(row["ranks"], row["nodes"]), network_of(values, nic_gbps, nics)
+        group, network = Spread(row["ranks"], row["nodes"]), network_of(values, nic_gbps, nics)
         return formula_s(row["op"], row["bytes"], group, links[gpu], network)
 
     rows = [row for row in collectives if row["source"] in sources and row["nodes"] > 1]

@@ -25,8 +25,8 @@ from autopar.frontend.job import Job
 from autopar.frontend.lazy.init import lazy_init
 from autopar.ir.graph import Graph
 from autopar.ir.mesh import AXES, ProcessMesh
+from autopar.ir.plan.cuts import Cuts, even_cuts
 from autopar.ir.plan.precision import Precision
-from autopar.ir.plan.stages import Cuts, even_cuts
 from autopar.ir.plan.strategy import Strategy
 from autopar.planner.search.score import Scorer
 from autopar.planner.search.space import SEQUENCE, Candidate, Space
@@ -84,7 +84,7 @@ def predict(row: Row) -> Prediction:
     degrees = {axis: int(row.get(axis, 1)) for axis in AXES}
     mesh = ProcessMesh(**degrees)
     scorer = Scorer(CapturedSpace(job, cluster, degrees, strategy), cluster.memory_bytes)
-    cuts = cuts_of(row, graph, mesh.stages(strategy.pipeline.virtual_stages))
+    cuts = cuts_of(row, graph, mesh.chunks(strategy.pipeline.virtual_stages))
     tp = scorer.textbook(mesh, settings)
     if tp and not kernels.fused_loss:  # Every rank gets all the logits, of the whole sequence.
         tp = (*tp[:-1], scorer.textbook(mesh, settings | {SEQUENCE: False})[-1])

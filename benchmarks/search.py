@@ -25,7 +25,7 @@ from autopar.planner.predict import hand_layout
 from autopar.planner.report.phrases import describe
 from autopar.planner.search.score import make_scorer
 from autopar.planner.search.screen import Screen
-from autopar.planner.search.space import LEVEL, MICRO, MODE, SEQUENCE, STAGE
+from autopar.planner.search.space import LEVEL, MICRO_BATCHES, MODE, SEQUENCE, STAGE
 from autopar.runtime.checks.dry_run import dry_run
 
 CONFIGS = Path(__file__).parent / "configs"
@@ -99,7 +99,7 @@ def best_hand_layout(job, cluster):
         if scorer.best and floor_s(sketch) > scorer.best.time_s:
             continue
         for mode in ("full", "selective", "none"):
-            pins = {toggle: sketch.settings[toggle] for toggle in (MICRO, LEVEL, SEQUENCE)}
+            pins = {toggle: sketch.settings[toggle] for toggle in (MICRO_BATCHES, LEVEL, SEQUENCE)}
             strategy = autopar.Strategy(pins | {STAGE: stage, MODE: mode})
             if not scorer.fits(scorer.score(hand_layout(screen, sketch.mesh, strategy), "hand")):
                 break

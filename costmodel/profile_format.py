@@ -17,7 +17,7 @@ from autopar.costmodel.hardware.device import DTYPE_BYTES, SHAPES, slowest_and_s
 from autopar.costmodel.presets import gpu_for_model, preset
 from autopar.errors import AutoparError
 from autopar.files import parse, read_text
-from autopar.records import Count, Positive, Whole, checked, refuse_unknown
+from autopar.records import Count, Natural, Positive, checked, refuse_unknown
 
 _NUMBERS = "Numbers are in bytes or seconds, with no unit or separator, as in 24e9."
 _SECTIONS = ("device", "node_link", "network")
@@ -38,8 +38,8 @@ class _ListedHost:
     hostname: str = ""
     addr: str = ""
     port: Count = DEFAULT_PORT
-    ranks: tuple[Whole, ...] = ()
-    devices: Whole = 0
+    ranks: tuple[Natural, ...] = ()
+    devices: Natural = 0
     gpu: str = ""
 
 

@@ -18,7 +18,7 @@ from autopar.frontend.guards.live_numbers import LiveInputs, LiveNumbers, Spot, 
 from autopar.frontend.guards.python_state import FROZEN_RANDOM, global_random_state
 from autopar.frontend.guards.signature import (
     CONTENT,
-    Dims,
+    LeafDims,
     Signature,
     SizePrinter,
     history_of,
@@ -34,7 +34,14 @@ from autopar.frontend.hf.prepare import prepare
 from autopar.frontend.tidy.blocks import group_into_blocks
 from autopar.frontend.tidy.normalise import normalise
 from autopar.frontend.trace.functions import check_no_hooks
-from autopar.frontend.trace.model_state import Call, CarriedTensor, Function, Kept, Specs, stand_ins
+from autopar.frontend.trace.model_state import (
+    CarriedTensor,
+    Function,
+    Invocation,
+    Kept,
+    Specs,
+    stand_ins,
+)
 from autopar.frontend.trace.patch_check import check_patches
 from autopar.frontend.trace.patches import quiet, tracing
 from autopar.frontend.trace.selection import keep_every_row
@@ -62,7 +69,7 @@ def capture(
     device_type: str = "cpu",
     mode: str = "train",
     specs: Specs | None = None,
-    varying: Dims = frozenset(),
+    varying: LeafDims = frozenset(),
     partial: Collection[int] = (),
     seed: int | None = None,
     live: Collection[Spot | int] = (),
@@ -81,7 +88,7 @@ def capture(
     in_batch = {at: leaves[at] for at in live if isinstance(at, int)}
     numbers = LiveNumbers([s for s in live if isinstance(s, Spot)], in_batch) if live else None
     given = numbers.leaves if numbers else {}
-    call = Call(
+    call = Invocation(
         model, function, batch, precision, device_type, mode, specs, sources, numbers, given
     )
     with numbers.in_place() if numbers else contextlib.nullcontext():
@@ -95,7 +102,7 @@ class _MasksNeedCounting(BaseException):
     """A trace failed that kept every row for a mask, though the batch tells which are chosen."""
 
 
-def _capture(call: Call, varying: Dims) -> Graph[Signature]:
+def _capture(call: Invocation, varying: LeafDims) -> Graph[Signature]:
     leaves = list(call.sources.leaves)
     names = symbol_names(leaves, varying)
     changing = {at for at, dim in varying if dim == CONTENT and at < len(leaves)} - {*call.unread}
@@ -140,7 +147,7 @@ def _capture(call: Call, varying: Dims) -> Graph[Signature]:
     ) from None
 
 
-def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph[Signature]:
+def _settled(call: Invocation, symbols: dict[tuple[int, int], str]) -> Graph[Signature]:
     """A first call may fill caches on the model. One that changes Python state again counts."""
     first: tuple[str, Graph] | None = None
     for _ in range(2):
@@ -171,14 +178,14 @@ def _settled(call: Call, symbols: dict[tuple[int, int], str]) -> Graph[Signature
     )
 
 
-def _objects_in_batch(call: Call) -> list[Any]:
+def _objects_in_batch(call: Invocation) -> list[Any]:
     """And the classes of its containers. The signature compares copies of lists and arrays."""
     leaves, spec = flatten_batch(call.batch)
     read = (leaf for at, leaf in enumerate(leaves) if at not in call.unread)
     return [x for x in read if not isinstance(x, Tensor) and snapshot(x) is x] + classes_in(spec)
 
 
-def _check_kept(call: Call, symbols: dict[tuple[int, int], str], kept: list[Kept]) -> None:
+def _check_kept(call: Invocation, symbols: dict[tuple[int, int], str], kept: list[Kept]) -> None:
     """Tracing with what a pass left in place shows what the next step would do with it."""
     if varying := [one for one in kept if not one.is_constant]:
         _trace(replace(call, kept=varying), symbols)
@@ -192,7 +199,7 @@ def _check_kept(call: Call, symbols: dict[tuple[int, int], str], kept: list[Kept
 
 
 def _trace(
-    call: Call, symbols: dict[tuple[int, int], str], watcher: Watcher | None = None
+    call: Invocation, symbols: dict[tuple[int, int], str], watcher: Watcher | None = None
 ) -> tuple[Graph, list[Kept]]:
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
@@ -212,7 +219,7 @@ def _trace(
 
 
 def _trace_with(
-    tracer: Tracer, call: Call, symbols: dict[tuple[int, int], str], watcher: Watcher | None
+    tracer: Tracer, call: Invocation, symbols: dict[tuple[int, int], str], watcher: Watcher | None
 ) -> tuple[Graph, list[Kept]]:
     fake_mode: Any = tracer.fake_mode
     shape_env = fake_mode.shape_env
@@ -318,7 +325,9 @@ def _copy_of_loss(loss: Value) -> Node:
     return Node(aten.mul.Tensor, (loss, 1), {}, (copy,))
 
 
-def _check_results(call: Call, results: list[Any], updates: dict[Value, Value], size: int) -> None:
+def _check_results(
+    call: Invocation, results: list[Any], updates: dict[Value, Value], size: int
+) -> None:
     if size > MAX_NODES:
         raise CaptureError(f"it runs {size:,} ops, and the limit is {MAX_NODES:,}.")
     for target in updates:

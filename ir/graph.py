@@ -114,7 +114,7 @@ class Block:
     nodes: list[Node]
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    kind: int = 0  # The index of the first block that has the same structure.
+    pattern: int = 0  # The index of the first block that has the same structure.
 
 
 class Assertion(NamedTuple):
@@ -165,8 +165,8 @@ class Graph(Generic[S]):
         return self.signature.example
 
     @functools.cached_property
-    def kinds(self) -> list[int]:
-        return sorted({block.kind for block in self.blocks})
+    def patterns(self) -> list[int]:
+        return sorted({block.pattern for block in self.blocks})
 
     @functools.cached_property
     def results(self) -> list[Value]:
@@ -181,20 +181,20 @@ class Graph(Generic[S]):
 
     @functools.cached_property
     def producers(self) -> dict[Value, tuple[int, int]]:
-        """A value that leaves a block: the block, and its place among that block's outputs."""
+        """A value that leaves a block: the block, and its position among that block's outputs."""
         return {
-            value: (index, place)
+            value: (index, position)
             for index, block in enumerate(self.blocks)
-            for place, value in enumerate(block.outputs)
+            for position, value in enumerate(block.outputs)
         }
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for two captures whose op dist attrs are interchangeable."""
         parts = [
-            (block.name, block.kind, [(n.op_name, [v.shape for v in n.outputs]) for n in nodes])
+            (block.name, block.pattern, [(n.op_name, [v.shape for v in n.outputs]) for n in nodes])
             for index, block in enumerate(self.blocks)
-            for nodes in [block.nodes if block.kind == index else []]
+            for nodes in [block.nodes if block.pattern == index else []]
         ]
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
@@ -215,10 +215,10 @@ class Graph(Generic[S]):
     def __str__(self) -> str:
         lines = []
         for index, block in enumerate(self.blocks):
-            if block.kind == index:
+            if block.pattern == index:
                 lines += [f"{block.name}:", *(f"  {node}" for node in block.nodes)]
             else:
-                lines.append(f"{block.name}: as {self.blocks[block.kind].name}")
+                lines.append(f"{block.name}: as {self.blocks[block.pattern].name}")
         return "\n".join(lines)
 
 

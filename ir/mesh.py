@@ -66,7 +66,7 @@ class ProcessMesh:
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self[axis] for axis in axes)
 
-    def stages(self, virtual_stages: int) -> int:
+    def chunks(self, virtual_stages: int) -> int:
         """How many parts the model is cut into."""
         return self.pp * virtual_stages if self.pp > 1 else 1
 

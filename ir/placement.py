@@ -83,7 +83,7 @@ class Place:
     coordinates: Mapping[str, int]  # An axis that is left out is at 0, where shards are largest.
 
 
-def chunk(length: int, parts: int, index: int) -> tuple[int, int]:
+def portion(length: int, parts: int, index: int) -> tuple[int, int]:
     """The start and length of one part. Earlier parts take the remainder; some may be empty."""
     size, extra = divmod(length, parts)
     return index * size + min(index, extra), size + (index < extra)
@@ -142,7 +142,7 @@ def window(shape: Shape, layout: Layout, place: Place, unfold: tuple[Shard, ...]
     for axis, shard in layout:
         if isinstance(shard, Shard):
             start, length = ranges.get(shard) or (0, evaluate(shard.size, place.env))
-            offset, length = chunk(length, place.degrees[axis], place.coordinates.get(axis, 0))
+            offset, length = portion(length, place.degrees[axis], place.coordinates.get(axis, 0))
             ranges[shard] = start + offset, length
     spans = []
     for dim, total in enumerate(sizes):

@@ -33,7 +33,6 @@ Size = int | Sym
 Shape = tuple[Size, ...]
 
 BATCH = Sym(1, ("b",))
-SEQUENCE = Sym(1, ("s",))
 
 
 def product(sizes: Iterable[Size]) -> Size:

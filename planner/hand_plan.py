@@ -4,8 +4,8 @@ from autopar.frontend.capture import capture
 from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.cuts import even_cuts, pinned_cuts
 from autopar.ir.plan.precision import Precision
-from autopar.ir.plan.stages import even_cuts, pinned_cuts
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.annotations import Annotations, pins_of
 from autopar.ir.sharding.completion import complete, tp_choices
@@ -27,7 +27,7 @@ def hand_plan(
         along_sequence = strategy.mp_optimization.sequence_parallel
         choices = tp_choices(graph, along_sequence, pins, split_weights=not pins)
         tp = complete(choices, mesh.tp, textbook=not pins)
-    stages = mesh.stages(strategy.pipeline.virtual_stages)
+    stages = mesh.chunks(strategy.pipeline.virtual_stages)
     cuts = pinned_cuts(graph, strategy.pipeline.split_spec, stages) or even_cuts(graph, stages)
     dtypes = {name: parameter.dtype for name, parameter in job.model.named_parameters()}
     return DistContext.of(graph, mesh, strategy, dtypes, tp, cuts)

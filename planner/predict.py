@@ -11,16 +11,16 @@ from autopar.ir.plan.strategy import Strategy
 from autopar.planner.results.collect import plan_of
 from autopar.planner.search.score import Scorer, make_scorer
 from autopar.planner.search.screen import Screen
-from autopar.planner.search.space import SCHEDULE, TOGGLES, VIRTUAL, Candidate
+from autopar.planner.search.space import SCHEDULE, VIRTUAL, Candidate
 
 
 def hand_layout(screen: Screen, mesh: ProcessMesh, strategy: Strategy) -> Candidate:
     """Textbook dist attrs, balanced cuts, and each unset Strategy field at its default."""
-    settings = {toggle: strategy[toggle] for toggle in TOGGLES}
+    settings = {toggle: strategy[toggle] for toggle in screen.space.toggles}
     if settings[VIRTUAL] > 1 and SCHEDULE not in strategy.pinned():
         settings[SCHEDULE] = "interleaved"
     sketch = screen.sketch(mesh, settings)
-    return Candidate(mesh, settings, sketch.tp, sketch.cuts(mesh.stages(settings[VIRTUAL])))
+    return Candidate(mesh, settings, sketch.tp, sketch.cuts(mesh.chunks(settings[VIRTUAL])))
 
 
 def predict(

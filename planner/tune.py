@@ -29,7 +29,7 @@ _FRONT_SKETCHES = 24
 _HOPELESS = 3  # A trial whose bound is this many times the best time is pruned.
 _POLISHED = 1.15  # Finalists within this of the best time.
 _FRONT_CAPS = (0.85, 0.7, 0.55, 0.4, 0.25, 0.01)  # Of the winner's memory.
-Progress = Callable[[str, float | None], None]  # The phase, and the best time so far.
+OnProgress = Callable[[str, float | None], None]  # The phase, and the best time so far.
 
 
 def tune(
@@ -46,7 +46,7 @@ def tune(
     sampler: str = "tpe",
     textbook: bool = True,
     study: str | Path | None = None,
-    progress: Progress | None = None,
+    progress: OnProgress | None = None,
 ) -> Result:
     """Search for the fastest plan that fits, and the front of time against memory.
 
@@ -77,7 +77,7 @@ class Search:
         seed: int,
         textbook: bool,
         time_limit: float | None,
-        progress: Progress | None,
+        progress: OnProgress | None,
     ) -> None:
         self.scorer, self.space, self.screen = scorer, scorer.space, Screen(scorer)
         self.seed, self.textbook, self.time_limit = seed, textbook, time_limit

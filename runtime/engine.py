@@ -26,7 +26,7 @@ from autopar.ir.plan.context import DistContext
 from autopar.runtime.checkpoint.export import write_export
 from autopar.runtime.data.batch import Batch, RowShare, count_rows, describe_batch, gather_rows
 from autopar.runtime.data.dataloader import Collate, DataLoader
-from autopar.runtime.execute.program_cache import Entry, ProgramCache, Request
+from autopar.runtime.execute.program_cache import Captured, ProgramCache, Request
 from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.lower.masks import planned_kernels
 from autopar.runtime.lower.optimizers import check_optimizer
@@ -180,7 +180,7 @@ class PlannedEngine(Training):
             content,
         )
 
-    def _choose(self, mode: str, batch: Any) -> tuple[Entry, Request, dict[str, int]]:
+    def _choose(self, mode: str, batch: Any) -> tuple[Captured, Request, dict[str, int]]:
         """The graph for this batch, once all ranks have shown that theirs is the same."""
         description, content = describe_batch(batch) if dist.get_world_size() > 1 else ("", [])
         call, is_awaited = f"{mode} on {description}", self._batches < _AWAITED_BATCHES

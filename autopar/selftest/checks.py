@@ -33,7 +33,7 @@ from autopar.selftest.collectives import TRIALS, check_collective
 from autopar.selftest.jobs import decoder_job
 
 Figures = dict[str, Any]
-Check = Callable[[], Figures]
+MachineCheck = Callable[[], Figures]
 COLLECTIVE = "collective "
 _MICRO = "gradient_merge.micro_batches"
 _MEMORY_ERROR = 0.15
@@ -43,9 +43,9 @@ _LONGEST_STEP_S = 0.4
 _TIMED_SIZES = ((128, 128, 4), (256, 128, 8), (512, 512, 8), (512, 2048, 16))
 
 
-def checks_for(ranks: int, share_a_gpu: bool, scratch: Path) -> dict[str, Check]:
+def checks_for(ranks: int, share_a_gpu: bool, scratch: Path) -> dict[str, MachineCheck]:
     """In order. Ranks that share a GPU are not timed."""
-    found: dict[str, Check] = {
+    found: dict[str, MachineCheck] = {
         COLLECTIVE + name: functools.partial(check_collective, name)
         for name in TRIALS
         if ranks > 1 or name not in ("send", "reduce_scatter")

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.costmodel.calibration.timing import (
-    Call,
+    Timed,
     busy_matrix,
     is_out_of_memory,
     summarise,
@@ -66,7 +66,7 @@ def whole_bytes(op: str, nbytes: int, ranks: int) -> int:
     return max(nbytes // unit, 1) * unit
 
 
-def _prepare(op: str, nbytes: int, member: Member) -> Call:
+def _prepare(op: str, nbytes: int, member: Member) -> Timed:
     group, ranks = member.group, member.ranks
     if group is None:
         return lambda: None
@@ -93,7 +93,7 @@ def _prepare(op: str, nbytes: int, member: Member) -> Call:
     return lambda: [work.wait() for work in dist.batch_isend_irecv(pair)]
 
 
-def prepared(op: str, nbytes: int, member: Member) -> Call | None:
+def prepared(op: str, nbytes: int, member: Member) -> Timed | None:
     """A call that runs the collective once, or None if any rank lacks the memory."""
     call = None
     try:
@@ -104,7 +104,7 @@ def prepared(op: str, nbytes: int, member: Member) -> Call | None:
     return None if largest([call is None], member.device)[0] else call
 
 
-def mean_s(call: Call, calls: int, device: torch.device) -> float:
+def mean_s(call: Timed, calls: int, device: torch.device) -> float:
     """This rank's mean over calls made back to back, as nccl-tests times them."""
     synchronize(device)
     began = time.perf_counter()
@@ -114,7 +114,7 @@ def mean_s(call: Call, calls: int, device: torch.device) -> float:
     return (time.perf_counter() - began) / calls
 
 
-def time_collective(call: Call, device: torch.device, budget_s: float) -> tuple[float, float]:
+def time_collective(call: Timed, device: torch.device, budget_s: float) -> tuple[float, float]:
     """The median and spread of the slowest rank's time."""
     call()  # Connects the peers and touches the buffers.
     (once_s,) = largest([mean_s(call, 1, device)], device)

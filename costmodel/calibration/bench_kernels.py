@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 
 from autopar.costmodel.calibration.timing import (
-    Call,
+    Timed,
     Timer,
     host_clock,
     is_out_of_memory,
     summarise,
     synchronize,
 )
-from autopar.costmodel.hardware.device import Shape
+from autopar.costmodel.hardware.device import KernelShape
 from autopar.costmodel.hardware.measurements import KernelPoint
 from autopar.ir.ops.attention import attention
 from autopar.ir.ops.attention_kernels import KERNELS, has_fast_cudnn
@@ -31,9 +31,9 @@ _OPTIMIZER_TENSOR = {"cpu": 1 << 20, "cuda": 1 << 24}  # Elements in a typical w
 class Case:
     kind: str
     dtype: str
-    shape: Shape
+    shape: KernelShape
     work: float
-    prepare: Callable[[], Call]
+    prepare: Callable[[], Timed]
 
 
 class _Pool:
@@ -71,15 +71,15 @@ def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
     pool = _Pool(pool_bytes, TORCH_DTYPES[dtype], device)
 
     def layer(rows: int, inputs: int, outputs: int) -> list[Case]:
-        def forward() -> Call:
+        def forward() -> Timed:
             x, weights = pool.fresh(rows, inputs), pool.cycle(outputs, inputs)
             return lambda: F.linear(x, next(weights))
 
-        def input_grad() -> Call:
+        def input_grad() -> Timed:
             grad, weights = pool.fresh(rows, outputs), pool.cycle(outputs, inputs)
             return lambda: torch.mm(grad, next(weights))
 
-        def weight_grad() -> Call:
+        def weight_grad() -> Timed:
             grad, x = pool.fresh(rows, outputs).T, pool.fresh(rows, inputs)
             return lambda: torch.mm(grad, x)
 
@@ -91,7 +91,7 @@ def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
         ]
 
     def batched(m: int, n: int, k: int, batch: int) -> Case:
-        def prepare() -> Call:
+        def prepare() -> Timed:
             left, right = pool.fresh(batch, m, k), pool.fresh(batch, k, n)
             return lambda: torch.bmm(left, right)
 
@@ -111,7 +111,7 @@ def attention_cases(dtype: str, device: torch.device, backward: bool) -> list[Ca
         widths = (32, 128)
 
     def case(batch: int, heads: int, length: int, width: int, causal: bool) -> Case:
-        def prepare() -> Call:
+        def prepare() -> Timed:
             size, kind = (batch, length, heads, width), TORCH_DTYPES[dtype]
             q, k, v, grad = (
                 torch.randn(size, dtype=kind, device=device).transpose(1, 2) for _ in range(4)
@@ -135,7 +135,7 @@ def attention_cases(dtype: str, device: torch.device, backward: bool) -> list[Ca
 
 def memory_cases(device: torch.device) -> list[Case]:
     def case(elements: int) -> Case:
-        def prepare() -> Call:
+        def prepare() -> Timed:
             left, right = (torch.ones(elements, device=device) for _ in range(2))
             return lambda: left + right  # A new output, so that the allocator's cost shows.
 
@@ -147,7 +147,7 @@ def memory_cases(device: torch.device) -> list[Case]:
 
 def optimizer_cases(device: torch.device, fused: bool) -> list[Case]:
     def case(elements: int) -> Case:
-        def prepare() -> Call:
+        def prepare() -> Timed:
             size = min(elements, _OPTIMIZER_TENSOR[device.type])
             weights = [torch.ones(size, device=device) for _ in range(elements // size)]
             for weight in weights:
@@ -183,7 +183,7 @@ def attention_slowdowns(timer: Timer, effort: float) -> dict[str, float]:
     }
 
 
-def _planning_s(call: Call, device: torch.device) -> float:
+def _planning_s(call: Timed, device: torch.device) -> float:
     """The host's part of a first call, in which cuDNN may plan for a second."""
     began = time.perf_counter()
     call()

@@ -56,7 +56,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Seating:
     """Equal groups that are timed at once, as they would run in training."""
 
     groups: tuple[tuple[int, ...], ...]
@@ -77,18 +77,18 @@ def sharers(seats: Sequence[Seat], rank: int) -> tuple[list[int], int]:
     return ranks, len(frozenset().union(*(seats[other].cores for other in ranks)))
 
 
-def layouts(nodes: Sequence[tuple[int, ...]]) -> list[Layout]:
+def layouts(nodes: Sequence[tuple[int, ...]]) -> list[Seating]:
     found = []
     widest, width = max(map(len, nodes)), min(map(len, nodes))
     for size in sorted({size for size in (2, 4, 8, widest) if 2 <= size <= widest}):
         spans = [node[i : i + size] for node in nodes for i in range(0, len(node) - size + 1, size)]
-        found.append(Layout(tuple(spans)))
+        found.append(Seating(tuple(spans)))
     for count in sorted({2, len(nodes)}) if len(nodes) > 1 else ():
         rails = tuple(tuple(node[i] for node in nodes[:count]) for i in range(width))
         if count == 2:
-            found.append(Layout(rails[:1], count))  # Against the next, this counts the NICs.
-        found.append(Layout(rails, count, width))
-        found.append(Layout((tuple(rank for node in nodes[:count] for rank in node),), count))
+            found.append(Seating(rails[:1], count))  # Against the next, this counts the NICs.
+        found.append(Seating(rails, count, width))
+        found.append(Seating((tuple(rank for node in nodes[:count] for rank in node),), count))
     return list(dict.fromkeys(found))
 
 
@@ -187,7 +187,7 @@ def _time_kernels(
 
 
 def _time_ops(
-    layout: Layout, member: comm.Member, budget_s: float, sweeps: int, skipped: list[str]
+    layout: Seating, member: comm.Member, budget_s: float, sweeps: int, skipped: list[str]
 ) -> list[CollectivePoint]:
     """Each op and size in the sweep that was disturbed least: noise only ever adds time."""
     sizes, found = _SIZES[member.device.type], []
@@ -204,7 +204,7 @@ def _time_ops(
 
 def _time_op(
     op: str,
-    layout: Layout,
+    layout: Seating,
     member: comm.Member,
     sizes: Sequence[int],
     budget_s: float,

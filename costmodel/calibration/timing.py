@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-Call = Callable[[], object]
+Timed = Callable[[], object]
 _SAMPLE_S = 3e-4
 _BUSY_S = 2e-3
 _MAX_SAMPLES = 15
@@ -75,7 +75,7 @@ class Timer:
         # For each call timed on a CPU, how long one fixed matmul took just then.
         self._paces_s: list[float] = []
 
-    def __call__(self, call: Call, budget_s: float) -> tuple[float, float]:
+    def __call__(self, call: Timed, budget_s: float) -> tuple[float, float]:
         if self.device.type == "cuda":
             return self._repeated(call, budget_s)
         before_s, result = self._pace_s(), self._repeated(call, budget_s)
@@ -98,7 +98,7 @@ class Timer:
     def _multiply(self) -> None:
         torch.mm(self._ballast, self._ballast)
 
-    def _repeated(self, call: Call, budget_s: float) -> tuple[float, float]:
+    def _repeated(self, call: Timed, budget_s: float) -> tuple[float, float]:
         first_s = self._sample(call, 1)  # Picks the kernel and fills the allocator.
         samples = [self._sample(call, 1)]
         calls = min(_MAX_CALLS, int(_SAMPLE_S / max(min(first_s, samples[0]), 1e-7)) + 1)
@@ -106,7 +106,7 @@ class Timer:
         samples += [self._sample(call, calls) for _ in range(max(count - 2, 1))]
         return summarise(samples if len(samples) > 2 else [min(samples)] * 2)
 
-    def _sample(self, call: Call, calls: int) -> float:
+    def _sample(self, call: Timed, calls: int) -> float:
         if self.device.type != "cuda":
             clock = host_clock()
             began = clock()

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import msgspec
 
 from autopar.costmodel.hardware import links
-from autopar.costmodel.hardware.device import DTYPE_BYTES, Device, Shape
-from autopar.costmodel.hardware.links import OPS, Group, Network, NodeLink, Topology
+from autopar.costmodel.hardware.device import DTYPE_BYTES, Device, KernelShape
+from autopar.costmodel.hardware.links import OPS, Network, NodeLink, Spread, Topology
 from autopar.costmodel.hardware.measurements import (
     CollectivePoint,
     CollectiveTable,
@@ -23,7 +23,7 @@ from autopar.costmodel.hardware.measurements import (
 )
 from autopar.errors import AutoparError, did_you_mean
 from autopar.files import check_replaceable, write_atomically
-from autopar.records import Count, Share, Whole, one_of
+from autopar.records import Count, Natural, Share, one_of
 
 FORMAT = 1
 MAX_DEVICES = 1 << 17
@@ -38,7 +38,7 @@ class Host:
     hostname: str
     addr: str
     port: Count
-    ranks: tuple[Whole, ...]
+    ranks: tuple[Natural, ...]
 
 
 def uniform_hosts(devices: int, devices_per_node: int) -> tuple[Host, ...]:
@@ -203,9 +203,9 @@ class Cluster:
         }
 
     @cached_property
-    def _group(self) -> Callable[[tuple[int, ...], int], Group]:
+    def _group(self) -> Callable[[tuple[int, ...], int], Spread]:
         @lru_cache(4096)
-        def group(ranks: tuple[int, ...], sharing: int) -> Group:
+        def group(ranks: tuple[int, ...], sharing: int) -> Spread:
             members = defaultdict(list)
             for rank in set(ranks):
                 if rank not in self._seats:
@@ -218,19 +218,19 @@ class Cluster:
             if self.topology and members:
                 rate = min(map(self.topology.relative_rate, {tuple(m) for m in members.values()}))
             size = sum(map(len, members.values()))
-            return Group(size, len(members), max(sharing, 1) if len(members) > 1 else 1, rate)
+            return Spread(size, len(members), max(sharing, 1) if len(members) > 1 else 1, rate)
 
         return group
 
     @cached_property
-    def _kernel_s(self) -> Callable[[str, str, Shape], float]:
+    def _kernel_s(self) -> Callable[[str, str, KernelShape], float]:
         measured = defaultdict(list)
         for point in self.kernels:
             measured[point.kind, point.dtype].append(point)
         tables = {key: KernelTable(self.device, points) for key, points in measured.items()}
 
         @lru_cache(_MEMO_SIZE)
-        def kernel_s(kind: str, dtype: str, shape: Shape) -> float:
+        def kernel_s(kind: str, dtype: str, shape: KernelShape) -> float:
             peak_flops = self.peak_flops(dtype)
             if not all(shape[:6]):  # An empty shard. The seventh entry is attention's flag.
                 return 0.0
@@ -242,14 +242,14 @@ class Cluster:
         return kernel_s
 
     @cached_property
-    def _collective_s(self) -> Callable[[str, int, Group], float]:
+    def _collective_s(self) -> Callable[[str, int, Spread], float]:
         measured = defaultdict(list)
         for point in self.collectives:
             measured[point.op, point.nodes > 1].append(point)
         tables = {key: CollectiveTable(self.formula_for, pts) for key, pts in measured.items()}
 
         @lru_cache(_MEMO_SIZE)
-        def collective_s(op: str, nbytes: int, group: Group) -> float:
+        def collective_s(op: str, nbytes: int, group: Spread) -> float:
             _check_name("collective", op, OPS)
             if group.ranks < 2:
                 return 0.0

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from autopar.records import Count, NotNegative, Positive, Share, Whole, one_of
+from autopar.records import Count, Natural, NotNegative, Positive, Share, one_of
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
 _ATTENTION = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "causal")
@@ -22,7 +22,7 @@ SHAPES = {
     "optimizer": ("elements",),
     "optimizer_fused": ("elements",),
 }
-Shape = tuple[int, ...]
+KernelShape = tuple[int, ...]
 Sharpness = Annotated[float, Meta(ge=0.1, le=8)]
 
 # Output tiles that GPU libraries choose from, and the share of the top rate that each sustains.
@@ -73,7 +73,9 @@ def _occupied(tiles: float, processors: int, wave_loss: float) -> float:
     return float(tiles * (waves / tiles) ** wave_loss)
 
 
-def matmul_work(shape: Shape, dtype: str, processors: int, line: Roofline) -> tuple[float, float]:
+def matmul_work(
+    shape: KernelShape, dtype: str, processors: int, line: Roofline
+) -> tuple[float, float]:
     """FLOPs, padding included, and bytes."""
     m, n, k, batch = shape
     nbytes = batch * (m * k + k * n + m * n) * DTYPE_BYTES[dtype]
@@ -89,7 +91,7 @@ def matmul_work(shape: Shape, dtype: str, processors: int, line: Roofline) -> tu
 
 
 def attention_work(
-    shape: Shape, dtype: str, processors: int, line: Roofline, backward: bool
+    shape: KernelShape, dtype: str, processors: int, line: Roofline, backward: bool
 ) -> tuple[float, float]:
     batch, heads, kv_heads, q_len, kv_len, head_dim, causal = shape
     keys = kv_len - min(q_len, kv_len) / 2 if causal else kv_len
@@ -108,18 +110,18 @@ class Device:
     type: Annotated[str, one_of("cuda", "cpu")]
     model: str
     memory_bytes: Count
-    reserve_bytes: Whole
+    reserve_bytes: Natural
     launch_s: NotNegative
     memory_bytes_per_s: Positive
     peak_flops: dict[str, Positive]
     matmul: dict[str, Roofline]
     attention: dict[str, Roofline]
     # Streaming multiprocessors; 0 where work is not cut into tiles, as on a CPU.
-    processors: Whole = 0
+    processors: Natural = 0
     kernel_overhead_s: NotNegative = 0.0
     # The share of a lone kernel's rate that arithmetic keeps at the power limit, as in training.
     sustained: Positive = 1.0
-    communicator_bytes: Whole = 0  # What NCCL holds for each, beyond `reserve_bytes`.
+    communicator_bytes: Natural = 0  # What NCCL holds for each, beyond `reserve_bytes`.
     # The kernel that `attention` describes in half precision, and how much longer others take.
     attention_kernel: Annotated[str, one_of("cudnn", "flash")] = "flash"
     flash_slowdown: Positive = 1.0
@@ -141,7 +143,7 @@ class Device:
         slower = {"flash": self.flash_slowdown, "efficient": self.efficient_slowdown}
         return 1.0 if dtype == "fp32" else slower.get(kernel, 1.0)
 
-    def formula_s(self, kind: str, dtype: str, shape: Shape) -> float:
+    def formula_s(self, kind: str, dtype: str, shape: KernelShape) -> float:
         if kind == "matmul":
             line = self.matmul[dtype]
             return line.seconds(*matmul_work(shape, dtype, self.processors, line))

@@ -133,7 +133,7 @@ class Topology:
         return self.rate(members) / self.rate(range(len(self.kinds))) if len(members) > 1 else 1.0
 
 
-class Group(NamedTuple):
+class Spread(NamedTuple):
     """All that a collective's time depends on in its members."""
 
     ranks: int
@@ -143,7 +143,7 @@ class Group(NamedTuple):
     local_rate: float = 1.0
 
 
-def formula_s(op: str, nbytes: float, group: Group, link: NodeLink, network: Network) -> float:
+def formula_s(op: str, nbytes: float, group: Spread, link: NodeLink, network: Network) -> float:
     ranks, nodes = group.ranks, group.nodes
     if nodes == 1:
         curve = link.curve(op, ranks)

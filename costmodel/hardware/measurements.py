@@ -12,16 +12,16 @@ from typing import Annotated
 
 import numpy as np
 
-from autopar.costmodel.hardware.device import DTYPE_BYTES, SHAPES, Device, Shape
-from autopar.costmodel.hardware.links import OPS, Group
-from autopar.records import Count, NotNegative, Positive, Whole, one_of
+from autopar.costmodel.hardware.device import DTYPE_BYTES, SHAPES, Device, KernelShape
+from autopar.costmodel.hardware.links import OPS, Spread
+from autopar.records import Count, Natural, NotNegative, Positive, one_of
 
 
 @dataclass(frozen=True)
 class KernelPoint:
     kind: Annotated[str, one_of(*SHAPES)]
     dtype: Annotated[str, one_of(*DTYPE_BYTES)]
-    shape: tuple[Whole, ...]
+    shape: tuple[Natural, ...]
     seconds: Positive
     # Interquartile range of the samples, over their median.
     spread: NotNegative = 0.0
@@ -38,8 +38,8 @@ class CollectivePoint:
     spread: NotNegative = 0.0
 
     @property
-    def group(self) -> Group:
-        return Group(self.ranks, self.nodes, self.sharing)
+    def group(self) -> Spread:
+        return Spread(self.ranks, self.nodes, self.sharing)
 
 
 def _weighted(values: np.ndarray, places: np.ndarray, place: Sequence[float]) -> float:
@@ -63,7 +63,7 @@ class _BySize:
         return float(np.interp(math.log(max(size, 1)), self._sizes, self._values))
 
 
-def _place(kind: str, shape: Shape) -> list[float]:
+def _place(kind: str, shape: KernelShape) -> list[float]:
     if kind == "matmul":
         m, n, k, batch = shape
         return [math.log(m), math.log(n), math.log(k), math.log(batch) / 2]
@@ -84,13 +84,13 @@ class KernelTable:
             self._ratios = np.array(ratios)
             self._places = np.array([_place(p.kind, p.shape) for p in points])
 
-    def correction(self, shape: Shape) -> float:
+    def correction(self, shape: KernelShape) -> float:
         if len(shape) == 1:
             return math.exp(self._by_size(shape[0]))
         return math.exp(_weighted(self._ratios, self._places, _place(self._kind, shape)))
 
 
-def _group_place(group: Group) -> list[float]:
+def _group_place(group: Spread) -> list[float]:
     nodes = group.nodes
     return [math.log(group.ranks / nodes), math.log(nodes), math.log(group.sharing) / 2]
 
@@ -107,6 +107,6 @@ class CollectiveTable:
         self._curves = [_BySize(pairs) for pairs in by_group.values()]
         self._places = np.array([_group_place(group) for group in by_group])
 
-    def correction(self, nbytes: float, group: Group) -> float:
+    def correction(self, nbytes: float, group: Spread) -> float:
         ratios = np.array([curve(nbytes) for curve in self._curves])
         return math.exp(_weighted(ratios, self._places, _group_place(group)))

@@ -24,7 +24,7 @@ _FALLBACK = "a100-80g"
 
 @dataclass
 class _Found:
-    tables: list[nccl_tests.Table] = field(default_factory=list)
+    tables: list[nccl_tests.LogTable] = field(default_factory=list)
     matrices: list[topo.Matrix] = field(default_factory=list)
     described: paddle.PaddleCluster | None = None
     warnings: list[str] = field(default_factory=list)

@@ -35,26 +35,26 @@ class Row(NamedTuple):
     checked: tuple[bool, bool]  # Whether the results were checked, out of place and in place.
 
 
-class Member(NamedTuple):
+class LoggedRank(NamedTuple):
     group: int
     hostname: str
     gpu: str
 
 
 @dataclass
-class Table:
+class LogTable:
     """One run of one collective. Times are the out-of-place ones."""
 
     line: int
     op: str = ""
-    members: dict[int, Member] = field(default_factory=dict)
+    members: dict[int, LoggedRank] = field(default_factory=dict)
     columns: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     max_bytes: int = 0
     finished: bool = False
 
     @property
-    def group(self) -> list[Member]:
+    def group(self) -> list[LoggedRank]:
         """The first communicator's members; NCCL_TESTS_SPLIT runs several at once."""
         return [m for m in self.members.values() if m.group == self.members[0].group]
 
@@ -85,9 +85,9 @@ def op_named(text: str) -> str:
     return found.pop().replace("reducescatter", "reduce_scatter") if len(found) == 1 else ""
 
 
-def parse_log(text: str, path: str, op: str | None = None) -> list[Table]:
+def parse_log(text: str, path: str, op: str | None = None) -> list[LogTable]:
     """`op` names the collective of any table that neither the log nor its file name settles."""
-    tables: list[Table] = []
+    tables: list[LogTable] = []
     pending, number = "", 0
     for number, raw in enumerate(text.rstrip().split("\n"), 1):
         line = _TAG.sub(" ", raw[:2000])
@@ -109,17 +109,17 @@ def parse_log(text: str, path: str, op: str | None = None) -> list[Table]:
     return tables
 
 
-def _is_part_row(line: str, table: Table) -> bool:
+def _is_part_row(line: str, table: LogTable) -> bool:
     row = _ROW.search(line)
     numbers = [cell for cell in row[2].split() if not cell.isalpha()] if row else []
     return bool(row) and len(numbers) < 8 + ("root" in table.columns)
 
 
-def _read_line(line: str, number: int, tables: list[Table], path: str) -> None:
+def _read_line(line: str, number: int, tables: list[LogTable], path: str) -> None:
     name, start, rank = _NAME.search(line), _START.search(line), _RANK.search(line)
     begun = bool(tables) and bool(tables[-1].members or tables[-1].columns)
     if name or ((start or rank) and not tables) or (start and begun) or (rank and tables[-1].rows):
-        tables.append(Table(number))
+        tables.append(LogTable(number))
     if not tables:
         if _HEADER.search(line):
             raise _no_ranks(path, number)
@@ -129,7 +129,7 @@ def _read_line(line: str, number: int, tables: list[Table], path: str) -> None:
         exact = name[1].replace("_", "")
         table.op = next((op for op in OPS if op.replace("_", "") == exact), name[1])
     elif rank:
-        table.members[int(rank[1])] = Member(int(rank[2] or 0), rank[3], rank[4].strip())
+        table.members[int(rank[1])] = LoggedRank(int(rank[2] or 0), rank[3], rank[4].strip())
     elif limit := _LIMIT.search(line):
         table.max_bytes = int(limit[1])
     elif _HEADER.search(line):
@@ -140,7 +140,7 @@ def _read_line(line: str, number: int, tables: list[Table], path: str) -> None:
         table.rows.append(_row(int(row[1]), row[2].split(), table, path, number))
 
 
-def _row(nbytes: int, cells: list[str], table: Table, path: str, number: int) -> Row:
+def _row(nbytes: int, cells: list[str], table: LogTable, path: str, number: int) -> Row:
     where = f"{path}:{number}"
     try:
         redop = cells.pop(0) if cells[0].isalpha() and "redop" in table.columns else ""
@@ -178,7 +178,7 @@ def _no_ranks(path: str, line: int) -> AutoparError:
     )
 
 
-def _check(table: Table, path: str, end: int) -> None:
+def _check(table: LogTable, path: str, end: int) -> None:
     # Without the closing lines, a table is whole only if it reached the size that was asked for.
     reached = table.rows and table.max_bytes and table.rows[-1].bytes > 0.99 * table.max_bytes
     if not (table.finished or reached) or not table.rows:
@@ -198,7 +198,7 @@ def _check(table: Table, path: str, end: int) -> None:
         raise AutoparError(f"{path}:{table.rows[-1].line}: every row has 0 bytes. Raise -e.")
 
 
-def _infer_op(table: Table, path: str, given: str | None) -> str:
+def _infer_op(table: LogTable, path: str, given: str | None) -> str:
     """From the columns and the ratio of bus to algorithm bandwidth, then the file's name."""
     row = max(table.rows, key=lambda row: row.bytes)
     reduces = row.redop not in ("", "none")

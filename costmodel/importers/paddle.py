@@ -10,7 +10,7 @@ from autopar.costmodel.hardware.cluster import DEFAULT_PORT
 from autopar.costmodel.hardware.links import Topology
 from autopar.errors import AutoparError
 from autopar.files import parse
-from autopar.records import Count, Whole, checked
+from autopar.records import Count, Natural, checked
 
 MISSING_LINK_BYTES_PER_S = 24e9  # Paddle's own default.
 _START = re.compile(r"^[ \t]*\{", re.MULTILINE)
@@ -27,7 +27,7 @@ class Gpu(NamedTuple):
     half_flops: float
 
 
-class Link(NamedTuple):
+class Wire(NamedTuple):
     kind: str
     bytes_per_s: float
     latency_s: float
@@ -44,15 +44,15 @@ class Machine(NamedTuple):
 @dataclass(frozen=True)
 class PaddleCluster:
     machines: tuple[Machine, ...]
-    links: dict[tuple[int, int], Link]
+    links: dict[tuple[int, int], Wire]
     machine_of: dict[int, int]
 
     def topology(self) -> Topology:
         """For each pair of local GPUs, the slowest link of any machine, in either direction."""
         size = max(len(machine.gpus) for machine in self.machines)
-        missing = Link("missing", MISSING_LINK_BYTES_PER_S, 0.0)
+        missing = Wire("missing", MISSING_LINK_BYTES_PER_S, 0.0)
 
-        def slowest(a: int, b: int) -> Link:
+        def slowest(a: int, b: int) -> Wire:
             ids = [
                 (machine.gpus[a].global_id, machine.gpus[b].global_id)
                 for machine in self.machines
@@ -68,7 +68,7 @@ class PaddleCluster:
             tuple(tuple(link.bytes_per_s for link in row) for row in rows),
         )
 
-    def links_on_level(self, across: bool) -> list[Link]:
+    def links_on_level(self, across: bool) -> list[Wire]:
         machine = self.machine_of
         return [v for (a, b), v in self.links.items() if (machine[a] != machine[b]) == across]
 
@@ -76,8 +76,8 @@ class PaddleCluster:
 # A figure above its limit was written in a smaller unit.
 @dataclass
 class _DeviceEntry:
-    global_id: Whole
-    local_id: Whole = 0
+    global_id: Natural
+    local_id: Natural = 0
     type: str = ""
     model: str = ""
     memory: Annotated[float, Meta(ge=0, lt=4e3)] = 0
@@ -87,8 +87,8 @@ class _DeviceEntry:
 
 @dataclass
 class _LinkEntry:
-    source_global_id: Whole
-    target_global_id: Whole
+    source_global_id: Natural
+    target_global_id: Natural
     bandwidth: Annotated[float, Meta(gt=1e-6, lt=1e5)]
     latency: Annotated[float, Meta(ge=0, lt=1e12)] = 0
     type: str = ""
@@ -150,5 +150,5 @@ def parse_cluster(text: str, path: str) -> PaddleCluster:
             raise AutoparError(
                 f"{path}: a link names {min(stray)}, which is no device's id. Drop it."
             )
-        links[ends] = Link(link.type, link.bandwidth * 1e9, link.latency * 1e-6)
+        links[ends] = Wire(link.type, link.bandwidth * 1e9, link.latency * 1e-6)
     return PaddleCluster(tuple(machines), links, machine_of)

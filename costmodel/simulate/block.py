@@ -86,10 +86,10 @@ class BlockPricer:
             self._hoisted[key] = size
         return self._hoisted[key]
 
-    def op(self, kind: int, op: OpAttr, direct: bool) -> OpCost:
+    def op(self, pattern: int, op: OpAttr, direct: bool) -> OpCost:
         key = (op.node, direct, op.inputs, op.outputs)
         if key not in self._ops:
-            probe = probes(self.graph, kind)[op.node]
+            probe = probes(self.graph, pattern)[op.node]
             self._ops[key] = op_cost(
                 self.graph, op, direct, probe, self.place, self.cluster, self.grad_dtype
             )
@@ -129,18 +129,18 @@ class BlockPricer:
             map(self.traffic.seconds, instruction_collectives(instruction, self.place, backward))
         )
 
-    def block(self, kind: int, block: BlockProgram, split: bool) -> BlockCost:
+    def block(self, pattern: int, block: BlockProgram, split: bool) -> BlockCost:
         """`split`: the schedule runs weight gradients as an action of their own."""
         key = (block, split, self._spread, _crosses_dp(block) and self._dp, self.micro_batches > 1)
         if key not in self._blocks:
-            self._blocks[key] = self._price(kind, block, split)
+            self._blocks[key] = self._price(pattern, block, split)
         return self._blocks[key]
 
-    def _price(self, kind: int, block: BlockProgram, split: bool) -> BlockCost:
+    def _price(self, pattern: int, block: BlockProgram, split: bool) -> BlockCost:
         cluster = self.cluster
-        trains = any(value.requires_grad for value in self.graph.blocks[kind].outputs)
+        trains = any(value.requires_grad for value in self.graph.blocks[pattern].outputs)
         costs = [
-            self.op(kind, i.op, i.direct) if isinstance(i, Call) else self.move(i)
+            self.op(pattern, i.op, i.direct) if isinstance(i, Call) else self.move(i)
             for i in block.body
         ]
         forward = backward = Work(0, _BLOCK_CALLS + len(block.feeds))

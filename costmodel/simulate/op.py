@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autopar.costmodel.hardware.cluster import Cluster
-from autopar.costmodel.simulate.probe import Pass, Probe
+from autopar.costmodel.simulate.probe import Direction, Probe
 from autopar.ir.graph import Graph
 from autopar.ir.ops.attention import attention, rotary
 from autopar.ir.ops.base import aten
@@ -135,7 +135,7 @@ def _share(op: OpAttr, place: Place) -> float:
     return math.prod(length / size for size, length in lengths.values())
 
 
-def _scaled(record: Pass, share: float, cluster: Cluster) -> Work:
+def _scaled(record: Direction, share: float, cluster: Cluster) -> Work:
     seconds = 0.0
     for kernel in record.kernels:
         if kernel.product is None:

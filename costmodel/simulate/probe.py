@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
 
 
 @dataclass
-class Pass:
+class Direction:
     """One direction of one op, at its whole shapes."""
 
     kernels: list[Kernel] = field(default_factory=list)
@@ -39,8 +39,8 @@ class Pass:
 
 @dataclass
 class Probe:
-    forward: Pass = field(default_factory=Pass)
-    backward: Pass = field(default_factory=Pass)
+    forward: Direction = field(default_factory=Direction)
+    backward: Direction = field(default_factory=Direction)
     saved: frozenset[int] = frozenset()  # Operands, outputs counting after inputs.
     saved_bytes: int = 0  # Of tensors that are not operands.
     views: bool = False  # Its outputs share the first input's memory.
@@ -73,7 +73,7 @@ def _product(op: Any, args: Any, result: Any) -> tuple[int, int, int, int] | Non
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, record: Pass) -> None:
+    def __init__(self, record: Direction) -> None:
         super().__init__()
         self.record = record
         self.live: dict[int, int] = {}
@@ -104,13 +104,13 @@ class _Recorder(TorchDispatchMode):
 
 
 @derived
-def probes(graph: Graph, kind: int) -> dict[Node, Probe]:
-    """For the nodes of one kind of block. They run in order, so each sees its real strides."""
+def probes(graph: Graph, pattern: int) -> dict[Node, Probe]:
+    """For the nodes of one pattern of block. They run in order, so each sees its real strides."""
     known: dict[Value, Tensor] = {}
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     mode.cache_enabled = False
     with mode, quiet_fake_tensors(), torch.enable_grad():
-        return {node: _probe(graph, node, known) for node in graph.blocks[kind].nodes}
+        return {node: _probe(graph, node, known) for node in graph.blocks[pattern].nodes}
 
 
 def _probe(graph: Graph, node: Node, known: dict[Value, Tensor]) -> Probe:
@@ -132,10 +132,10 @@ def _probe(graph: Graph, node: Node, known: dict[Value, Tensor]) -> Probe:
     try:
         known.update(zip(node.outputs, _run(node, args, kwargs, inputs, probe)))
     except Exception:  # An op that fake tensors cannot run is taken as one pass over its operands.
-        one_pass = Pass(
+        one_pass = Direction(
             [Kernel(sum(_touched_bytes(empty(v)) for v in (*node.inputs, *node.outputs)))], 1
         )
-        return Probe(one_pass, Pass(one_pass.kernels * 2, 2), frozenset(range(len(inputs))))
+        return Probe(one_pass, Direction(one_pass.kernels * 2, 2), frozenset(range(len(inputs))))
     return probe
 
 

@@ -57,7 +57,7 @@ def state_cost(
     elements = tensors = cast_bytes = norm_bytes = largest = 0
     for bucket in held:
         shard, master = bucket.shard_numel, bucket.master_dtype.itemsize
-        if bucket.stage < 3:
+        if bucket.sharding < 3:
             memory["weights"] += bucket.numel * bucket.weight_dtype.itemsize
         if bucket.has_master:
             is_copy = bucket.master_dtype != bucket.weight_dtype
@@ -65,7 +65,7 @@ def state_cost(
         if bucket not in active:
             continue
         grad = bucket.grad_dtype.itemsize
-        memory["gradients"] += (shard if bucket.stage >= 2 else bucket.numel) * grad
+        memory["gradients"] += (shard if bucket.sharding >= 2 else bucket.numel) * grad
         memory["optimizer state"] += int(optimizer.states * shard * master)
         elements += shard * master // 4
         tensors += len(bucket.offsets)

@@ -1,6 +1,7 @@
 """Predicts a step's time and each stage's peak memory from the Program that would run."""
 
 import functools
+import itertools
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -24,8 +25,6 @@ GPU_FRAGMENTATION = 0.03
 
 @dataclass
 class StagePrediction:
-    """One pipeline rank."""
-
     time_s: dict[str, float]  # compute, communication, bubble, optimizer
     memory_bytes: dict[str, int]  # By kind, at the peak.
     peak_memory_bytes: int
@@ -62,7 +61,7 @@ def block_costs(program: Program, cluster: Cluster) -> tuple[BlockPricer, list[B
         program.graph, cluster, program.mesh, program.micro_batches, program.strategy.amp
     )
     split = "BW" in program.chunks[0].tasks
-    kinds = {lowered: block.kind for block, lowered in zip(program.graph.blocks, program.blocks)}
+    kinds = {lowered: block.pattern for block, lowered in zip(program.graph.blocks, program.blocks)}
     priced = {lowered: pricer.block(kind, lowered, split) for lowered, kind in kinds.items()}
     return pricer, [priced[lowered] for lowered in program.blocks]
 
@@ -83,24 +82,26 @@ def simulate(
         return [size(v.shape, program.layouts[v][0]) * v.dtype.itemsize for v in values]
 
     sent = [sizes(chunk.sends) for chunk in program.chunks]
-    message_s = [sum(traffic.message_s(at % pp, n) for n in each) for at, each in enumerate(sent)]
+    homes = program.schedule.homes
+    links = [*itertools.pairwise(homes), (0, 0)]  # The last chunk sends nothing.
+    message_s = [sum(traffic.message_s(link, n) for n in each) for link, each in zip(links, sent)]
     stretches = _stretches(program, player, pricer, message_s, [0, *map(sum, sent)])
     timeline: list[Any] = []
-    table = (program.schedule, pp, program.virtual_stages, count, stretches, message_s)
+    table = (program.schedule, count, stretches, message_s)
     run = run_schedule(*table, timeline) if trace else extrapolate_schedule(*table)
     active = {program.buckets[task.target] for task in program.after}
     held: list[list[Bucket]] = [[] for _ in range(pp)]
     for bucket in program.buckets:
-        for rank in bucket.holders:
-            held[rank].append(bucket)
+        for stage in bucket.holders:
+            held[stage].append(bucket)
     played: list[list[tuple[Stretch, int]]] = [[] for _ in range(pp)]  # And how often.
     for (_, chunk, special), stretch in stretches.items():
-        played[chunk % pp].append((stretch, 1 if special else count - 1))
+        played[homes[chunk]].append((stretch, 1 if special else count - 1))
     endings = [
         player.play(
-            program.held(program.after, rank), True, max(run.drained[rank] - run.ends[rank], 0)
+            program.held(program.after, stage), True, max(run.drained[stage] - run.ends[stage], 0)
         )
-        for rank in range(pp)
+        for stage in range(pp)
     ]
     # Weights that two stages share are summed only when both are done; the norm waits for all.
     control_s = sum(
@@ -113,18 +114,18 @@ def simulate(
     step_s = reduced_s + max(state.update_s for state in states)
     outside_bytes = cluster.outside_bytes(communicators(program))
     stages = []
-    for rank, (state, ending, mine) in enumerate(zip(states, endings, played)):
+    for stage, (state, ending, mine) in enumerate(zip(states, endings, played)):
         exposed_s = sum(s.exposed_s * n for s, n in mine) + ending.seconds + control_s
         compute_s = sum((s.seconds - s.exposed_s) * n for s, n in mine)
         # One message may be arriving, and one leaving, beside those that are in use.
-        messages = max(sum(each) for each in (sent[rank::pp] + sent[rank - 1 :: pp])) * min(
-            count, 2
-        )
+        messages = max(
+            (sum(each) for link, each in zip(links, sent) if stage in link), default=0
+        ) * min(count, 2)
         working = max(
-            int(run.peaks[rank]) + messages, state.update_scratch_bytes, ending.peak_bytes
+            int(run.peaks[stage]) + messages, state.update_scratch_bytes, ending.peak_bytes
         )
         memory = state.memory | {
-            "activations": working + _hoisted_bytes(program, pricer, rank, micro=False)
+            "activations": working + _hoisted_bytes(program, pricer, stage, micro=False)
         }
         if cluster.device_type == "cuda":
             memory["reserve"] = outside_bytes + int(GPU_FRAGMENTATION * sum(memory.values()))
@@ -138,9 +139,9 @@ def simulate(
         stages.append(StagePrediction(time_s, memory, sum(memory.values())))
         if trace:
             timeline.append(
-                (rank, "reduce", rank, 0, run.ends[rank], run.ends[rank] + ending.seconds)
+                (stage, "reduce", stage, 0, run.ends[stage], run.ends[stage] + ending.seconds)
             )
-            timeline.append((rank, "update", rank, 0, reduced_s, reduced_s + state.update_s))
+            timeline.append((stage, "update", stage, 0, reduced_s, reduced_s + state.update_s))
     peak = max(stage.peak_memory_bytes for stage in stages)
     on_gpu = cluster.device_type == "cuda"
     kernels = planned_kernels(program.graph, cluster.device.fast_cudnn) if on_gpu else []
@@ -148,8 +149,8 @@ def simulate(
 
 
 def _hoisted_bytes(program: Program, pricer: BlockPricer, at: int, micro: bool) -> int:
-    """Masks and tables: those of one micro-batch in chunk `at`, or those of a rank's whole step."""
-    chunks = program.chunks[at : at + 1] if micro else program.chunks[at :: program.mesh.pp]
+    """Masks and tables: of one micro-batch in chunk `at`, or of stage `at`'s whole step."""
+    chunks = program.chunks[at : at + 1] if micro else program.chunks_on(at)
     feeds = {
         (feed.value, feed.layout)
         for lowered in {program.blocks[block] for chunk in chunks for block in chunk.blocks}
@@ -169,7 +170,7 @@ def _stretches(
     received: list[int],
 ) -> Stretches:
     stretches: Stretches = {}
-    unhidden = 1 - pricer.cluster.overlap
+    unhidden, homes = 1 - pricer.cluster.overlap, program.schedule.homes
     for at, chunk in enumerate(program.chunks):
         inputs = received[at] + _hoisted_bytes(program, pricer, at, micro=True)
         for kind, tasks in chunk.tasks.items():
@@ -178,8 +179,8 @@ def _stretches(
                 special = (
                     player.play(tasks, last=True) if any(t.last_only for t in tasks) else usual
                 )
-            elif at < program.mesh.pp and program.before:
-                special = player.play((*program.held(program.before, at), *tasks))._replace(
+            elif program.before and at == homes.index(homes[at]):
+                special = player.play((*program.held(program.before, homes[at]), *tasks))._replace(
                     tail_s=0.0
                 )
             else:

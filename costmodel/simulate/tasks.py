@@ -50,7 +50,7 @@ class TaskPlayer:
                     now += cost.weight_grads_s
                     for used in self.program.uses[at]:
                         if (
-                            buckets[used].stage >= 2
+                            buckets[used].sharding >= 2
                             and buckets[used].traits.trained
                             and used not in opened
                         ):
@@ -78,7 +78,7 @@ class TaskPlayer:
                     seconds = self.collective_s(kind, at)
                     done[at] = stream = max(stream, now) + seconds
                     now, exposed = now + unhidden * seconds, exposed + unhidden * seconds
-                    live += parts if kind == "reduce" else weights * (bucket.stage == 3)
+                    live += parts if kind == "reduce" else weights * (bucket.sharding == 3)
                     peak = max(peak, live)
                 elif kind == "free":
                     live -= weights
@@ -92,7 +92,7 @@ class TaskPlayer:
                     if kind == "settle":
                         live -= parts + grads * (at in opened)
                         opened.discard(at)
-                        if bucket.stage >= 2 and self.program.micro_batches > 1:
+                        if bucket.sharding >= 2 and self.program.micro_batches > 1:
                             now += cluster.memory_s(3 * grads // bucket.shards)
                 now += cluster.launch_s
         return Stretch(now, exposed, max(stream - now, 0.0), peak, live)

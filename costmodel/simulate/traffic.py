@@ -43,9 +43,9 @@ class Traffic:
         members = self.placed(group)[0]
         return list(members) != sorted(members)
 
-    def _message_s(self, stage: int, size: int) -> float:
-        """Between a pipeline rank and the next, while its neighbours on the node send too."""
-        pair = tuple(self.mesh.rank_at({"pp": at % self.mesh.pp}) for at in (stage, stage + 1))
+    def _message_s(self, stages: tuple[int, int], size: int) -> float:
+        """Between two stages, while their neighbours on the node send too."""
+        pair = tuple(self.mesh.rank_at({"pp": stage}) for stage in stages)
         senders = min(self.mesh.stride("pp"), self.cluster.devices_per_node)
         return self.cluster.collective_s("sendrecv", size, pair, senders) if size else 0.0
 

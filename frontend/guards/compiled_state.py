@@ -19,7 +19,7 @@ from autopar.frontend.guards.python_state import MISSING, PLAIN
 
 LRU_CACHE: Any = type(functools.cache(len))
 _MAX_PICKLED_BYTES = 1 << 16  # A tokenizer's state would take longer to read than a step.
-Reader = Callable[[Any], Any]
+ContentReader = Callable[[Any], Any]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -40,7 +40,7 @@ def size_bytes(value: Any) -> int:
     return 0
 
 
-def state_reader(value: Any) -> Reader | None:
+def state_reader(value: Any) -> ContentReader | None:
     """A function that gives the value's state, as a tuple. None if it does not show it."""
     if isinstance(value, np.ndarray):
         return _array

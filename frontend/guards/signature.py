@@ -16,11 +16,13 @@ from autopar.ir.batch import common_rows
 from autopar.ir.sizes import SYMBOLIC, Shape, Size, Sym, evaluate, holds, product
 from autopar.torch_internals import DimDynamic, PythonPrinter, ShapeEnv, constant_source, pytree
 
-Dims = frozenset[tuple[int, int]]  # Pairs of a leaf's position in the batch and one of its dims.
+LeafDims = frozenset[
+    tuple[int, int]
+]  # Pairs of a leaf's position in the batch and one of its dims.
 CONTENT = -1  # In place of a dim: the value of a leaf that is not a tensor.
 
 
-def symbol_names(leaves: list[Any], varying: Dims) -> dict[tuple[int, int], str]:
+def symbol_names(leaves: list[Any], varying: LeafDims) -> dict[tuple[int, int], str]:
     """The dims to trace as symbols: rows ("b"), likely sequences, and those seen to vary."""
     tensors = [
         (at, leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.ndim
@@ -136,7 +138,7 @@ class Signature:
             return None
         return env if self.python_state is None or self.python_state.unchanged() else None
 
-    def differing_dims(self, leaves: list[Any], spec: pytree.TreeSpec) -> Dims:
+    def differing_dims(self, leaves: list[Any], spec: pytree.TreeSpec) -> LeafDims:
         if spec != self.spec:
             return frozenset()
         changed = {(at, CONTENT) for at, was in self.others.items() if not _equal(leaves[at], was)}

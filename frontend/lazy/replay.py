@@ -27,7 +27,7 @@ class Store:
     """One storage."""
 
     meta: torch.UntypedStorage
-    last_write: "Step | None" = None
+    last_write: "InitStep | None" = None
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class View:
     is_parameter: bool = False
 
     def frozen(self) -> "View":
-        """A copy for a Step to hold, which does not count as a living tensor."""
+        """A copy for a InitStep to hold, which does not count as a living tensor."""
         return View(self.store, self.meta)
 
     def over(self, storage: torch.UntypedStorage) -> torch.Tensor:
@@ -64,10 +64,10 @@ class Draw:
 
 
 @dataclass(eq=False)
-class Step:
+class InitStep:
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]  # With Views in place of tensors.
-    after: list["Step"]
+    after: list["InitStep"]
     results: dict[int, View]  # The new storages, by position among the flattened outputs.
     draw: Draw | None = None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
@@ -105,8 +105,8 @@ class Recording:
         return [draw for draw, count in users.items() if count > 1 and not draw.shared]
 
 
-def history(last: Step | None) -> list[Step]:
-    steps: set[Step] = set()
+def history(last: InitStep | None) -> list[InitStep]:
+    steps: set[InitStep] = set()
     pending = [last] if last else []
     while pending:
         if (step := pending.pop()) not in steps:
@@ -155,7 +155,7 @@ def _draw_up_to(draw: Seeded) -> None:
         later.before = earlier.after
 
 
-def _replayed(steps: list[Step], view: View | None, name: str, seed: int) -> Any:
+def _replayed(steps: list[InitStep], view: View | None, name: str, seed: int) -> Any:
     last_use = {store: step for step in steps for store in step.stores()}
     memory: dict[Store, torch.UntypedStorage] = {}
     private_draws = itertools.count()
@@ -166,7 +166,7 @@ def _replayed(steps: list[Step], view: View | None, name: str, seed: int) -> Any
             memory[wanted.store] = zeros.untyped_storage()
         return wanted.over(memory[wanted.store])
 
-    def run(step: Step) -> None:
+    def run(step: InitStep) -> None:
         args, kwargs = pytree.tree_map_only(View, real, step.arguments)
         outputs = pytree.tree_leaves(step.function(*args, **kwargs))
         for position, result in step.results.items():

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import torch
 
 from autopar.errors import AutoparError
-from autopar.frontend.lazy.replay import Draw, Recording, Step, Store, View, draws_of, replay
+from autopar.frontend.lazy.replay import Draw, InitStep, Recording, Store, View, draws_of, replay
+from autopar.ir.ops.base import aten
 from autopar.torch_internals import BASE_DATA, NO_TORCH_FUNCTION, disable_current_modes, pytree
 
-aten = torch.ops.aten
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # What these write does not depend on what was there, so earlier writes need no replay.
@@ -124,7 +124,7 @@ def from_source(
     with disable_current_modes():
         meta = torch.empty(tuple(shape), dtype=dtype, device="meta")
     view = View(Store(meta.untyped_storage()), meta)
-    view.store.last_write = Step(read, ((), {}), [], {0: view.frozen()})
+    view.store.last_write = InitStep(read, ((), {}), [], {0: view.frozen()})
     return LazyTensor(view, recording)
 
 
@@ -207,7 +207,7 @@ def _add_step(
         function = functools.partial(_with_generator, function, state)
     frozen = pytree.tree_map_only(LazyTensor, lambda tensor: tensor._view.frozen(), arguments)
     draw = Draw(next(recording.ordinals), seeded=recording.seeds.next_draw()) if random else None
-    step = Step(function, frozen, after, results, draw)
+    step = InitStep(function, frozen, after, results, draw)
     if draw and draw.seeded:
         draw.seeded.step = step
     for view in [*(tensor._view for tensor in written), *results.values()]:

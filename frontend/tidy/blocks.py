@@ -69,7 +69,7 @@ def group_into_blocks(nodes: list[Node], results: list[Value]) -> list[Block]:
     _connect(blocks, results)
     kinds: dict[Any, int] = {}
     for index, block in enumerate(blocks):
-        block.kind = kinds.setdefault(_structure(block), index)
+        block.pattern = kinds.setdefault(_structure(block), index)
     return blocks
 
 

@@ -8,8 +8,8 @@ import torch
 
 from autopar.errors import CaptureError
 from autopar.ir.graph import Node, Value
+from autopar.ir.ops.base import aten
 
-aten = torch.ops.aten
 Emit = Callable[[Any, tuple[Any, ...], dict[str, Any], tuple[Value, ...]], tuple[Value, ...]]
 
 

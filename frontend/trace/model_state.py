@@ -42,7 +42,7 @@ class Kept(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     model: nn.Module
     function: Function
     batch: Any
@@ -58,7 +58,7 @@ class Call:
 
 
 @contextlib.contextmanager
-def stand_ins(call: Call, tracer: Tracer) -> Iterator[tuple[dict[str, Value], list[Kept]]]:
+def stand_ins(call: Invocation, tracer: Tracer) -> Iterator[tuple[dict[str, Value], list[Kept]]]:
     """Put fakes in the place of the model's tensors. Tied weights share one.
 
     Yields the parameters, and a list that ends up with what else the pass stores on modules.

@@ -22,7 +22,7 @@ from autopar.frontend.trace.assertions import assertion_here
 from autopar.frontend.trace.branches import cond_for
 from autopar.frontend.trace.functions import watching_autograd
 from autopar.frontend.trace.model_state import (
-    Call,
+    Invocation,
 )
 from autopar.frontend.trace.raising_branches import demand_of
 from autopar.frontend.trace.tracer import Tracer
@@ -39,7 +39,7 @@ _AUTOGRAD = (
 
 
 @contextlib.contextmanager
-def tracing(call: Call, tracer: Tracer) -> Iterator[None]:
+def tracing(call: Invocation, tracer: Tracer) -> Iterator[None]:
     paths = {id(module): path for path, module in call.model.named_modules()}
     layers, calls = layer_paths(call.model, call.specs), Counter[str]()
     stack: list[tuple[str, str]] = []
@@ -159,7 +159,7 @@ def _symbolic_len(sized: Any) -> Any:
     return sized.shape[0] if isinstance(sized, Tensor) and sized.ndim else len(sized)
 
 
-def _namespaces(call: Call) -> list[dict[str, Any]]:
+def _namespaces(call: Invocation) -> list[dict[str, Any]]:
     """The globals of the files that define the model and its loss."""
     names = {type(module).__module__ for module in call.model.modules()}
     found = [vars(sys.modules[n]) for n in names if n in sys.modules and not n.startswith("torch.")]

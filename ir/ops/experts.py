@@ -10,7 +10,7 @@ from torch import Tensor
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import is_traced, primitive, rule
 from autopar.ir.ops.empty import zeros_from
-from autopar.ir.placement import chunk
+from autopar.ir.placement import portion
 from autopar.ir.rules import Exchange, Part, Rule
 from autopar.ir.sizes import quotient
 from autopar.torch_internals import is_fake
@@ -35,7 +35,7 @@ def _read(counts: Tensor, tokens: int) -> Any:
     """The one wait of a layer. A dry run has no routing to read, and assumes it is balanced."""
     if not is_fake(counts):
         return counts.tolist()
-    balanced = [chunk(tokens, counts.shape[-1], at)[1] for at in range(counts.shape[-1])]
+    balanced = [portion(tokens, counts.shape[-1], at)[1] for at in range(counts.shape[-1])]
     return balanced if counts.ndim == 1 else [balanced] * len(counts)
 
 
@@ -81,7 +81,7 @@ def _some_experts(
     gathered = part.all_gather(_counts(flat.long(), part.size))
     table = _read(gathered, len(flat))
     mine = table[part.index]
-    owners = [chunk(part.size, part.ranks, rank) for rank in range(part.ranks)]
+    owners = [portion(part.size, part.ranks, rank) for rank in range(part.ranks)]
     sent = [sum(mine[start : start + length]) for start, length in owners]
     arriving = [counts[part.offset : part.offset + part.length] for counts in table]
     received = [sum(counts) for counts in arriving]

@@ -18,7 +18,8 @@ from autopar.files import check_replaceable, read_bytes, write_atomically
 from autopar.ir.graph import Graph
 from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.placement import REPLICATE, Shard, describe
-from autopar.ir.plan.stages import Cuts
+from autopar.ir.plan.cuts import Cuts
+from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.completion import complete, feature_options, mesh_attrs, tp_choices
 from autopar.ir.sharding.data_axes import split_sequence
@@ -33,7 +34,7 @@ class DistContext:
     mesh: ProcessMesh
     strategy: Strategy
     weights: dict[str, WeightAttr]
-    stages: tuple[tuple[str, ...], ...]  # The names of each pipeline stage's blocks.
+    stages: tuple[tuple[str, ...], ...]  # The names of each chunk's blocks, as format 1 calls it.
     # Op dist attrs, once for the blocks that share them. They hold while the graph is the same.
     ops: list[dict[str, Any]]
     graph: str
@@ -89,11 +90,14 @@ class DistContext:
         attrs = []
         for block, along_sequence in zip(graph.blocks, split_sequence(graph, None)):
             options = []
-            nodes, features = graph.blocks[block.kind].nodes, feature_options(graph, block.kind)
+            nodes, features = (
+                graph.blocks[block.pattern].nodes,
+                feature_options(graph, block.pattern),
+            )
             for at, op in enumerate(keys.get(block.name, ())[: len(nodes)]):
                 # Keys are only compared: nothing in a stored plan is ever evaluated.
                 known = [*features[at], *nodes[at].rule.partial_options, along_sequence[at]]
-                known.append(split_sequence(graph, None)[block.kind][at])
+                known.append(split_sequence(graph, None)[block.pattern][at])
                 by_key = {option and option.key: option for option in (None, *known)}
                 if op["factors"].get("tp") not in by_key:
                     return None
@@ -110,13 +114,14 @@ class DistContext:
         return complete(tp_choices(graph, parallel, pins, lenient=True), self.mesh.tp)
 
     def cuts_for(self, graph: Graph) -> Cuts:
-        """A block that the plan does not know stays in the stage of the block before it."""
-        stage_of = {name: stage for stage, names in enumerate(self.stages) for name in names}
-        stages, stage = [], 0
-        for block in graph.blocks:
-            stage = max(stage, stage_of.get(block.name, stage))
-            stages.append(stage)
-        return tuple(sum(s < cut for s in stages) for cut in range(1, len(self.stages)))
+        """A block that the plan does not know stays in the chunk of the block before it."""
+        chunk_of = {name: chunk for chunk, names in enumerate(self.stages) for name in names}
+        chunks = [*itertools.accumulate((chunk_of.get(b.name, 0) for b in graph.blocks), max)]
+        return tuple(sum(chunk < cut for chunk in chunks) for cut in range(1, len(self.stages)))
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule.of(self.strategy.pipeline.schedule, self.mesh.pp, len(self.stages))
 
     def with_dtypes(self, dtypes: Mapping[str, torch.dtype]) -> "DistContext":
         """The same plan for the same model, stored in other dtypes."""

@@ -39,7 +39,7 @@ def splits_weight(node: Node, option: Option | None) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Choices:
-    """What tp may do in a block. Blocks of one kind under the same pins share one."""
+    """What tp may do in a block. Blocks of one pattern under the same pins share one."""
 
     block: Block
     allowed: tuple[tuple[Option | None, ...], ...]  # For each node.
@@ -122,11 +122,13 @@ def _operands(block: Block) -> dict[Value, list[tuple[int, int]]]:
 
 
 @derived
-def feature_options(graph: Graph, kind: int) -> list[list[Option]]:
+def feature_options(graph: Graph, pattern: int) -> list[list[Option]]:
     """Each node's factors of fixed size, and the parts of them that its neighbours tell apart."""
-    block = graph.blocks[kind]
+    block = graph.blocks[pattern]
     operands = _operands(block)
-    data = [{a, b} for a, b in zip(split_rows(graph)[kind], split_sequence(graph, None)[kind])]
+    data = [
+        {a, b} for a, b in zip(split_rows(graph)[pattern], split_sequence(graph, None)[pattern])
+    ]
     found: list[list[Option]] = [[] for _ in block.nodes]
     queue = [(at, o) for at, node in enumerate(block.nodes) for o in node.rule.whole_options()]
     for at, option in queue:
@@ -163,7 +165,7 @@ def tp_choices(
         if pins:
             pinned = tuple((i, pins[v]) for i, v in enumerate(_own_values(block)) if v in pins)
         forced = split_weights and (block.is_layer or not has_layers)
-        choices = _known_choices(graph, block.kind, sequence_parallel, forced, lenient)
+        choices = _known_choices(graph, block.pattern, sequence_parallel, forced, lenient)
         if pinned not in choices:
             choices[pinned] = _choices(graph, block, sequence_parallel, pinned, forced, lenient)
         found.append(choices[pinned])
@@ -195,13 +197,15 @@ def _choices(
     forced: bool,
     lenient: bool,
 ) -> Choices:
-    block = graph.blocks[instance.kind]
+    block = graph.blocks[instance.pattern]
     values = _own_values(block)
     pins = {values[index]: pin for index, pin in pinned}
     heavy = _HEAVY_SHARE * sum(_numel(value) for value in values if value.kind == "parameter")
     sequence, allowed = [], []
     everything = zip(
-        block.nodes, feature_options(graph, block.kind), split_sequence(graph, None)[block.kind]
+        block.nodes,
+        feature_options(graph, block.pattern),
+        split_sequence(graph, None)[block.pattern],
     )
     for at, (node, features, along_sequence) in enumerate(everything):
         if along_sequence and (along_sequence.passes_partial or node.outputs[0].ndim < 2):

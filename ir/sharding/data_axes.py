@@ -48,7 +48,9 @@ def split_rows(graph: Graph) -> AxisAttrs:
 def route_rows(graph: Graph) -> AxisAttrs:
     """Those of ep: as `split_rows`, with weights split too where an op routes rows to them."""
     return tuple(
-        tuple(o and node.rule.routed(o) for node, o in zip(graph.blocks[block.kind].nodes, options))
+        tuple(
+            o and node.rule.routed(o) for node, o in zip(graph.blocks[block.pattern].nodes, options)
+        )
         for block, options in zip(graph.blocks, split_rows(graph))
     )
 
@@ -92,9 +94,9 @@ class _Spread:
         done: dict[tuple[int, tuple[Placement, ...]], tuple[BlockOptions, list[Placement]]] = {}
         attrs = []
         for block in self.graph.blocks:
-            key = (block.kind, tuple(map(self._placement, block.inputs)))
+            key = (block.pattern, tuple(map(self._placement, block.inputs)))
             if key not in done:
-                done[key] = self._block(self.graph.blocks[block.kind], key[1])
+                done[key] = self._block(self.graph.blocks[block.pattern], key[1])
             options, outputs = done[key]
             self.placed.update(zip(block.outputs, outputs))
             attrs.append(options)

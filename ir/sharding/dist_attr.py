@@ -31,11 +31,11 @@ class OpAttr:
 
 @dataclass(frozen=True, eq=False)
 class BlockAttrs:
-    """Shared by all blocks of one kind that are split alike, and stated on the first of them."""
+    """Shared by all blocks of one pattern that are split alike, and stated on the first of them."""
 
     ops: tuple[OpAttr, ...]
     outputs: tuple[tuple[Layout, Layout], ...]  # Each block output's layout, and its gradient's.
-    # For each weight, by its place among the inputs: its shards, and if tp leaves it a partial sum.
+    # For each weight: its position among the inputs, its shards, and if tp leaves it a partial sum.
     weights: tuple[tuple[int, Layout, bool], ...]
 
 
@@ -57,16 +57,16 @@ def _gradient(placement: Placement, of_replica: Placement) -> Placement:
 
 def resolve(graph: Graph, attrs: DistAttrs) -> list[BlockAttrs]:
     return [
-        _resolve_block(graph, block.kind, tuple([(axis, a[index]) for axis, a in attrs.items()]))
+        _resolve_block(graph, block.pattern, tuple([(axis, a[index]) for axis, a in attrs.items()]))
         for index, block in enumerate(graph.blocks)
     ]
 
 
 @derived
 def _resolve_block(
-    graph: Graph, kind: int, by_axis: tuple[tuple[str, BlockOptions], ...]
+    graph: Graph, pattern: int, by_axis: tuple[tuple[str, BlockOptions], ...]
 ) -> BlockAttrs:
-    block = graph.blocks[kind]
+    block = graph.blocks[pattern]
     partial_grads: set[tuple[Value, str]] = set()
     ops = []
     for position, node in reversed(list(enumerate(block.nodes))):
@@ -98,8 +98,8 @@ def _resolve_block(
     for op in reversed(ops):
         wanted.update(zip(op.node.inputs, op.inputs))
     weights = tuple(
-        (place, _storable(wanted[value]), (value, "tp") in partial_grads)
-        for place, value in enumerate(block.inputs)
+        (position, _storable(wanted[value]), (value, "tp") in partial_grads)
+        for position, value in enumerate(block.inputs)
         if value.kind == "parameter"
     )
     return BlockAttrs(tuple(ops), tuple((made[v][0], made[v][1]) for v in block.outputs), weights)
@@ -134,8 +134,8 @@ def weight_attrs(
     """Each weight is stored as its first reader wants it. They come in the order of first use."""
     table: dict[str, WeightAttr] = {}
     for block, attrs in zip(graph.blocks, resolved):
-        for place, layout, partial in attrs.weights:
-            value = block.inputs[place]
+        for position, layout, partial in attrs.weights:
+            value = block.inputs[position]
             first = table.get(value.name)
             if first is not None:
                 layout, partial = first.layout, partial or first.tp_partial

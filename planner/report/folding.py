@@ -73,7 +73,7 @@ def stage_rows(plan: DistContext) -> Rows:
     body = [
         [
             str(at),
-            str(at % plan.mesh.pp),
+            str(plan.schedule.homes[at]),
             ", ".join(name for name, _ in fold((b, 0) for b in blocks)),
         ]
         for at, blocks in enumerate(plan.stages)

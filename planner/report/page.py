@@ -23,7 +23,7 @@ from autopar.units import format_bytes, format_seconds
 Document = Mapping[str, Any]
 _MAX_TRIED = 2000  # More points than these slow the page and show nothing new.
 _OPS = ("allreduce", "allgather", "reduce_scatter", "alltoall")
-Curve = dict[str, Any]  # A name, and the (x, y) pairs of its line and of its measured points.
+RateCurve = dict[str, Any]  # A name, and the (x, y) pairs of its line and of its measured points.
 
 
 def render_report(
@@ -126,11 +126,11 @@ def _spans(timeline: Document) -> dict[str, list[list[Any]]]:
     return kinds
 
 
-def calibration_curves(cluster: Cluster) -> dict[str, list[Curve]]:
+def calibration_curves(cluster: Cluster) -> dict[str, list[RateCurve]]:
     return {"matmul": list(_matmuls(cluster)), "collectives": list(_collectives(cluster))}
 
 
-def _matmuls(cluster: Cluster) -> Iterator[Curve]:
+def _matmuls(cluster: Cluster) -> Iterator[RateCurve]:
     """TFLOP/s against size. An oblong product counts as the square one with as many FLOPs."""
     largest = 14 if cluster.device_type == "cuda" else 11
     sizes = [size for power in range(4, largest) for size in (2 << power, 3 << power)][:-1]
@@ -150,7 +150,7 @@ def _matmuls(cluster: Cluster) -> Iterator[Curve]:
         }
 
 
-def _collectives(cluster: Cluster) -> Iterator[Curve]:
+def _collectives(cluster: Cluster) -> Iterator[RateCurve]:
     """Bus GB/s against bytes, within a node and across all of them."""
 
     def rate(op: str, size: int, ranks: int, seconds: float) -> tuple[int, float]:

@@ -10,7 +10,7 @@ _PASSES = {"F": "forward", "B": "backward", "BX": "backward (inputs)", "BW": "ba
 _ENDINGS = {"reduce": "gradient reduction", "update": "optimizer"}
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     stage: int
     kind: str
     start_s: float
@@ -19,20 +19,20 @@ class Span(NamedTuple):
     micro_batch: int | None = None
 
 
-def spans(timeline: Mapping[str, Any]) -> list[Span]:
+def spans(timeline: Mapping[str, Any]) -> list[Interval]:
     stages = defaultdict(list)
     for stage, kind, chunk, micro, start_s, end_s in timeline["events"]:
         if kind in _PASSES:
-            stages[stage].append(Span(stage, _PASSES[kind], start_s, end_s, chunk, micro))
+            stages[stage].append(Interval(stage, _PASSES[kind], start_s, end_s, chunk, micro))
         elif end_s > start_s:
-            stages[stage].append(Span(stage, _ENDINGS.get(kind, kind), start_s, end_s))
+            stages[stage].append(Interval(stage, _ENDINGS.get(kind, kind), start_s, end_s))
     if not timeline["complete"]:
         for row in stages.values():
             row += list(_omitted(row, timeline["micro_batches"]))
     return sorted((s for row in stages.values() for s in row), key=lambda s: (s.stage, s.start_s))
 
 
-def _omitted(row: list[Span], micro_batches: int) -> Iterator[Span]:
+def _omitted(row: list[Interval], micro_batches: int) -> Iterator[Interval]:
     """Gaps where a long schedule's middle was cut out, which must not pass for bubbles."""
     early: dict[Any, float] = {}
     late: dict[Any, float] = {}
@@ -44,7 +44,7 @@ def _omitted(row: list[Span], micro_batches: int) -> Iterator[Span]:
             late.setdefault((span.kind, span.chunk), span.start_s)
     for before, after in itertools.pairwise(row):
         if any(early[key] <= before.end_s < after.start_s <= late.get(key, 0) for key in early):
-            yield Span(before.stage, OMITTED, before.end_s, after.start_s)
+            yield Interval(before.stage, OMITTED, before.end_s, after.start_s)
 
 
 def chrome_trace(timeline: Mapping[str, Any], title: str) -> dict[str, Any]:

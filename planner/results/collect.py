@@ -21,7 +21,7 @@ from autopar.planner.search.score import Scored, Scorer
 from autopar.planner.search.space import (
     DEGREE,
     LEVEL,
-    MICRO,
+    MICRO_BATCHES,
     MODE,
     SEQUENCE,
     STAGE,
@@ -85,7 +85,7 @@ def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
     seconds: dict[str, float] = defaultdict(float)
     places: dict[str, str] = {}
     for (kind, lowered), repeats in Counter(
-        (b.kind, p) for b, p in zip(program.graph.blocks, program.blocks)
+        (b.pattern, p) for b, p in zip(program.graph.blocks, program.blocks)
     ).items():
         moves = {move.outputs[0]: move for move in lowered.moves()}
         for call in (i for i in lowered.body if isinstance(i, Call) and not i.op.node.rule.known):
@@ -107,7 +107,7 @@ def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
 
 def _timeline(scorer: Scorer, scored: Scored) -> dict[str, Any]:
     """A long schedule is cut short, since its middle only repeats."""
-    candidate, count = scored.candidate, scored.candidate.settings[MICRO]
+    candidate, count = scored.candidate, scored.candidate.settings[MICRO_BATCHES]
     events = scorer.predict(candidate, trace=True).timeline
     kept = max(_MAX_TRACED_ACTIONS * count // len(events) // 2, 1)
     shown = [e for e in events if e[3] < kept or e[3] >= count - kept]
@@ -160,7 +160,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
             "arguments": " ".join([shlex.quote(job.source or "model.py"), *sizes]),
             "parameters": sum(p.numel() for p in job.model.parameters()),
             "blocks": len(space.example_graph.blocks),
-            "distinct_blocks": len(space.example_graph.kinds),
+            "distinct_blocks": len(space.example_graph.patterns),
         },
         "cluster": {
             "name": cluster.name,
@@ -216,7 +216,7 @@ def nothing_fits(scorer: Scorer) -> CheckFailed:
         d.itemsize >= 4 for d in space.dtypes.values()
     ):
         ways.insert(0, "--precision bf16")
-    if space.degrees or {STAGE, MODE, MICRO, VIRTUAL} & space.pinned.keys():
+    if space.degrees or {STAGE, MODE, MICRO_BATCHES, VIRTUAL} & space.pinned.keys():
         ways.insert(0, "fewer pins")
     if scorer.memory_cap < 1024:
         ways = [f"--memory {scorer.memory_cap}GiB: a number without a unit counts bytes"]

@@ -11,17 +11,16 @@ from dataclasses import replace
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.plan.stages import even_cuts
+from autopar.ir.plan.cuts import even_cuts
 from autopar.planner.search.score import Scored, Scorer
 from autopar.planner.search.screen import Screen
 from autopar.planner.search.space import (
     LAYERS,
     LEVEL,
-    MICRO,
+    MICRO_BATCHES,
     MODE,
     SCHEDULE,
     SEQUENCE,
-    TOGGLES,
     VIRTUAL,
     Candidate,
 )
@@ -29,9 +28,9 @@ from autopar.planner.search.space import (
 _START_TEMPERATURE, _END_TEMPERATURE = 3e-2, 1e-4  # In units of the step time.
 _OVER_CAP_PENALTY = 2.0
 _MOVES_A_STEP = 12
-Move = Callable[[Scorer, Candidate, random.Random], Candidate | None]
-# The others change the dist attrs or the cuts, so the screening has gone through them.
-_FREE_TOGGLES = [t for t in TOGGLES if t not in (MICRO, LEVEL, SEQUENCE, SCHEDULE, VIRTUAL)]
+Proposal = Callable[[Scorer, Candidate, random.Random], Candidate | None]
+# These change the dist attrs or the cuts, so the screening has gone through them.
+_SCREENED = (MICRO_BATCHES, LEVEL, SEQUENCE, SCHEDULE, VIRTUAL)
 _MAX_VALUES = 6
 
 
@@ -90,7 +89,7 @@ def anneal(
 ) -> Scored:
     """The best plan that the chain visits."""
     space, candidate = scorer.space, start.candidate
-    moves: list[Move] = [_change_an_op] * (2 if candidate.tp else 0)
+    moves: list[Proposal] = [_change_an_op] * (2 if candidate.tp else 0)
     if candidate.cuts and space.strategy.pipeline.split_spec is None:
         moves += [_move_a_block] * 2
     if candidate.settings[MODE] != "none" and space.chooses_layers:
@@ -147,7 +146,7 @@ def polish(screen: Screen, best: Scored, stop: Callable[[], bool]) -> None:
         attempt(replace(best.candidate, cuts=cuts))
     for placed in placements(mesh, space.cluster):
         attempt(replace(best.candidate, mesh=placed))
-    for toggle in _FREE_TOGGLES:
+    for toggle in (toggle for toggle in space.toggles if toggle not in _SCREENED):
         for value in space.values(toggle, mesh, best.candidate.settings)[:_MAX_VALUES]:
             settings = space.settle(mesh, {**best.candidate.settings, toggle: value})
             attempt(best.candidate.changed(settings))

@@ -73,7 +73,7 @@ def relax(pricer: BlockPricer, choices: list[Choices], data_attrs: DistAttrs) ->
             attrs[block, at] = _op_attrs(
                 block, at, {axis: a[index][at] for axis, a in data_attrs.items()}
             )
-            seconds = [_op_s(pricer, graph.blocks[index].kind, op) for op in attrs[block, at]]
+            seconds = [_op_s(pricer, graph.blocks[index].pattern, op) for op in attrs[block, at]]
             variables[block, at] = [problem.variable(repeats * s) for s in seconds]
             problem.require(variables[block, at], [], 1, 1)
     whole = len(problem.costs)
@@ -126,9 +126,9 @@ def _op_attrs(block: Choices, at: int, others: dict[str, Any]) -> list[OpAttr]:
     ]
 
 
-def _op_s(pricer: BlockPricer, kind: int, op: OpAttr) -> float:
+def _op_s(pricer: BlockPricer, pattern: int, op: OpAttr) -> float:
     cluster, traffic = pricer.cluster, pricer.traffic
-    cost = pricer.op(kind, op, direct_operand(op.node) is not None)
+    cost = pricer.op(pattern, op, direct_operand(op.node) is not None)
     seconds = cost.forward.device_s + cost.backward.device_s + cost.weight_grad.device_s
     seconds += sum(pricer.collectives_s(Call(op, (), ()), backward) for backward in (False, True))
     for value, size, grad in zip(op.node.inputs, cost.sizes, op.input_grads):

@@ -15,6 +15,7 @@ from autopar.errors import AutoparError
 from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh, parse_degrees
 from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.completion import complete, mesh_attrs
 from autopar.ir.sharding.dist_attr import AxisAttrs, resolve, weight_attrs
@@ -24,7 +25,7 @@ from autopar.planner.search.space import (
     FUSE,
     LAYERS,
     LEVEL,
-    MICRO,
+    MICRO_BATCHES,
     MODE,
     SEQUENCE,
     STAGE,
@@ -131,7 +132,9 @@ class Scorer:
 
     def layer_counts(self, candidate: Candidate) -> list[int]:
         graph, pp = self.space.example_graph, candidate.mesh.pp
-        return [len(recomputable(graph, candidate.cuts, pp, rank)) for rank in range(pp)]
+        name = self.strategy(candidate).pipeline.schedule
+        schedule = Schedule.of(name, pp, len(candidate.cuts) + 1)
+        return [len(recomputable(graph, candidate.cuts, schedule, stage)) for stage in range(pp)]
 
     def with_least_recompute(
         self, candidate: Candidate, source: str, cap: int | None = None
@@ -194,11 +197,11 @@ def make_scorer(
     profile = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
     space = Space(job, profile, degrees, pins, annotations)
     scorer = Scorer(space, cap or profile.memory_bytes, started)
-    in_halves = BARE | {LEVEL: space.first_level, MICRO: 2}
+    in_halves = BARE | {LEVEL: space.first_level, MICRO_BATCHES: 2}
     try:
         scorer.program(Candidate(ProcessMesh(), in_halves, None, ()))
     except RowsCoupled as reason:
         if pins.gradient_merge.micro_batches > 1:
-            raise RowsCoupled(f"{reason} Leave {MICRO} at 1.") from None
+            raise RowsCoupled(f"{reason} Leave {MICRO_BATCHES} at 1.") from None
         space.coupling = str(reason)
     return scorer

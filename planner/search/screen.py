@@ -10,13 +10,13 @@ from typing import Any
 
 from autopar.errors import PlanError
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.placement import MICRO as MICRO_AXIS
+from autopar.ir.placement import MICRO
 from autopar.ir.sharding.completion import mesh_attrs
 from autopar.ir.sharding.data_axes import split_rows
 from autopar.ir.sharding.dist_attr import AxisAttrs
 from autopar.planner.search.score import Scorer
 from autopar.planner.search.sketch import Estimate, Sketch
-from autopar.planner.search.space import LEVEL, MICRO, SEQUENCE, Settings
+from autopar.planner.search.space import LEVEL, MICRO_BATCHES, SEQUENCE, Settings
 
 _SLACK = 1.03  # An estimate this far above the best time may still turn out to win.
 
@@ -46,24 +46,24 @@ class Screen:
 
             graph = sketch.program.graph
             others = dict(mesh_attrs(graph, replace(mesh, tp=1, ranks=()), None))
-            others |= {MICRO_AXIS: split_rows(graph)} if sketch.count > 1 else {}
+            others |= {MICRO: split_rows(graph)} if sketch.count > 1 else {}
             self._relaxed[key] = relax(sketch.pricer, self.space.choices(sketch.settings), others)
         return self._relaxed.get(key)
 
     def sketch(self, mesh: ProcessMesh, settings: Settings, tp: AxisAttrs | None = None) -> Sketch:
-        key = (mesh, settings[MICRO], settings[LEVEL], settings[SEQUENCE], id(tp))
+        key = (mesh, settings[MICRO_BATCHES], settings[LEVEL], settings[SEQUENCE], id(tp))
         if key not in self._sketches:
             self._sketches[key] = Sketch(self.scorer, mesh, settings, tp)
         return self._sketches[key]
 
     def sketches(self, mesh: ProcessMesh) -> list[Sketch]:
         space = self.space
-        counts = space.values(MICRO, mesh, {})
+        counts = space.values(MICRO_BATCHES, mesh, {})
         if mesh.sep > 1 and "sep" not in space.degrees:
             counts = counts[-1:]  # While a rank has rows to give, dp splits them with less traffic.
         levels, sequences = (space.values(toggle, mesh, {}) for toggle in (LEVEL, SEQUENCE))
         return [
-            self.sketch(mesh, {MICRO: count, LEVEL: level, SEQUENCE: sequence})
+            self.sketch(mesh, {MICRO_BATCHES: count, LEVEL: level, SEQUENCE: sequence})
             for count, level, sequence in itertools.product(counts, levels, sequences)
         ]
 

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from autopar.costmodel.simulate.block import BlockCost, BlockPricer
 from autopar.costmodel.simulate.state import state_cost
 from autopar.costmodel.simulate.step import GPU_FRAGMENTATION
@@ -13,16 +15,16 @@ from autopar.costmodel.simulate.traffic import traffic_of
 from autopar.ir.graph import derived
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import Place, Shard, window
-from autopar.ir.plan.schedules import SCHEDULES
-from autopar.ir.plan.stages import Cuts, pinned_cuts
+from autopar.ir.plan.cuts import Cuts, pinned_cuts
+from autopar.ir.plan.schedules import SCHEDULES, Schedule
 from autopar.ir.sharding.dist_attr import AxisAttrs, WeightAttr
-from autopar.planner.search.cuts import balanced_cuts
+from autopar.planner.search.balance import balanced_cuts
 from autopar.planner.search.score import BARE, Scorer
 from autopar.planner.search.space import (
     DEGREE,
     LEVEL,
     MATMUL_OVERLAP,
-    MICRO,
+    MICRO_BATCHES,
     MODE,
     SCHEDULE,
     SEQUENCE,
@@ -60,7 +62,7 @@ def _first_rank(schedule: str, pp: int, virtual: int, count: int) -> tuple[float
     if pp == 1:
         return 1, False
     short = min(count, 4 * pp)
-    kinds = [action.kind for action in SCHEDULES[schedule].order(0, pp, virtual, short)]
+    kinds = [action.kind for action in SCHEDULES[schedule][0](0, pp, virtual, short)]
     most = max(itertools.accumulate({"F": 1, "BX": 0}.get(kind, -1) for kind in kinds))
     return most * (count / short if most == short * virtual else 1), "BW" in kinds
 
@@ -77,8 +79,8 @@ class Sketch:
         self, scorer: Scorer, mesh: ProcessMesh, settings: Settings, tp: AxisAttrs | None
     ) -> None:
         self.scorer, self.space, self.mesh = scorer, scorer.space, mesh
-        self.settings = {toggle: settings[toggle] for toggle in (MICRO, LEVEL, SEQUENCE)}
-        self.count: int = settings[MICRO]
+        self.settings = {toggle: settings[toggle] for toggle in (MICRO_BATCHES, LEVEL, SEQUENCE)}
+        self.count: int = settings[MICRO_BATCHES]
         self.rows = -(-self.space.rows // (mesh.dp * mesh.ep * self.count))  # A rank's, at a time.
         self.tp = tp or scorer.textbook(mesh, settings)
         self.costs = functools.cache(self._costs)
@@ -100,7 +102,7 @@ class Sketch:
         key, memo = ("sketch", small, self.count > 1, self.tp), self.scorer.memo
         if (level, key) not in memo:
             overlap = self.space.values(MATMUL_OVERLAP, mesh, {})[0]
-            settings = {MICRO: min(self.count, 2), LEVEL: level, MATMUL_OVERLAP: overlap}
+            settings = {MICRO_BATCHES: min(self.count, 2), LEVEL: level, MATMUL_OVERLAP: overlap}
             memo[level, key] = self.scorer.program(Candidate(small, BARE | settings, self.tp, ()))
         return memo[level, key]
 
@@ -108,7 +110,7 @@ class Sketch:
     def blocks(self) -> Counter[tuple[int, BlockProgram]]:
         program = self.program
         return Counter(
-            (b.kind, lowered) for b, lowered in zip(program.graph.blocks, program.blocks)
+            (b.pattern, lowered) for b, lowered in zip(program.graph.blocks, program.blocks)
         )
 
     @functools.cached_property
@@ -161,7 +163,7 @@ class Sketch:
     def _seconds(self) -> list[float]:
         costs = self.costs("none")
         return [
-            costs[b.kind, lowered].total_s
+            costs[b.pattern, lowered].total_s
             for b, lowered in zip(self.program.graph.blocks, self.program.blocks)
         ]
 
@@ -172,7 +174,7 @@ class Sketch:
     def candidate(self, toggles: Settings) -> Candidate:
         settings = self.space.settle(self.mesh, {**toggles, **self.settings}) | self.settings
         return Candidate(
-            self.mesh, settings, self.tp, self.cuts(self.mesh.stages(settings[VIRTUAL]))
+            self.mesh, settings, self.tp, self.cuts(self.mesh.chunks(settings[VIRTUAL]))
         )
 
     def _state(self, stage: int, degree: int | None) -> State:
@@ -180,7 +182,8 @@ class Sketch:
         key = ("state", mesh, level, id(self.program), stage, degree)
         if key not in self.scorer.memo:
             strategy = space.strategy.updated(
-                {LEVEL: level, STAGE: stage} | ({DEGREE: degree} if degree else {})
+                {LEVEL: level, STAGE: stage, SCHEDULE: "1f1b"}
+                | ({DEGREE: degree} if degree else {})
             )
             lumps, frozen = self._lumps
             buckets = plan_buckets(lumps, [[*lumps]], frozen, mesh, strategy)
@@ -252,10 +255,10 @@ class Sketch:
         total_s, forward_s, kept, spike = totals("none")
         for schedule in space.values(SCHEDULE, self.mesh, {}):
             for virtual in space.values(VIRTUAL, self.mesh, {SCHEDULE: schedule}):
-                stages = self.mesh.stages(virtual)
+                stages = self.mesh.chunks(virtual)
                 bounds = [0, *self.cuts(stages), len(self._seconds)]
                 chunks = [sum(self._seconds[a:b]) for a, b in itertools.pairwise(bounds)]
-                busiest_s = max(sum(chunks[rank::pp]) for rank in range(pp))
+                busiest_s = max(np.bincount(Schedule.of(schedule, pp, stages).homes, chunks))
                 held, split = _first_rank(schedule, pp, stages // pp, count)
                 # Weight gradients fill all of the bubble but its forward part.
                 fill_s = (forward_s if split else total_s) * (pp - 1) / stages

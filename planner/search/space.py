@@ -14,10 +14,10 @@ from autopar.frontend.capture_cache import cached_capture
 from autopar.frontend.job import Job
 from autopar.ir.graph import Graph
 from autopar.ir.mesh import AXES, ProcessMesh
+from autopar.ir.plan.cuts import Cuts, pinned_cuts
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.schedules import SCHEDULES
-from autopar.ir.plan.stages import Cuts, pinned_cuts
-from autopar.ir.plan.strategy import Strategy
+from autopar.ir.plan.strategy import FIELDS, Strategy
 from autopar.ir.sharding.annotations import pins_of
 from autopar.ir.sharding.completion import (
     Choices,
@@ -31,7 +31,7 @@ from autopar.ir.sizes import evaluate
 from autopar.runtime.lower.buckets import DATA_AXES
 from autopar.runtime.lower.optimizers import needs_whole_weights
 
-MICRO, LEVEL, STAGE, DEGREE = (
+MICRO_BATCHES, LEVEL, STAGE, DEGREE = (
     "gradient_merge.micro_batches",
     "amp.level",
     "sharding.stage",
@@ -42,22 +42,7 @@ SCHEDULE, VIRTUAL = "pipeline.schedule", "pipeline.virtual_stages"
 SEQUENCE = "mp_optimization.sequence_parallel"
 MATMUL_OVERLAP = "mp_optimization.allreduce_matmul_grad_overlapping"
 FUSE, BUCKET_MB = "dp_optimization.fuse_all_reduce_ops", "dp_optimization.fuse_grad_size_in_MB"
-OVERLAP = "dp_optimization.overlap_comm_calc"
-# Each toggle's valid values depend only on the mesh and on the toggles before it.
-TOGGLES = (
-    MICRO,
-    LEVEL,
-    SEQUENCE,
-    STAGE,
-    DEGREE,
-    MODE,
-    SCHEDULE,
-    VIRTUAL,
-    MATMUL_OVERLAP,
-    FUSE,
-    BUCKET_MB,
-    OVERLAP,
-)
+_LAYOUT_TOGGLES = (MICRO_BATCHES, LEVEL, SEQUENCE, STAGE, DEGREE, MODE, SCHEDULE, VIRTUAL)
 _MAX_INNER_RANKS = 64  # Of tp×sep, unless they are pinned or nothing else fills the devices.
 _MAX_VIRTUAL_STAGES = 8
 Settings = Mapping[str, Any]
@@ -94,6 +79,8 @@ class Space:
     ) -> None:
         self.job, self.cluster, self.degrees = job, cluster, dict(degrees)
         self.strategy, self.pinned, self.annotations = strategy, strategy.pinned(), annotations
+        # Each toggle's valid values depend only on the mesh and on the toggles before it.
+        self.toggles = [*_LAYOUT_TOGGLES, *(name for name in FIELDS if FIELDS[name].tried)]
         self.dtypes = {name: p.dtype for name, p in job.model.named_parameters()}
         self.frozen = frozenset(n for n, p in job.model.named_parameters() if not p.requires_grad)
         self.optimizer = OptimizerModel.of(job.optimizer)
@@ -143,7 +130,7 @@ class Space:
     def limits(self) -> dict[str, tuple[int, str]]:
         """The largest useful degree of each axis but dp, and why."""
         graph = self.example_graph
-        nodes = [node for kind in graph.kinds for node in graph.blocks[kind].nodes]
+        nodes = [node for at in graph.patterns for node in graph.blocks[at].nodes]
         experts = [
             evaluate(node.rule.factors[name].size, graph.example)
             for node in nodes
@@ -220,7 +207,7 @@ class Space:
             )
         # Wishes, each dropped if it leaves nothing: annotations take effect, and no rank is idle.
         rows_split = any(option for options in split_rows(self.example_graph) for option in options)
-        micro = self.pinned.get(MICRO, 1)
+        micro = self.pinned.get(MICRO_BATCHES, 1)
         for wish in (
             lambda m: m.tp > 1 or not self.pins(self.first_level),
             lambda m: m.pp > 1 or self.strategy.pipeline.split_spec is None,
@@ -246,7 +233,7 @@ class Space:
         if toggle in self.pinned:
             return [self.pinned[toggle]]
         replicas = mesh.size(DATA_AXES)
-        if toggle == MICRO:
+        if toggle == MICRO_BATCHES:
             rows = 1 if self.coupling else max(self.rows // (mesh.dp * mesh.ep), 1)
             uneven = (
                 [1 << power for power in range(rows.bit_length())]
@@ -265,28 +252,27 @@ class Space:
         if toggle == MODE:
             return ["none", "selective", "full"][LAYERS in self.pinned :]
         if toggle == SCHEDULE:
-            names = [name for name, schedule in SCHEDULES.items() if schedule.trains]
-            if self.pinned.get(VIRTUAL, 1) > 1:
-                return [name for name in names if SCHEDULES[name].virtual_stages]
-            return names if mesh.pp > 1 else names[:1]
+            if mesh.pp == 1:
+                return ["1f1b"]
+            return [name for name in SCHEDULES if self._virtual(mesh, name)]
         if toggle == VIRTUAL:
-            if mesh.pp == 1 or not SCHEDULES[chosen[SCHEDULE]].virtual_stages:
-                return [1]
-            layers = sum(block.is_layer for block in self.example_graph.blocks) + 2
-            most = min(len(self.example_graph.blocks), layers) // mesh.pp
-            return list(range(2, min(most, _MAX_VIRTUAL_STAGES) + 1)) or [1]
-        if toggle == MATMUL_OVERLAP:
-            return [True, False] if mesh.tp > 1 else [False]
-        if toggle == BUCKET_MB:
-            return (
-                [32, 4, 128, 512] if replicas > 1 and chosen[FUSE] and chosen[STAGE] < 2 else [32]
-            )
-        return [True, False] if replicas > 1 else [True]
+            return self._virtual(mesh, chosen[SCHEDULE]) or [1]
+        tried = FIELDS[toggle].tried
+        assert tried is not None
+        return list(tried(mesh, chosen))
+
+    def _virtual(self, mesh: ProcessMesh, schedule: str) -> list[int]:
+        """The numbers of chunks on a stage. One, only where the schedule can have no more."""
+        blocks = self.example_graph.blocks
+        most = min(len(blocks), sum(block.is_layer for block in blocks) + 2) // mesh.pp
+        counts = [self.pinned[VIRTUAL]] if VIRTUAL in self.pinned else range(1, max(most, 1) + 1)
+        fitting = [n for n in counts[:_MAX_VIRTUAL_STAGES] if n in SCHEDULES[schedule][1]]
+        return (fitting[1:] if fitting[:2] == [1, 2] else fitting) if mesh.pp > 1 else []
 
     def settle(self, mesh: ProcessMesh, wanted: Settings) -> dict[str, Any]:
         """All toggles: those `wanted` where they are valid, else the likeliest values."""
         chosen: dict[str, Any] = {}
-        for toggle in TOGGLES:
+        for toggle in self.toggles:
             valid = self.values(toggle, mesh, chosen)
             chosen[toggle] = wanted[toggle] if wanted.get(toggle, ...) in valid else valid[0]
         return chosen
@@ -295,9 +281,9 @@ class Space:
 def random_candidate(space: Space, chance: random.Random) -> Candidate:
     mesh = chance.choice(space.meshes)
     settings: dict[str, Any] = {}
-    for toggle in TOGGLES:
+    for toggle in space.toggles:
         settings[toggle] = chance.choice(space.values(toggle, mesh, settings))
-    graph, stages = space.graph(settings[LEVEL]), mesh.stages(settings[VIRTUAL])
+    graph, stages = space.graph(settings[LEVEL]), mesh.chunks(settings[VIRTUAL])
     cuts = pinned_cuts(graph, space.strategy.pipeline.split_spec, stages)
     if settings[MODE] != "none" and space.chooses_layers:
         settings[LAYERS] = chance.randint(1, -(-len(graph.blocks) // mesh.pp))

@@ -13,10 +13,10 @@ from optuna.trial import TrialState
 from autopar.errors import AutoparError
 from autopar.ir.mesh import ProcessMesh
 from autopar.planner.search.score import Scored
-from autopar.planner.search.space import BUCKET_MB, DEGREE, MICRO, TOGGLES, VIRTUAL, Settings, Space
+from autopar.planner.search.space import BUCKET_MB, DEGREE, MICRO_BATCHES, VIRTUAL, Settings, Space
 
 Objective = Callable[[ProcessMesh, Settings], Scored | None]  # None prunes the trial.
-_ORDERED = (MICRO, DEGREE, VIRTUAL, BUCKET_MB)
+_ORDERED = (MICRO_BATCHES, DEGREE, VIRTUAL, BUCKET_MB)
 
 
 def study_name(*inputs: Any) -> str:
@@ -32,7 +32,7 @@ def _propose(space: Space, trial: optuna.Trial) -> tuple[ProcessMesh, dict[str, 
     meshes = {str(mesh): mesh for mesh in space.meshes}
     mesh = meshes[str(trial.suggest_categorical("mesh", list(meshes)))]
     chosen: dict[str, Any] = {}
-    for toggle in TOGGLES:
+    for toggle in space.toggles:
         values = _ordered(toggle, space.values(toggle, mesh, chosen))
         place = trial.suggest_float(toggle, 0, 1) if toggle not in space.pinned else 0
         chosen[toggle] = values[min(int(place * len(values)), len(values) - 1)]
@@ -42,7 +42,7 @@ def _propose(space: Space, trial: optuna.Trial) -> tuple[ProcessMesh, dict[str, 
 def _parameters(space: Space, scored: Scored) -> dict[str, Any]:
     mesh, settings = scored.candidate.mesh, scored.candidate.settings
     parameters: dict[str, Any] = {"mesh": str(mesh)}
-    for toggle in (toggle for toggle in TOGGLES if toggle not in space.pinned):
+    for toggle in (toggle for toggle in space.toggles if toggle not in space.pinned):
         values = _ordered(toggle, space.values(toggle, mesh, settings))
         parameters[toggle] = (values.index(settings[toggle]) + 0.5) / len(values)
     return parameters

@@ -17,7 +17,7 @@ from torch import nn
 from autopar.errors import AutoparError
 from autopar.files import write_atomically
 from autopar.runtime.checkpoint.folder import check_writable
-from autopar.runtime.state.boxes import chunks_of_whole
+from autopar.runtime.state.boxes import boxes_of_whole
 
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".safetensors")
 RECORD = ".autopar-exports.json"  # Each file that an export wrote here, with its size and time.
@@ -36,7 +36,7 @@ def load_state_dict(checkpoint: str | Path) -> dict[str, Any]:
         for (_, name), (shape, dtype) in reader.tensors("model").items()
         if name not in aliases
     }
-    reader.fill({("model", name): chunks_of_whole(tensor) for name, tensor in state.items()})
+    reader.fill({("model", name): boxes_of_whole(tensor) for name, tensor in state.items()})
     state |= {alias: state[original] for alias, original in aliases.items()}
     return state | dict(reader.state["module_state"])
 

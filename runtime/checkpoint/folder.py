@@ -5,7 +5,7 @@ step-12-1a2b3c4d/    the save that the index names
     .autopar         the folder's own name, to show who made it
     manifest.json    the format version, and a checksum of everything else
     state.pt         counters, hyperparameters, schedulers, random state, data position
-    __0_0.distcp     one rank's chunks of weights and optimizer state
+    __0_0.distcp     one rank's boxes of weights and optimizer state
 """
 
 import contextlib
@@ -21,7 +21,7 @@ FORMAT = 1
 INDEX, MANIFEST, STATE = ".metadata", "manifest.json", "state.pt"
 SAVE_NAME = re.compile(r"step-\d+-[0-9a-f]{8}")
 _SIGNATURE = ".autopar"
-_CHUNKS_NAME = re.compile(r"__\d+_0\.distcp")
+_BOXES_NAME = re.compile(r"__\d+_0\.distcp")
 
 
 class CheckpointError(AutoparError):
@@ -66,8 +66,8 @@ def begin_save(root: Path, steps: int) -> str:
 def remove_save(save: Path) -> None:
     """Files that others have put there stay, and with them the folder."""
     with contextlib.suppress(OSError):
-        chunks = [file.name for file in save.iterdir() if _CHUNKS_NAME.fullmatch(file.name)]
-        for name in (*chunks, INDEX, STATE, MANIFEST, _SIGNATURE):
+        boxes = [file.name for file in save.iterdir() if _BOXES_NAME.fullmatch(file.name)]
+        for name in (*boxes, INDEX, STATE, MANIFEST, _SIGNATURE):
             (save / name).unlink(missing_ok=True)
         save.rmdir()
 

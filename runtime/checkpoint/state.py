@@ -22,7 +22,7 @@ from autopar.runtime.checkpoint import folder, storage
 from autopar.runtime.checkpoint.folder import CheckpointError
 from autopar.runtime.checkpoint.storage import Key, Reader
 from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero, together
-from autopar.runtime.state.boxes import Chunk, chunks_of_piece, chunks_of_whole
+from autopar.runtime.state.boxes import Box, boxes_of_piece, boxes_of_whole
 from autopar.runtime.state.training import Training
 from autopar.runtime.state.weights import is_per_element, placed
 from autopar.torch_internals import pytree
@@ -39,7 +39,7 @@ def save(training: Training, root: Path, scheduler: Any, extra: Any) -> None:
     name = from_rank_zero(lambda: folder.begin_save(root, training.steps))
     tensors, small = _own_share(training)
     try:
-        stored = together(lambda: storage.write_chunks(root, name, training.rank, tensors))
+        stored = together(lambda: storage.write_boxes(root, name, training.rank, tensors))
         shares = gather_on_rank_zero((stored, small, random_state(training.device)))
         from_rank_zero(lambda: _commit(training, root, name, shares, scheduler, extra))
     except CheckpointError:
@@ -89,29 +89,29 @@ def _module_state(training: Training) -> dict[str, Any]:
 
 def _own_share(
     training: Training,
-) -> tuple[dict[Key, tuple[tuple[int, ...], list[Chunk]]], dict[str, dict[str, Any]]]:
-    """The chunks that this rank writes, and its optimizer state that is not per element."""
+) -> tuple[dict[Key, tuple[tuple[int, ...], list[Box]]], dict[str, dict[str, Any]]]:
+    """The boxes that this rank writes, and its optimizer state that is not per element."""
     weights = training.weights
-    tensors: dict[Key, tuple[tuple[int, ...], list[Chunk]]] = {}
+    tensors: dict[Key, tuple[tuple[int, ...], list[Box]]] = {}
     small: dict[str, dict[str, Any]] = {}
     for name, parameter in weights.parameters.items():
         piece, shape = weights.pieces[name], weights.context.weights[name].shape
         if not piece.primary or piece.start == piece.stop:
             continue
-        tensors["model", name] = shape, chunks_of_piece(piece, parameter)
+        tensors["model", name] = shape, boxes_of_piece(piece, parameter)
         for key, held in training.optimizer.state.get(parameter, {}).items():
             if is_per_element(key, held, parameter):
-                chunks = chunks_of_piece(piece, held.contiguous())
-                tensors["optimizer", "state", name, key] = shape, chunks
+                boxes = boxes_of_piece(piece, held.contiguous())
+                tensors["optimizer", "state", name, key] = shape, boxes
             else:
                 small.setdefault(name, {})[key] = pytree.tree_map_only(Tensor, Tensor.cpu, held)
     if training.rank == 0:
         for name, buffer in _buffers(training.model).items():
-            tensors["model", name] = tuple(buffer.shape), chunks_of_whole(buffer)
+            tensors["model", name] = tuple(buffer.shape), boxes_of_whole(buffer)
         for name, weight in weights.context.weights.items():
             if 0 in weight.shape:  # No rank has an element of it to speak for.
                 empty = torch.empty(weight.shape, dtype=weight.dtype)
-                tensors["model", name] = weight.shape, chunks_of_whole(empty)
+                tensors["model", name] = weight.shape, boxes_of_whole(empty)
     return tensors, small
 
 
@@ -130,7 +130,7 @@ def _aliases(model: nn.Module) -> dict[str, str]:
 def _commit(
     training: Training, root: Path, name: str, shares: list[Any], scheduler: Any, extra: Any
 ) -> None:
-    stored = [chunk for chunks, _, _ in shares for chunk in chunks]
+    stored = [box for boxes, _, _ in shares for box in boxes]
     aliases = _aliases(training.model)
     for alias, original in aliases.items():  # The index lists the same bytes again.
         stored += [c._replace(key=("model", alias)) for c in stored if c.key == ("model", original)]
@@ -200,10 +200,10 @@ def _restore_tensors(training: Training, reader: Reader, weights_only: bool) -> 
     held = {name: p for name, p in weights.parameters.items() if name in weights.slots}
     moments = {} if weights_only else reader.tensors("optimizer", "state")
     moments = {key: spec for key, spec in moments.items() if key[2] in held}
-    wanted: dict[Key, list[Chunk]] = {
-        ("model", name): chunks_of_piece(weights.pieces[name], p) for name, p in held.items()
+    wanted: dict[Key, list[Box]] = {
+        ("model", name): boxes_of_piece(weights.pieces[name], p) for name, p in held.items()
     }
-    wanted |= {("model", n): chunks_of_whole(b) for n, b in _buffers(training.model).items()}
+    wanted |= {("model", n): boxes_of_whole(b) for n, b in _buffers(training.model).items()}
     together(lambda: reader.verify(wanted | {key: wanted["model", key[2]] for key in moments}))
     if not weights_only:
         _reset_optimizer(training, held, state["optimizer_state"])
@@ -214,7 +214,7 @@ def _restore_tensors(training: Training, reader: Reader, weights_only: bool) -> 
         parameter = held[key[2]]
         moment = torch.empty_like(parameter, dtype=None if dtype.is_floating_point else dtype)
         training.optimizer.state[parameter][key[3]] = moment
-        wanted[key] = chunks_of_piece(weights.pieces[key[2]], moment)
+        wanted[key] = boxes_of_piece(weights.pieces[key[2]], moment)
     together(lambda: reader.fill(wanted))
     for key, content in state["module_state"].items():
         training.model.get_submodule(key.rpartition(".")[0]).set_extra_state(content)

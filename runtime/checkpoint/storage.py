@@ -1,7 +1,7 @@
-"""Writes and reads chunks as torch.distributed.checkpoint lays them out, so its tools read them.
+"""Writes and reads boxes as torch.distributed.checkpoint lays them out, so its tools read them.
 
 Its own FileSystemWriter keeps a copy of every view until the file is closed, and its reader
-unpickles any class and checks no content. These hold one chunk at a time, and trust nothing.
+unpickles any class and checks no content. These hold one box at a time, and trust nothing.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from autopar.runtime.checkpoint import folder
 from autopar.runtime.checkpoint.folder import FORMAT, INDEX, MANIFEST, STATE, CheckpointError
 from autopar.runtime.ranks.host_memory import release_host_memory
-from autopar.runtime.state.boxes import Chunk
+from autopar.runtime.state.boxes import Box
 from autopar.torch_internals import storage_info
 
 Key = tuple[str, ...]  # A path in a nested state dict, such as ("model", "head.weight").
@@ -48,7 +48,7 @@ _INDEX_CLASSES = {
 
 
 class Stored(NamedTuple):
-    """One chunk, once it is written."""
+    """One box, once it is written."""
 
     key: Key
     shape: tuple[int, ...]  # Of the whole tensor.
@@ -68,14 +68,14 @@ def deserialise(content: bytes) -> Any:
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
-def write_chunks(
-    root: Path, save: str, rank: int, tensors: Mapping[Key, tuple[tuple[int, ...], list[Chunk]]]
+def write_boxes(
+    root: Path, save: str, rank: int, tensors: Mapping[Key, tuple[tuple[int, ...], list[Box]]]
 ) -> list[Stored]:
-    """`tensors` gives each whole shape, and the chunks that this rank speaks for."""
+    """`tensors` gives each whole shape, and the boxes that this rank speaks for."""
     stored, name = [], f"{save}/__{rank}_0.distcp"
     with folder.writing(root), open(root / name, "wb") as file:
-        for key, (shape, chunks) in tensors.items():
-            for offsets, data in chunks:
+        for key, (shape, boxes) in tensors.items():
+            for offsets, data in boxes:
                 content = serialise(data.to("cpu", copy=True))  # A view would bring its storage.
                 box = dcp.ChunkStorageMetadata(torch.Size(offsets), data.shape)
                 place = storage_info()(name, file.tell(), len(content))
@@ -149,33 +149,33 @@ class Reader:
             if key[: len(prefix)] == prefix
         }
 
-    def verify(self, wanted: Mapping[Key, list[Chunk]]) -> None:
+    def verify(self, wanted: Mapping[Key, list[Box]]) -> None:
         """Check all that `fill` would read, so that a damaged checkpoint changes nothing."""
-        for key, chunks in wanted.items():
-            for source in self._requests(key, chunks):
+        for key, boxes in wanted.items():
+            for source in self._requests(key, boxes):
                 self._content(source)
 
-    def fill(self, wanted: Mapping[Key, list[Chunk]]) -> None:
-        for key, chunks in wanted.items():
-            for source, requests in self._requests(key, chunks).items():
+    def fill(self, wanted: Mapping[Key, list[Box]]) -> None:
+        for key, boxes in wanted.items():
+            for source, requests in self._requests(key, boxes).items():
                 saved = deserialise(self._content(source))
                 for request in requests:
                     assert request.dest_index.index is not None
-                    target = chunks[request.dest_index.index].data
+                    target = boxes[request.dest_index.index].data
                     _box(target, request.dest_offsets, request.lengths).copy_(
                         _box(saved, request.storage_offsets, request.lengths)
                     )
                 release_host_memory(saved.nbytes)
 
-    def _requests(self, key: Key, chunks: list[Chunk]) -> dict[dcp.MetadataIndex, list[ReadItem]]:
+    def _requests(self, key: Key, boxes: list[Box]) -> dict[dcp.MetadataIndex, list[ReadItem]]:
         name = ".".join(key)
         entry: Any = self._index.state_dict_metadata[name]
-        boxes = [dcp.ChunkStorageMetadata(torch.Size(at), data.shape) for at, data in chunks]
+        wanted = [dcp.ChunkStorageMetadata(torch.Size(at), data.shape) for at, data in boxes]
         by_source, covered = defaultdict(list), 0
-        for request in create_read_items_for_chunk_list(name, entry, boxes):
+        for request in create_read_items_for_chunk_list(name, entry, wanted):
             by_source[request.storage_index].append(request)
             covered += request.lengths.numel()
-        if covered != sum(chunk.data.numel() for chunk in chunks):
+        if covered != sum(box.data.numel() for box in boxes):
             raise CheckpointError(
                 f"the checkpoint in {self.root} lacks parts of {name}. Load another one."
             )

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.ops import attention_kernels
+from autopar.ir.ops.base import aten
 from autopar.runtime.checks.collective_log import CollectiveLog
 from autopar.runtime.checks.memory_meter import TensorMemory, tensors_within
 from autopar.torch_internals import C, DisableTorchDispatch, FakeTensor, FakeTensorMode
 
-aten = torch.ops.aten
 _DEVICE, _ITEM = torch.ops.prim.device.default, aten._local_scalar_dense.default
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 

@@ -2,8 +2,8 @@
 
 import operator
 
-from autopar.ir.plan.schedules import Action
-from autopar.runtime.lower.actions import Table, action_table
+from autopar.ir.plan.schedules import Action, Table
+from autopar.runtime.lower.actions import action_table
 from autopar.runtime.lower.program import Program
 
 _KINDS = ("RECV_F", "F", "SEND_F", "RECV_B", "B", "SEND_B", "BW")
@@ -12,7 +12,7 @@ _Moment = tuple[str, int, bool]  # An action's kind and chunk, and if it is in t
 
 def with_micro_batches(program: Program, count: int) -> Table:
     """The first `count - 1` micro-batches, which are the largest, and then the last."""
-    table = action_table(program.schedule, program.mesh.pp, program.virtual_stages, count)
+    table = action_table(program.schedule, count)
     last = program.micro_batches - 1
     return tuple(
         tuple(a._replace(micro=last) if a.micro == count - 1 else a for a in row) for row in table
@@ -33,7 +33,7 @@ def enough_micro_batches(program: Program) -> int:
 
 
 def bounding_stages(program: Program, table: Table) -> list[int]:
-    """For each pipeline rank, the first with the same blocks that always holds at least as much."""
+    """For each stage, the first with the same blocks that always holds at least as much."""
     loads = [_loads(row, program.micro_batches - 1) for row in table]
     contents = [_content(program, stage) for stage in range(len(table))]
     found: list[int] = []
@@ -44,7 +44,7 @@ def bounding_stages(program: Program, table: Table) -> list[int]:
 
 
 def _content(program: Program, stage: int) -> tuple[object, ...]:
-    chunks = program.chunks[stage :: program.mesh.pp]
+    chunks = program.chunks_on(stage)
     return (
         [[program.blocks[at] for at in chunk.blocks] for chunk in chunks],
         [[[(v.shape, v.dtype) for v in side] for side in (c.receives, c.sends)] for c in chunks],

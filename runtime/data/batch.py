@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autopar.ir.batch import common_rows, flatten_batch
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.placement import ROW_AXES, chunk
+from autopar.ir.placement import ROW_AXES, portion
 from autopar.runtime.data.bookmarks import Mark
 from autopar.runtime.lower.groups import Group
 from autopar.runtime.ranks.links import Communicator
@@ -30,8 +30,8 @@ class RowShare(NamedTuple):
         return self.dp * self.ep
 
     def rows(self, total: int) -> slice:
-        start, length = chunk(total, self.dp, self.at // self.ep)
-        offset, length = chunk(length, self.ep, self.at % self.ep)
+        start, length = portion(total, self.dp, self.at // self.ep)
+        offset, length = portion(length, self.ep, self.at % self.ep)
         return slice(start + offset, start + offset + length)
 
 

@@ -34,7 +34,7 @@ _DROPPED = "a batch failed part-way, so all gradients since the last update are 
 
 @dataclass
 class _InFlight:
-    """One micro-batch in one stage, from its forward to its last backward action."""
+    """One micro-batch in one chunk, from its forward to its last backward action."""
 
     place: Place
     values: dict[Value, Tensor] = field(default_factory=dict)
@@ -50,14 +50,11 @@ class Executor:
         self.program, self.weights, self.graph = program, weights, program.graph
         self.links, self.device = weights.links, weights.device
         self.stage = self.links.coordinates["pp"]
-        pp = program.mesh.pp
-        self.actions = action_table(
-            program.schedule, pp, program.virtual_stages, program.micro_batches
-        )[self.stage]
+        self.actions = action_table(program.schedule, program.micro_batches)[self.stage]
         self.links.create(own_groups(program.blocks))
         self.hoisted = Hoisted(self.graph, self.links, self.device)
         mine = {
-            program.blocks[at] for chunk in program.chunks[self.stage :: pp] for at in chunk.blocks
+            program.blocks[at] for chunk in program.chunks_on(self.stage) for at in chunk.blocks
         }
         compiled = program.strategy.compile.enable and may_compile
         self.code: dict[BlockProgram, BlockCode] = {
@@ -65,7 +62,7 @@ class Executor:
         }
         self.roles = result_roles(self.graph)
         self._results_of = {
-            at: [self.graph.blocks[at].outputs[place] for place, _ in results]
+            at: [self.graph.blocks[at].outputs[position] for position, _ in results]
             for at, results in results_by_block(self.graph).items()
         }
         self._split = any(action.kind == "BW" for action in self.actions)
@@ -142,11 +139,7 @@ class Executor:
         for task in program.held(program.before, self.stage):
             self._on_bucket(task)
         for kind, chunk, micro in self.actions:
-            if (chunk, micro) not in self._in_flight:
-                self._in_flight[chunk, micro] = _InFlight(
-                    program.place(self._env, self.links.rank, micro)
-                )
-            flight = self._in_flight[chunk, micro]
+            flight = self._flight(chunk, micro)
             PROGRESS.count += 1
             if kind.startswith("SEND"):
                 self._send(kind, chunk, flight)
@@ -158,6 +151,12 @@ class Executor:
             _wait_for(waits)
         for task in program.held(program.after, self.stage):
             self._on_bucket(task)
+
+    def _flight(self, chunk: int, micro: int) -> _InFlight:
+        if (chunk, micro) not in self._in_flight:
+            place = self.program.place(self._env, self.links.rank, micro)
+            self._in_flight[chunk, micro] = _InFlight(place)
+        return self._in_flight[chunk, micro]
 
     def _start_adding(self) -> None:
         """Not before the first backward, so that a forward which fails harms no gradient."""
@@ -203,7 +202,7 @@ class Executor:
         block, lowered = self.graph.blocks[index], self.program.blocks[index]
         frame = Frame(hash((self._seed, index)), self._generator, self._anchor, self._split)
         for feed in lowered.feeds:
-            value = block.inputs[feed.place]
+            value = block.inputs[feed.position]
             if value.hoisted:
                 frame.feeds.append(
                     self.hoisted.get(value, feed.layout, flight.place, flight.hoisted)
@@ -260,7 +259,7 @@ class Executor:
         if pairs:
             torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])
         for feed, given in zip(lowered.feeds, frame.feeds):
-            value = block.inputs[feed.place]
+            value = block.inputs[feed.position]
             if feed.direct or not value.requires_grad or given.grad is None:
                 continue
             if value.kind == "parameter":
@@ -274,11 +273,11 @@ class Executor:
             frame.run_deferred()
 
     def _message(self, kind: str, index: int) -> tuple[list[Value], Link, int]:
-        """The values of a message, its link, and the pipeline rank at the other end."""
+        """The values of a message, its link, and the stage at the other end."""
         chunk = self.program.chunks[index]
         onwards = kind in ("SEND_F", "RECV_B")
         values = chunk.sends if onwards else chunk.receives
-        peer = (index + (1 if onwards else -1)) % self.program.mesh.pp
+        peer = self.program.schedule.homes[index + (1 if onwards else -1)]
         if kind.endswith("F"):
             return list(values), self.links[ONWARDS], peer
         return [value for value in values if value.requires_grad], self.links[BACKWARDS], peer
@@ -289,11 +288,15 @@ class Executor:
 
     def _send(self, kind: str, index: int, flight: _InFlight) -> None:
         values, link, peer = self._message(kind, index)
-        waits = self._sending.setdefault(kind, [])
-        _wait_for(waits)  # So that sent tensors do not pile up.
-        held = flight.values if kind == "SEND_F" else flight.grads
+        waits, onwards = self._sending.setdefault(kind, []), kind == "SEND_F"
+        _wait_for(waits if peer != self.stage else [])  # So that sent tensors do not pile up.
+        held = flight.values if onwards else flight.grads
         tensors = [held.pop(v) if v in held else self._new(v, flight.place).zero_() for v in values]
-        waits.append(link.send([tensor.contiguous() for tensor in tensors], peer))
+        if peer == self.stage:
+            there = self._flight(index + (1 if onwards else -1), flight.place.coordinates[MICRO])
+            (there.values if onwards else there.arriving_grads).update(zip(values, tensors))
+        else:
+            waits.append(link.send([tensor.contiguous() for tensor in tensors], peer))
 
     def _receive(self, kind: str, index: int, flight: _InFlight) -> None:
         values, link, peer = self._message(kind, index)

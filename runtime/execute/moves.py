@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.placement import Place, chunk
+from autopar.ir.placement import Place, portion
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.runtime.lower.local import FactorPart, part_of
 from autopar.runtime.lower.reshard import LOCAL, Geometry, Step, geometry
@@ -34,7 +34,7 @@ def bind_steps(
 
 
 def _own_part(box: Tensor, dim: Any, shape: Geometry) -> Tensor:
-    return box.narrow(dim, *chunk(shape.box[dim], shape.ranks, shape.index))
+    return box.narrow(dim, *portion(shape.box[dim], shape.ranks, shape.index))
 
 
 def _padded(part: Tensor, dim: int, length: int) -> Tensor:

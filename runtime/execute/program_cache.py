@@ -15,7 +15,7 @@ from autopar.frontend.capture import capture
 from autopar.frontend.guards.graph_difference import Digest, first_difference
 from autopar.frontend.guards.known_values import RowsMissing, Sources, ValueGuards
 from autopar.frontend.guards.live_numbers import Spot, is_number
-from autopar.frontend.guards.signature import CONTENT, Dims, Signature, snapshot
+from autopar.frontend.guards.signature import CONTENT, LeafDims, Signature, snapshot
 from autopar.frontend.trace.model_state import Function, Specs
 from autopar.ir.batch import flatten_batch
 from autopar.ir.graph import Graph
@@ -56,12 +56,12 @@ class Request:
 
 
 @dataclass(eq=False)
-class Entry:
+class Captured:
     graph: Graph[Signature]
     trained: list[bool]
     # How it was captured. Only those of the batch's tensors that a guard reads hold data.
     example: Request | None = None
-    varying: Dims = frozenset()
+    varying: LeafDims = frozenset()
     live: LivePlaces = ()
     executor: Executor | None = None
 
@@ -80,8 +80,8 @@ class ProgramCache:
         self.weights, self.function, self.specs, self.mode = weights, function, specs, mode
         self.captures = 0
         self.rechecks = 0  # Captures that were made only to be compared.
-        self._entries: list[Entry] = []  # The latest used comes first.
-        self._varying: Dims = frozenset()
+        self._entries: list[Captured] = []  # The latest used comes first.
+        self._varying: LeafDims = frozenset()
         self._read: set[int] = set()  # The leaves whose content Python has read.
         self._live: dict[Any, Spot | int] = {}
         self._fruitless = 0  # Tries in a row to make numbers inputs that served no second batch.
@@ -98,7 +98,7 @@ class ProgramCache:
         entry, env = self.choose(request)
         return self.executor_of(entry), request.leaves, env
 
-    def choose(self, request: Request) -> tuple[Entry, dict[str, int]]:
+    def choose(self, request: Request) -> tuple[Captured, dict[str, int]]:
         """The graph that serves it. This sends nothing but the rows that Python reads."""
         check_same_memory(self.weights.parameters, self.weights.memory)
         request.fetch(self._read)
@@ -111,7 +111,7 @@ class ProgramCache:
         self._is_checked = False
         return found
 
-    def executor_of(self, entry: Entry, may_compile: bool = True) -> Executor:
+    def executor_of(self, entry: Captured, may_compile: bool = True) -> Executor:
         """All ranks must call, with the same graph."""
         if entry.executor is None:
             entry.executor = Executor(self._lower(entry.graph), self.weights, may_compile)
@@ -131,7 +131,7 @@ class ProgramCache:
     def add(self, graph: Graph, may_compile: bool = True) -> Executor:
         """Serve the batches that fit `graph`, for whose guards the caller vouches."""
         graph.signature.python_state, graph.signature.values = None, ValueGuards()
-        self._entries.insert(0, Entry(graph, self._trained()))
+        self._entries.insert(0, Captured(graph, self._trained()))
         return self.executor_of(self._entries[0], may_compile)
 
     def _in_mode(self) -> contextlib.AbstractContextManager[None]:
@@ -141,7 +141,9 @@ class ProgramCache:
         with DisableTorchFunction():
             return [parameter.requires_grad for parameter in self.weights.parameters.values()]
 
-    def _bind(self, entry: Entry, request: Request, trained: list[bool]) -> dict[str, int] | None:
+    def _bind(
+        self, entry: Captured, request: Request, trained: list[bool]
+    ) -> dict[str, int] | None:
         signature = entry.graph.signature
         if entry.trained != trained:
             return None
@@ -151,7 +153,7 @@ class ProgramCache:
         sources = Sources(request.leaves, self.weights.model.get_buffer, seed=request.seed)
         return env if signature.values.hold(sources, env) else None
 
-    def _choose(self, request: Request) -> tuple[Entry, dict[str, int]]:
+    def _choose(self, request: Request) -> tuple[Captured, dict[str, int]]:
         trained = self._trained()
         for at, entry in enumerate(self._entries):
             if (env := self._bind(entry, request, trained)) is not None:
@@ -173,7 +175,7 @@ class ProgramCache:
         read = graph.signature.values.inputs
         kept = (_kept(leaf, at in read) for at, leaf in enumerate(request.leaves))
         example = Request(request.spec.unflatten(kept), request.seed)
-        entry = Entry(graph, self._trained(), example, self._varying, live)
+        entry = Captured(graph, self._trained(), example, self._varying, live)
         self._entries = [entry, *self._entries[: _MAX_PROGRAMS - 1]]
         return entry, dict(graph.example)
 
@@ -202,7 +204,7 @@ class ProgramCache:
         )
         return live if self._fruitless < _MAX_FRUITLESS and len(live) <= _MAX_LIVE else ()
 
-    def _compare_with_new_capture(self, entry: Entry) -> None:
+    def _compare_with_new_capture(self, entry: Captured) -> None:
         if entry.example is None or self._bind(entry, entry.example, self._trained()) is None:
             return
         self.rechecks += 1
@@ -218,7 +220,7 @@ class ProgramCache:
                 "batch, as a tensor."
             )
 
-    def _graph_for(self, request: Request, varying: Dims, live: LivePlaces = ()) -> Graph:
+    def _graph_for(self, request: Request, varying: LeafDims, live: LivePlaces = ()) -> Graph:
         weights = self.weights
         try:
             return capture(

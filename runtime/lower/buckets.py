@@ -12,6 +12,7 @@ from autopar.errors import PlanError
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import Layout, Place, Shard, Window, window
 from autopar.ir.plan.precision import Precision
+from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.dist_attr import WeightAttr
 from autopar.runtime.lower.groups import Collective, Group
@@ -23,7 +24,7 @@ _ALIGNMENT = 8  # Elements; GPU matmuls are fastest on addresses that divide by 
 class Traits(NamedTuple):
     """What the weights of one bucket have in common."""
 
-    chunks: tuple[int, ...]  # The pipeline stages that read them.
+    chunks: tuple[int, ...]  # Those that read them.
     split_axes: tuple[str, ...]
     tp_partial: bool
     dtype: torch.dtype
@@ -35,8 +36,8 @@ class Bucket:
     traits: Traits
     offsets: dict[str, int]  # Each weight has room for its largest shard, so all ranks agree.
     numel: int
-    holders: tuple[int, ...]  # Pipeline ranks.
-    stage: int  # Of sharding.
+    holders: tuple[int, ...]  # Stages.
+    sharding: int  # The Strategy's sharding.stage, or 0 where there is one shard.
     weight_dtype: torch.dtype
     master_dtype: torch.dtype
     grad_dtype: torch.dtype
@@ -52,7 +53,7 @@ class Bucket:
     @property
     def has_master(self) -> bool:
         """Whether the optimizer's shard is apart from the weights that the forward pass reads."""
-        return self.stage == 3 or self.master_dtype != self.weight_dtype
+        return self.sharding == 3 or self.master_dtype != self.weight_dtype
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -111,7 +112,7 @@ def _room_and_axes(
 
 def plan_buckets(
     weights: Mapping[str, WeightAttr],
-    stages: Sequence[Sequence[str]],
+    chunks: Sequence[Sequence[str]],
     frozen: Collection[str],
     mesh: ProcessMesh,
     strategy: Strategy,
@@ -121,8 +122,8 @@ def plan_buckets(
 
     One that holds a `thawed` weight keeps its members, so that no other bucket changes.
     """
-    chunk_of = {name: index for index, names in enumerate(stages) for name in names}
-    fusing, stage = strategy.dp_optimization, strategy.sharding.stage
+    chunk_of = {name: index for index, names in enumerate(chunks) for name in names}
+    fusing, sharding = strategy.dp_optimization, strategy.sharding.stage
     fuse, cap_bytes = fusing.fuse_all_reduce_ops, fusing.fuse_grad_size_in_MB * 2**20
     open_lists: dict[object, tuple[dict[str, int], tuple[str, ...], int]] = {}
     members: list[tuple[Traits, dict[str, int]]] = []
@@ -136,7 +137,7 @@ def plan_buckets(
         room, axes = _room_and_axes(shape, layout, mesh.tp, mesh.ep)
         traits = traits_of(blocks, axes, partial, dtype, name not in frozen)
         # A shared weight is done last, and must not hold up its neighbours.
-        alone = stage >= 2 or len(blocks) != 1
+        alone = sharding >= 2 or len(blocks) != 1
         key = (traits, name if not fuse else blocks if alone else None)
         rooms, latest, filled = open_lists.get(key) or ({}, (), 0)
         if not rooms or (latest != blocks and filled >= cap_bytes):
@@ -146,11 +147,12 @@ def plan_buckets(
         open_lists[key] = rooms, blocks, filled + room * dtype.itemsize
     precision, master_grad = Precision.of(strategy.amp), strategy.amp.master_grad
     degree = sharding_degree(mesh, strategy)
+    homes = Schedule.of(strategy.pipeline.schedule, mesh.pp, len(chunks)).homes
     for at, (traits, rooms) in enumerate(members) if thawed else ():
         if not rooms.keys().isdisjoint(thawed):
             members[at] = traits._replace(trained=True), rooms
     return [
-        _bucket(traits, rooms, mesh, stage, degree, precision, master_grad)
+        _bucket(traits, rooms, homes, mesh, sharding, degree, precision, master_grad)
         for traits, rooms in reversed(members)
     ]
 
@@ -169,15 +171,16 @@ def sharding_degree(mesh: ProcessMesh, strategy: Strategy) -> int:
 def _bucket(
     traits: Traits,
     rooms: dict[str, int],
+    homes: tuple[int, ...],
     mesh: ProcessMesh,
-    stage: int,
+    sharding: int,
     degree: int,
     precision: Precision,
     master_grad: bool,
 ) -> Bucket:
-    holders = tuple(sorted({chunk % mesh.pp for chunk in traits.chunks}))
-    # A frozen weight has no gradient and no state, so only stage 3 has anything to shard.
-    sharded = stage == 3 or (stage and traits.trained)
+    holders = tuple(sorted({homes[chunk] for chunk in traits.chunks}))
+    # A frozen weight has no gradient and no state, so only sharding 3 has anything to shard.
+    sharded = sharding == 3 or (sharding and traits.trained)
     tied = holders if len(holders) > 1 else ()
     shards, *groups = _groups(
         mesh, traits.split_axes, traits.tp_partial, degree if sharded else 1, tied
@@ -193,7 +196,7 @@ def _bucket(
         offsets,
         -(-numel // unit) * unit,
         holders,
-        stage if shards > 1 else 0,
+        sharding if shards > 1 else 0,
         weight_dtype,
         master,
         master if master_grad else weight_dtype,

@@ -6,10 +6,10 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 
 from autopar.ir.graph import Value
-from autopar.ir.placement import MICRO, ROW_AXES, Place, Shard, chunk, window
-from autopar.ir.plan.schedules import Action
+from autopar.ir.placement import MICRO, ROW_AXES, Place, Shard, portion, window
+from autopar.ir.plan.schedules import Action, Table
 from autopar.ir.sizes import Env, evaluate
-from autopar.runtime.lower.actions import Table, action_table
+from autopar.runtime.lower.actions import action_table
 from autopar.runtime.lower.groups import WORLD, Collective, Group, count_communicators, wire_op
 from autopar.runtime.lower.local import local_bytes, local_value, own_factor
 from autopar.runtime.lower.partition import BlockProgram, Call, Move, joined_layout
@@ -71,9 +71,9 @@ def _bucket_collectives(program: Program, task: Task) -> list[Collective]:
 
 
 def _action_collectives(program: Program, action: Action, place: Place) -> Iterator[Collective]:
-    stage = program.chunks[action.chunk]
+    chunk, homes = program.chunks[action.chunk], program.schedule.homes
     of_block = functools.cache(lambda block, kind: list(_block_collectives(block, kind, place)))
-    for task in stage.tasks.get(action.kind, ()):
+    for task in chunk.tasks.get(action.kind, ()):
         if task.kind not in ("forward", "backward", "weight_grads"):
             if not task.last_only or action.micro == program.micro_batches - 1:
                 yield from _bucket_collectives(program, task)
@@ -82,7 +82,10 @@ def _action_collectives(program: Program, action: Action, place: Place) -> Itera
             and any(value.requires_grad for value in program.graph.blocks[task.target].outputs)
         ):
             yield from of_block(program.blocks[task.target], task.kind)
-    for value in {"SEND_F": stage.sends, "SEND_B": stage.receives}.get(action.kind, ()):
+    sent, step = {"SEND_F": (chunk.sends, 1), "SEND_B": (chunk.receives, -1)}.get(
+        action.kind, ((), 0)
+    )
+    for value in sent if homes[action.chunk + step] != homes[action.chunk] else ():
         size = local_bytes(value, program.layouts[value][0], place)
         if size and (action.kind == "SEND_F" or value.requires_grad):
             yield Collective("sendrecv", Group(("pp",)), size)
@@ -93,7 +96,7 @@ def _size_steps(program: Program, place: Place) -> set[int]:
     options = {option for block in set(program.attrs.get(MICRO, ())) for option in block}
     sizes = {evaluate(option.size, place.env) for option in options if option}
     for axis in ("dp", "ep"):
-        sizes |= {chunk(n, place.degrees[axis], place.coordinates[axis])[1] for n in sizes}
+        sizes |= {portion(n, place.degrees[axis], place.coordinates[axis])[1] for n in sizes}
     return {size % program.micro_batches for size in sizes}
 
 
@@ -113,7 +116,7 @@ def step_collectives(
     mesh, graph, count = program.mesh, program.graph, program.micro_batches
     first = program.place(env, rank)
     stage, steps = first.coordinates["pp"], sorted({0, count - 1, *_size_steps(program, first)})
-    table = table or action_table(program.schedule, mesh.pp, program.virtual_stages, count)
+    table = table or action_table(program.schedule, count)
     found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
     for value in gathered:
         own = window(

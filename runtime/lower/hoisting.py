@@ -63,7 +63,7 @@ def inputs_read_whole(program: Program) -> list[Value]:
     graph = program.graph
     roots: set[Wanted] = {(value, ()) for value in graph.results if value.hoisted}
     for block, lowered in zip(graph.blocks, program.blocks):
-        fed = ((block.inputs[feed.place], feed.layout) for feed in lowered.feeds)
+        fed = ((block.inputs[feed.position], feed.layout) for feed in lowered.feeds)
         roots.update(pair for pair in fed if pair[0].hoisted)
     read = {pair for root in roots for pair in demands(graph, *root) if pair[0].kind == "input"}
     whole = {value for value, layout in read if not is_own_rows(value, layout, program.mesh)}

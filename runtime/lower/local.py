@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import Placeholder, Value
-from autopar.ir.placement import Layout, Place, Shard, chunk, depth, window
+from autopar.ir.placement import Layout, Place, Shard, depth, portion, window
 from autopar.ir.rules import Option
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.ir.sizes import Sym, evaluate
@@ -38,7 +38,7 @@ def part_of(op: OpAttr, place: Place) -> FactorPart:
     axes = tuple(sorted(group.axes, key=lambda axis: depth(axis, Shard(0, 1, whole))))
     offset, length = 0, evaluate(whole, place.env)
     for axis in axes:
-        start, length = chunk(length, place.degrees[axis], place.coordinates.get(axis, 0))
+        start, length = portion(length, place.degrees[axis], place.coordinates.get(axis, 0))
         offset += start
     ranks = math.prod(place.degrees[axis] for axis in axes)
     return FactorPart(offset, length, evaluate(whole, place.env), ranks, group)

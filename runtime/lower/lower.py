@@ -43,8 +43,8 @@ def _check_stages(program: Program) -> None:
     """Another batch may take the model down a path that the plan's stages do not hold."""
     uses, pp = program.uses, program.mesh.pp
     readers: dict[int, set[int]] = {}
-    for index, stage in enumerate(program.chunks):
-        for at in (at for block in stage.blocks for at in uses[block]):
+    for index, chunk in enumerate(program.chunks):
+        for at in (at for block in chunk.blocks for at in uses[block]):
             readers.setdefault(at, set()).add(index)
     for at, chunks in readers.items():
         planned = set(program.buckets[at].traits.chunks)

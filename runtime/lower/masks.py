@@ -10,7 +10,7 @@ from torch import Tensor
 from autopar.ir.graph import Graph, Node, Value, ancestors, derived
 from autopar.ir.ops.attention import CAUSAL, UNMASKED, attention, attention_mask, empty_mask
 from autopar.ir.ops.attention_kernels import AttentionCall
-from autopar.ir.placement import STRIP, Layout, Place, Shard, chunk, layout_of, window
+from autopar.ir.placement import STRIP, Layout, Place, Shard, layout_of, portion, window
 from autopar.ir.sizes import concrete
 from autopar.runtime.lower.hoisting import Evaluator, Wanted, demands
 
@@ -45,7 +45,7 @@ def _strips(
     for index in at:
         there = Place(place.env, degrees, {**place.coordinates, STRIP: index})
         strip = evaluator.compute(*_in_strips(mask, layout), there, shared)
-        yield chunk(rows, count, index)[0], attention_mask(strip, mask.dtype)
+        yield portion(rows, count, index)[0], attention_mask(strip, mask.dtype)
 
 
 def dense_mask(evaluator: Evaluator, mask: Value, layout: Layout, place: Place) -> Tensor:
@@ -123,5 +123,5 @@ def planned_kernel(graph: Graph, node: Node, fast_cudnn: bool) -> str:
 @derived
 def planned_kernels(graph: Graph, fast_cudnn: bool) -> list[str]:
     """The attention kernels that a GPU runs for this graph."""
-    nodes = (node for kind in graph.kinds for node in graph.blocks[kind].nodes)
+    nodes = (node for at in graph.patterns for node in graph.blocks[at].nodes)
     return sorted({planned_kernel(graph, n, fast_cudnn) for n in nodes if n.op is attention})

@@ -25,7 +25,7 @@ from autopar.runtime.lower.reshard import Step, reshard_steps
 class Feed(NamedTuple):
     """An argument of a lowered block."""
 
-    place: int  # Among the block's inputs.
+    position: int  # Among the block's inputs.
     value: Value
     layout: Layout
     register: int
@@ -87,7 +87,7 @@ class BlockProgram:
 
 Arrival = tuple[Layout, Layout] | None  # An input's layout and its gradient's; None if hoisted.
 
-Result = tuple[int, str]  # A place among the outputs, and "loss", "output" or "update".
+Returned = tuple[int, str]  # A position among the outputs, and "loss", "output" or "update".
 
 
 def result_layout(role: str, made: Layout) -> Layout:
@@ -112,7 +112,7 @@ def partition(
     block: Block,
     attrs: BlockAttrs,
     arrivals: tuple[Arrival, ...],
-    results: tuple[Result, ...],
+    results: tuple[Returned, ...],
     direct_weights: bool,
 ) -> BlockProgram:
     return _Partitioner(block, attrs, arrivals, direct_weights).lower(results)
@@ -123,7 +123,7 @@ class _Partitioner:
         self, block: Block, attrs: BlockAttrs, arrivals: tuple[Arrival, ...], direct_weights: bool
     ) -> None:
         self.block, self.attrs, self.direct_weights = block, attrs, direct_weights
-        self.places = {value: place for place, value in enumerate(block.inputs)}
+        self.positions = {value: at for at, value in enumerate(block.inputs)}
         self.source = {v: arrival for v, arrival in zip(block.inputs, arrivals) if arrival}
         self.registers: dict[tuple[Value, Layout, Layout | None], int] = {}
         self.feeds: list[Feed] = []
@@ -135,7 +135,7 @@ class _Partitioner:
                 if any(output.requires_grad for output in op.node.outputs):
                     self.grads_given[value, layout].append(grad)
 
-    def lower(self, results: tuple[Result, ...]) -> BlockProgram:
+    def lower(self, results: tuple[Returned, ...]) -> BlockProgram:
         for op in self.attrs.ops:
             node = op.node
             differentiated = any(output.requires_grad for output in node.outputs)
@@ -155,8 +155,8 @@ class _Partitioner:
             outputs = tuple(self._register((v, *self.source[v])) for v in node.outputs)
             self.body.append(Call(op, inputs, outputs, direct=at is not None))
         outputs = [self._made(value) for value in self.block.outputs]  # type: ignore[assignment]
-        for place, role in results:
-            value = self.block.outputs[place]
+        for position, role in results:
+            value = self.block.outputs[position]
             layout = result_layout(role, self.source[value][0])
             outputs.append(self._read(value, layout, () if role == "loss" else None))  # type: ignore[attr-defined]
         return BlockProgram(tuple(self.feeds), tuple(self.body), tuple(outputs))
@@ -171,7 +171,9 @@ class _Partitioner:
     def _feed(self, value: Value, layout: Layout, direct: bool = False) -> int:
         key = (value, layout, None if direct or value.hoisted else self.source[value][1])
         if key not in self.registers:
-            self.feeds.append(Feed(self.places[value], value, layout, self._register(key), direct))
+            self.feeds.append(
+                Feed(self.positions[value], value, layout, self._register(key), direct)
+            )
         return self.registers[key]
 
     def _made(self, value: Value) -> int:

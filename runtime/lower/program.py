@@ -1,5 +1,6 @@
 """The Program: all that a training step does. The executor runs it, and the simulator times it."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,7 +8,8 @@ from typing import NamedTuple
 from autopar.ir.graph import Graph, Value
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import MICRO, Layout, Place
-from autopar.ir.plan.stages import Cuts
+from autopar.ir.plan.cuts import Cuts
+from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.dist_attr import DistAttrs, WeightAttr
 from autopar.ir.sizes import Env
@@ -32,7 +34,7 @@ class Task(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """One pipeline stage. It lives on pipeline rank `index % pp`."""
+    """A run of blocks, which the schedule gives to one stage."""
 
     blocks: range
     receives: tuple[Value, ...]
@@ -52,12 +54,11 @@ class Program:
     buckets: tuple[Bucket, ...]
     uses: tuple[list[int], ...] = ()  # For each block, the buckets that it reads.
     micro_batches: int = 1
-    schedule: str = "1f1b"
     blocks: tuple[BlockProgram, ...] = ()
     # Each value that leaves a block: its layout, and its gradient's.
     layouts: Mapping[Value, tuple[Layout, Layout]] = field(default_factory=dict)
     chunks: tuple[Chunk, ...] = ()
-    before: tuple[Task, ...] = ()  # A pipeline rank runs those on the buckets that it holds.
+    before: tuple[Task, ...] = ()  # A stage runs those on the buckets that it holds.
     after: tuple[Task, ...] = ()
     scales_loss: bool = False
     totals: tuple[str, ...] = ()  # What one all-reduce over the world sums before the update.
@@ -75,9 +76,13 @@ class Program:
     def degrees(self) -> dict[str, int]:
         return self.mesh.degrees | {MICRO: self.micro_batches}
 
-    @property
-    def virtual_stages(self) -> int:
-        return (len(self.cuts) + 1) // self.mesh.pp
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        name = self.strategy.pipeline.schedule
+        return Schedule.of(name, self.mesh.pp, len(self.cuts) + 1, self.graph.trains)
+
+    def chunks_on(self, stage: int) -> list[Chunk]:
+        return [self.chunks[at] for at in self.schedule.chunks_on(stage)]
 
     def place(self, env: Env, rank: int | None = None, micro: int = 0) -> Place:
         """Without a rank, the place that holds the largest shards."""
@@ -85,17 +90,17 @@ class Program:
         return Place(env, self.degrees, coordinates | {MICRO: micro})
 
     def owner(self, value: Value) -> int:
-        """The pipeline rank that computes a value which leaves its block."""
+        """The stage that computes a value which leaves its block."""
         block = self.graph.producers[value][0]
-        return sum(cut <= block for cut in self.cuts) % self.mesh.pp
+        return self.schedule.homes[sum(cut <= block for cut in self.cuts)]
 
-    def held(self, tasks: tuple[Task, ...], pipeline_rank: int) -> Iterator[Task]:
-        return (task for task in tasks if pipeline_rank in self.buckets[task.target].holders)
+    def held(self, tasks: tuple[Task, ...], stage: int) -> Iterator[Task]:
+        return (task for task in tasks if stage in self.buckets[task.target].holders)
 
     def __str__(self) -> str:
-        lines = [f"{self.mesh}, {self.micro_batches} micro-batches, {self.schedule}"]
+        lines = [f"{self.mesh}, {self.micro_batches} micro-batches, {self.schedule.name}"]
         for index, chunk in enumerate(self.chunks):
-            lines += [f"stage {index} {k}: {' '.join(map(str, t))}" for k, t in chunk.tasks.items()]
+            lines += [f"chunk {index} {k}: {' '.join(map(str, t))}" for k, t in chunk.tasks.items()]
         for lowered, block in dict(zip(self.blocks[::-1], self.graph.blocks[::-1])).items():
             lines += [f"{block.name}:", *(f"  {line}" for line in lowered.body)]
         return "\n".join(lines)

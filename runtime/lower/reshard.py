@@ -13,9 +13,9 @@ from autopar.ir.placement import (
     Place,
     Placement,
     Shard,
-    chunk,
     depth,
     layout_of,
+    portion,
     window,
 )
 from autopar.runtime.lower.groups import Collective, Group
@@ -104,12 +104,12 @@ class Geometry:
     index: int
 
     def parts(self, dim: int) -> list[int]:
-        return [chunk(self.box[dim], self.ranks, rank)[1] for rank in range(self.ranks)]
+        return [portion(self.box[dim], self.ranks, rank)[1] for rank in range(self.ranks)]
 
     def own_box(self, dim: int | None) -> list[int]:
         box = list(self.box)
         if dim is not None:
-            box[dim] = chunk(box[dim], self.ranks, self.index)[1]
+            box[dim] = portion(box[dim], self.ranks, self.index)[1]
         return box
 
 

@@ -10,46 +10,46 @@ from torch import Tensor
 from autopar.ir.placement import Window
 from autopar.runtime.lower.buckets import Piece
 
-MAX_CHUNK_BYTES = 16 << 20  # Saving and loading hold a few copies of one chunk.
+MAX_BOX_BYTES = 16 << 20  # Saving and loading hold a few copies of one box.
 
 
-class Chunk(NamedTuple):
+class Box(NamedTuple):
     offsets: tuple[int, ...]  # Of its first element in the whole tensor.
     data: Tensor  # A view: writing to it fills the piece.
 
 
-def chunks_of_piece(piece: Piece, own: Tensor) -> list[Chunk]:
+def boxes_of_piece(piece: Piece, own: Tensor) -> list[Box]:
     """`own` holds the piece's elements, in order."""
     flat, shape = own.detach().view(-1), piece.window.local_shape
     runs = [_runs(piece.window, dim) for dim in range(len(shape))]
-    chunks, used = [], 0
-    for corner, sizes in _boxes(shape, piece.start, piece.stop):
-        box = flat[used : used + math.prod(sizes)].view(sizes)
-        used += box.numel()
+    boxes, used = [], 0
+    for corner, sizes in _cover(shape, piece.start, piece.stop):
+        flat_box = flat[used : used + math.prod(sizes)].view(sizes)
+        used += flat_box.numel()
         for parts in itertools.product(*map(_overlaps, runs, corner, sizes)):
-            view = box[tuple(inside for _, inside in parts)]
-            chunks += chunks_of_whole(view, tuple(offset for offset, _ in parts))
-    return chunks
+            view = flat_box[tuple(inside for _, inside in parts)]
+            boxes += boxes_of_whole(view, tuple(offset for offset, _ in parts))
+    return boxes
 
 
-def chunks_of_whole(
+def boxes_of_whole(
     data: Tensor, offsets: tuple[int, ...] | None = None, limit_bytes: int = 0
-) -> list[Chunk]:
-    offsets, limit_bytes = offsets or (0,) * data.ndim, limit_bytes or MAX_CHUNK_BYTES
+) -> list[Box]:
+    offsets, limit_bytes = offsets or (0,) * data.ndim, limit_bytes or MAX_BOX_BYTES
     if data.nbytes <= limit_bytes:
-        return [Chunk(offsets, data)]
+        return [Box(offsets, data)]
     dim = next(dim for dim, size in enumerate(data.shape) if size > 1)
     length = max(1, limit_bytes * data.shape[dim] // data.nbytes)
     return [
-        chunk
+        box
         for at, part in enumerate(data.split(length, dim))
-        for chunk in chunks_of_whole(
+        for box in boxes_of_whole(
             part, (*offsets[:dim], offsets[dim] + at * length, *offsets[dim + 1 :]), limit_bytes
         )
     ]
 
 
-def copy_overlap(target: Chunk, source: Chunk) -> None:
+def copy_overlap(target: Box, source: Box) -> None:
     """Copy the elements of the whole tensor that both hold."""
     into, out_of = target.data, source.data
     for dim, (ours, theirs) in enumerate(zip(target.offsets, source.offsets)):
@@ -64,7 +64,7 @@ def copy_overlap(target: Chunk, source: Chunk) -> None:
     into.copy_(out_of)
 
 
-def _boxes(
+def _cover(
     shape: tuple[int, ...], start: int, stop: int
 ) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
     """The corners and sizes of boxes that cover a flat range, in its order."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from autopar.ir.placement import chunk
+from autopar.ir.placement import portion
 from autopar.runtime.lower.buckets import Bucket, Piece
 from autopar.runtime.ranks.links import Communicator, Wait
 
@@ -59,7 +59,7 @@ class BucketState:
         self._arriving: Wait | None = None
         self._leaving: Wait | None = None
         self._scattered: Tensor | None = None
-        if bucket.stage == 3:
+        if bucket.sharding == 3:
             self.free()
 
     def shard_view(self, flat: Tensor, name: str, piece: Piece) -> Tensor:
@@ -71,7 +71,7 @@ class BucketState:
     def gather(self) -> None:
         """Every run gathers anew: the optimizer or the user may have changed the master shard."""
         bucket = self.bucket
-        if bucket.stage == 3:
+        if bucket.sharding == 3:
             self.weights.untyped_storage().resize_(bucket.numel * self.weights.element_size())
         if bucket.has_master:
             self.weights[self.own].copy_(self.master)
@@ -101,7 +101,7 @@ class BucketState:
             if not slot.written:
                 slot.gradient()[0].zero_()
         gradients = self.open_gradients()
-        if self.bucket.stage >= 2:
+        if self.bucket.sharding >= 2:
             if self.summed is None:
                 self.summed = gradients.new_empty(self.bucket.shard_numel)
             self._scattered = gradients[self.own] if self.reduced else None
@@ -121,7 +121,7 @@ class BucketState:
         if self._leaving:
             self._leaving()
             self._leaving = None
-        if self.bucket.stage >= 2:
+        if self.bucket.sharding >= 2:
             if self._scattered is not None and self.summed is not None:
                 self.summed += self._scattered
             self.gradients = self._scattered = None
@@ -143,7 +143,7 @@ class BucketState:
         ]
         if any(self.links[group].index for group in summing):
             self.summed.zero_()
-        if self.bucket.stage == 1 and self.gradients is not None:
+        if self.bucket.sharding == 1 and self.gradients is not None:
             self.gradients[: self.own.start].zero_()
             self.gradients[self.own.stop :].zero_()
 
@@ -152,7 +152,7 @@ class BucketState:
         assert self.summed is not None
         share = self.summed
         for index, ranks in self._copies:
-            share = share.narrow(0, *chunk(len(share), ranks, index))
+            share = share.narrow(0, *portion(len(share), ranks, index))
         # An fp32 sum of millions of squares loses three digits, so rows are summed in fp64.
         whole_rows = len(share) // _NORM_ROW * _NORM_ROW
         wide = torch.promote_types(share.dtype, torch.float32)

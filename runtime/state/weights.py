@@ -18,7 +18,7 @@ from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.ranks.agreement import from_rank_zero, together
 from autopar.runtime.ranks.host_memory import release_host_memory
 from autopar.runtime.ranks.links import Communicator
-from autopar.runtime.state.boxes import Chunk, chunks_of_piece, chunks_of_whole, copy_overlap
+from autopar.runtime.state.boxes import Box, boxes_of_piece, boxes_of_whole, copy_overlap
 from autopar.runtime.state.bucket import BucketState, Slot
 from autopar.runtime.state.divergence import are_finite
 from autopar.runtime.state.ownership import refuse_shared_memory
@@ -225,12 +225,12 @@ class Weights:
         """
         piece, shape = self.pieces[name], self.context.weights[name].shape
         speaks = piece.primary and piece.stop > piece.start
-        chunks = chunks_of_piece(piece, own.detach().to(dtype).contiguous()) if speaks else []
+        boxes = boxes_of_piece(piece, own.detach().to(dtype).contiguous()) if speaks else []
         result = torch.empty(shape, dtype=dtype, device="cpu" if self.links.rank == 0 else "meta")
-        for corner, target in chunks_of_whole(result, limit_bytes=_SLAB_BYTES):
-            slab = Chunk(corner, torch.zeros_like(target, device=self.device))
-            for chunk in chunks:
-                copy_overlap(slab, chunk)
+        for corner, target in boxes_of_whole(result, limit_bytes=_SLAB_BYTES):
+            slab = Box(corner, torch.zeros_like(target, device=self.device))
+            for box in boxes:
+                copy_overlap(slab, box)
             self.links[WORLD].all_reduce(slab.data.view(-1).view(torch.uint8))()
             if self.links.rank == 0:
                 target.copy_(slab.data)

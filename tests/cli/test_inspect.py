@@ -14,6 +14,7 @@ from planning_commands import RESULTS_V1, assert_refused, autopar, contents
 from autopar.costmodel.simulate.schedule import run_schedule
 from autopar.costmodel.simulate.tasks import Stretch
 from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.schedules import Schedule
 from autopar.planner.report.folding import fold
 from autopar.planner.report.trace import OMITTED, spans
 
@@ -172,7 +173,9 @@ def test_the_trace_is_the_simulated_step(tmp_path):
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
 def test_omitted_micro_batches_do_not_pass_for_bubbles(schedule):
     events, keys = [], itertools.product("FB", range(2), (False, True))
-    run_schedule(schedule, 2, 1, 20, dict.fromkeys(keys, Stretch(1, 0, 0, 0, 0)), [0, 0], events)
+    run_schedule(
+        Schedule(schedule, 2, 1), 20, dict.fromkeys(keys, Stretch(1, 0, 0, 0, 0)), [0, 0], events
+    )
     kept = [event for event in events if not 4 <= event[3] < 16]
     found = spans({"micro_batches": 20, "complete": False, "events": kept})
     gaps = [gap for gap in found if gap.kind == OMITTED]

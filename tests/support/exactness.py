@@ -17,8 +17,8 @@ from autopar.frontend.job import default_loss
 from autopar.ir.batch import flatten_batch
 from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.plan.context import DistContext
+from autopar.ir.plan.cuts import even_cuts
 from autopar.ir.plan.precision import Precision
-from autopar.ir.plan.stages import even_cuts
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.completion import complete, tp_choices
 from autopar.runtime.checks.collective_log import CollectiveLog
@@ -58,7 +58,7 @@ def planner(build, batch, compute_loss=None):
 def plan_for(model, graph, mesh, strategy=None, seed=None):
     mesh = mesh if isinstance(mesh, ProcessMesh) else ProcessMesh(**parse_degrees(mesh))
     strategy = Strategy(strategy)
-    stages = mesh.stages(strategy.pipeline.virtual_stages)
+    stages = mesh.chunks(strategy.pipeline.virtual_stages)
     parallel = strategy.mp_optimization.sequence_parallel
     choices = tp_choices(graph, parallel, split_weights=seed is None)
     if seed is None:

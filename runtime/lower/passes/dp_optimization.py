@@ -23,7 +23,7 @@ def reduce_gradients(program: Program, options: DpOptimization) -> Program:
     def during_backward(at: int) -> bool:
         bucket = buckets[at]
         one_chunk_a_rank = len(bucket.traits.chunks) == len(bucket.holders)
-        return bucket.stage >= 2 or (options.overlap_comm_calc and one_chunk_a_rank)
+        return bucket.sharding >= 2 or (options.overlap_comm_calc and one_chunk_a_rank)
 
     early = set(filter(during_backward, active))
 
@@ -44,8 +44,8 @@ def reduce_gradients(program: Program, options: DpOptimization) -> Program:
             # A whole gradient buffer lives until its reduction is settled: one block later.
             listed += [Task("settle", at) for at in under_way]
             done = [at for at in reversed(uses[task.target]) if final.get(at) == task]
-            listed += [Task("reduce", at, last_only=buckets[at].stage < 2) for at in done]
-            under_way = [at for at in done if buckets[at].stage >= 2]
+            listed += [Task("reduce", at, last_only=buckets[at].sharding < 2) for at in done]
+            under_way = [at for at in done if buckets[at].sharding >= 2]
             if not options.overlap_comm_calc:
                 listed += [Task("settle", at) for at in under_way]
                 under_way = []
@@ -63,6 +63,6 @@ def reduce_gradients(program: Program, options: DpOptimization) -> Program:
     ]
     order = sorted(active, reverse=True)
     after = [Task(kind, at) for at in order if at not in early for kind in ("reduce", "settle")]
-    after += [Task("settle", at) for at in order if at in early and buckets[at].stage < 2]
+    after += [Task("settle", at) for at in order if at in early and buckets[at].sharding < 2]
     after += [Task("finish", at) for at in order]
     return replace(program, chunks=tuple(chunks), after=tuple(after))

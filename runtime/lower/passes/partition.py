@@ -10,7 +10,7 @@ from autopar.ir.ops.matmul import linear
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement, layout_of
 from autopar.ir.plan.strategy import Compile
 from autopar.ir.sharding.dist_attr import WeightAttr, resolve
-from autopar.runtime.lower.partition import BlockProgram, Call, Move, Result, partition
+from autopar.runtime.lower.partition import BlockProgram, Call, Move, Returned, partition
 from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program
 from autopar.runtime.lower.reshard import LOCAL
@@ -40,7 +40,7 @@ def partition_blocks(program: Program, options: Compile) -> Program:
     for index, (block, attrs) in enumerate(zip(graph.blocks, resolve(graph, program.attrs))):
         # torch.compile must see each matmul, so there weights are plain tensors.
         key = (attrs, tuple(map(arrival, block.inputs)), tuple(results[index]), not options.enable)
-        blocks.append(_lowered(graph.blocks[block.kind], *key))
+        blocks.append(_lowered(graph.blocks[block.pattern], *key))
         if MICRO in axes and (reason := _coupling(blocks[-1])):
             raise RowsCoupled(f"micro-batches would change the result: {reason}")
         layouts.update(zip(block.outputs, attrs.outputs))
@@ -52,12 +52,12 @@ def result_roles(graph: Graph) -> dict[Value, str]:
     return roles | ({graph.outputs[0]: "loss"} if graph.has_loss else {})
 
 
-def results_by_block(graph: Graph) -> dict[int, list[Result]]:
+def results_by_block(graph: Graph) -> dict[int, list[Returned]]:
     found = defaultdict(list)
     for value, role in result_roles(graph).items():
         if not value.hoisted:
-            block, place = graph.producers[value]
-            found[block].append((place, role))
+            block, position = graph.producers[value]
+            found[block].append((position, role))
     return found
 
 

@@ -1,11 +1,10 @@
-"""Cuts the blocks into stages, and finds the values that cross each cut."""
+"""Cuts the blocks into chunks, and finds the values that cross each cut."""
 
 import itertools
 from dataclasses import replace
 
 from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.plan.strategy import Pipeline
-from autopar.runtime.lower.actions import compute_order
 from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Chunk, Program, Task
 
@@ -18,12 +17,11 @@ def last_readers(graph: Graph) -> dict[Value, int]:
 
 
 @register_pass("pipeline", reads="pipeline", after="reshard")
-def cut_into_stages(program: Program, options: Pipeline) -> Program:
-    graph, pp = program.graph, program.mesh.pp
-    schedule = options.schedule if graph.trains else "forward_only"
-    kinds = {a.kind for a in compute_order(schedule, min(pp, 2), program.virtual_stages, 1)[0]}
+def cut_into_chunks(program: Program, options: Pipeline) -> Program:
+    graph = program.graph
+    kinds = {action.kind for action in program.schedule.order(1)[0]}
     bounds = [0, *program.cuts, len(graph.blocks)]
-    # A value that skips stages is handed on by each of them.
+    # A value that skips chunks is handed on by each of them.
     crossing = [
         tuple(v for v, last in last_readers(graph).items() if graph.producers[v][0] < cut <= last)
         for cut in bounds
@@ -39,4 +37,4 @@ def cut_into_stages(program: Program, options: Pipeline) -> Program:
         }
         kept = {kind: tuple(listed) for kind, listed in tasks.items() if kind in kinds}
         chunks.append(Chunk(range(first, end), crossing[index], crossing[index + 1], kept))
-    return replace(program, schedule=schedule, chunks=tuple(chunks))
+    return replace(program, chunks=tuple(chunks))

@@ -1,24 +1,24 @@
 """Recompute: a block keeps its inputs (`full`), or those and its matmuls' results (`selective`)."""
 
-import itertools
 from dataclasses import replace
 
 from autopar.errors import PlanError
 from autopar.ir.graph import Graph, derived
 from autopar.ir.ops.matmul import linear
-from autopar.ir.plan.stages import Cuts
+from autopar.ir.plan.cuts import Cuts
+from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Recompute
 from autopar.runtime.lower.partition import BlockProgram, Call, Move
 from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program
 
 
-def recomputable(graph: Graph, cuts: Cuts, pp: int, pipeline_rank: int) -> list[int]:
-    """The blocks that `recompute.layers` counts on one pipeline rank: its layers, in order."""
-    blocks = graph.blocks
+def recomputable(graph: Graph, cuts: Cuts, schedule: Schedule, stage: int) -> list[int]:
+    """The blocks that `recompute.layers` counts on one stage: its layers, in order."""
+    blocks, bounds = graph.blocks, [0, *cuts, len(graph.blocks)]
     has_layers = any(block.is_layer for block in blocks)
-    chunks = list(itertools.pairwise([0, *cuts, len(blocks)]))[pipeline_rank::pp]
-    return [at for ends in chunks for at in range(*ends) if blocks[at].is_layer or not has_layers]
+    held = (at for chunk in schedule.chunks_on(stage) for at in range(*bounds[chunk : chunk + 2]))
+    return [at for at in held if blocks[at].is_layer or not has_layers]
 
 
 @register_pass("recompute", reads="recompute", after="pipeline")
@@ -31,9 +31,9 @@ def recompute_layers(program: Program, options: Recompute) -> Program:
             f"recompute.layers lists {len(counts)} stages, but pp={pp}. Give {pp}, or one number."
         )
     blocks = list(program.blocks)
-    for rank in range(pp):
-        for at in recomputable(program.graph, program.cuts, pp, rank)[
-            : counts[rank] if isinstance(counts, list) else counts
+    for stage in range(pp):
+        for at in recomputable(program.graph, program.cuts, program.schedule, stage)[
+            : counts[stage] if isinstance(counts, list) else counts
         ]:
             blocks[at] = recomputed(blocks[at], options.mode)
     return replace(program, blocks=tuple(blocks))

@@ -15,17 +15,17 @@ def gather_weights(program: Program, options: DpOptimization) -> Program:
         at
         for used in uses
         for at in used
-        if buckets[at].stage < 3 and (buckets[at].stage or buckets[at].has_master)
+        if buckets[at].sharding < 3 and (buckets[at].sharding or buckets[at].has_master)
     }
     before = [Task("gather", at) for at in sorted(refreshed)]
     if not options.overlap_comm_calc:
         before += [Task("wait", at) for at in sorted(refreshed)]
-    if not refreshed and all(bucket.stage < 3 for bucket in buckets):
+    if not refreshed and all(bucket.sharding < 3 for bucket in buckets):
         return program
 
     def around(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
         needs = [
-            [at for at in uses[t.target] if buckets[at].stage == 3 and reads(t)] for t in tasks
+            [at for at in uses[t.target] if buckets[at].sharding == 3 and reads(t)] for t in tasks
         ]
         listed: list[Task] = []
         resident: list[int] = []

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import autopar
 from autopar.costmodel.simulate.schedule import run_schedule
 from autopar.costmodel.simulate.tasks import Stretch
+from autopar.ir.plan.schedules import Schedule
 from autopar.planner.predict import hand_layout
 from autopar.planner.search.score import make_scorer
 from autopar.planner.search.screen import Screen
@@ -27,7 +28,7 @@ def test_bubbles_equal_their_closed_forms(schedule, pp, rounds, virtual):
         for chunk in range(pp * virtual)
         for special in (False, True)
     }
-    run = run_schedule(schedule, pp, virtual, count, stretches, [0.0] * pp * virtual)
+    run = run_schedule(Schedule(schedule, pp, virtual), count, stretches, [0.0] * pp * virtual)
     bubble = (pp - 1) * (1 if schedule == "zero_bubble" else 3 / virtual)
     assert max(run.ends) == pytest.approx(3 * count + bubble)
 

@@ -18,7 +18,7 @@ from autopar.costmodel.presets import preset
 from autopar.errors import CheckFailed, PlanError
 from autopar.ir.mesh import AXES
 from autopar.planner.predict import hand_layout
-from autopar.planner.search.cuts import balanced_cuts
+from autopar.planner.search.balance import balanced_cuts
 from autopar.planner.search.score import make_scorer
 from autopar.planner.search.screen import Screen
 from autopar.planner.search.study import run_study

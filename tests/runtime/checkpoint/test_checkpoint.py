@@ -26,7 +26,7 @@ from autopar.ir.placement import Place, Shard, window
 from autopar.runtime.checkpoint.folder import CheckpointError
 from autopar.runtime.lower.buckets import Piece
 from autopar.runtime.ranks.launch import RankFailed, run_ranks
-from autopar.runtime.state import boxes as checkpoint_chunks
+from autopar.runtime.state import boxes as checkpoint_boxes
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "checkpoint_v1"
 BATCHES = [tiny_gpt.example_batch(seed) for seed in range(4)]
@@ -60,7 +60,7 @@ def assert_identical(ours, theirs):
 
 
 @given(st.data())
-def test_chunks_are_the_piece(data):
+def test_boxes_are_the_piece(data):
     factors = data.draw(st.lists(st.tuples(*[st.integers(1, 4)] * 3), max_size=3))
     shape = tuple(outer * size * inner for outer, size, inner in factors)
     split = zip(("ep", "tp"), data.draw(st.permutations(range(len(shape)))))
@@ -71,10 +71,10 @@ def test_chunks_are_the_piece(data):
     whole = torch.arange(torch.Size(shape).numel()).view(shape)
     own = part.take(whole).reshape(-1)[start:stop].clone()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint_chunks, "MAX_CHUNK_BYTES", 40)
-        chunks = checkpoint_chunks.chunks_of_piece(Piece(part, start, stop, True), own)
-    assert sum(chunk.data.numel() for chunk in chunks) == stop - start
-    for offsets, content in chunks:
+        patch.setattr(checkpoint_boxes, "MAX_BOX_BYTES", 40)
+        boxes = checkpoint_boxes.boxes_of_piece(Piece(part, start, stop, True), own)
+    assert sum(box.data.numel() for box in boxes) == stop - start
+    for offsets, content in boxes:
         box = tuple(slice(o, o + n) for o, n in zip(offsets, content.shape))
         assert torch.equal(content, whole[box]) and content.nbytes <= 40
 

@@ -6,19 +6,33 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from autopar import Strategy
 from autopar.errors import PlanError
-from autopar.ir.plan.schedules import SCHEDULE_NAMES, SCHEDULES, Action
-from autopar.runtime.lower.actions import action_table, compute_order
+from autopar.ir.plan.schedules import SCHEDULES, Action, Schedule
+from autopar.runtime.lower.actions import action_table as table_of
 
 PEERS = {"SEND_F": ("RECV_F", 1), "RECV_F": ("SEND_F", -1)}
 PEERS |= {"SEND_B": ("RECV_B", -1), "RECV_B": ("SEND_B", 1)}
 TYPICAL = {"F": 1, "B": 2, "BX": 1, "BW": 1}
 
 
+def scheduled(name, pp, virtual):
+    trains = name != "forward_only"
+    return Schedule.of(name if trains else "interleaved", pp, pp * virtual, trains)
+
+
+def compute_order(name, pp, virtual, count):
+    return scheduled(name, pp, virtual).order(count)
+
+
+def action_table(name, pp, virtual, count):
+    return table_of(scheduled(name, pp, virtual), count)
+
+
 @st.composite
 def pipelines(draw):
-    name = draw(st.sampled_from(sorted(SCHEDULES)))
-    virtual = draw(st.integers(1, 4)) if SCHEDULES[name].virtual_stages else 1
+    name = draw(st.sampled_from([*sorted(SCHEDULES), "forward_only"]))
+    virtual = draw(st.integers(1, 4)) if name in ("interleaved", "forward_only") else 1
     return name, draw(st.integers(2, 9)), virtual, draw(st.integers(1, 28))
 
 
@@ -129,13 +143,13 @@ def test_micro_batches_held_at_once(name, held):
     assert [most_held(row, ["F"], ["B", "BW"]) for row in compute_order(name, 4, 1, 8)] == held
 
 
-@pytest.mark.parametrize("name", SCHEDULE_NAMES)
+@pytest.mark.parametrize("name", SCHEDULES)
 def test_one_rank_alternates(name):
     assert " ".join(map(str, action_table(name, 1, 1, 2)[0])) == "F0.0 B0.0 F0.1 B0.1"
 
 
 def test_impossible_schedules_are_refused():
     with pytest.raises(PlanError, match="Did you mean 'gpipe'"):
-        compute_order("gpip", 2, 1, 2)
+        Strategy({"pipeline.schedule": "gpip"})
     with pytest.raises(PlanError, match="schedule=interleaved"):
         compute_order("1f1b", 2, 2, 2)
