@@ -3,45 +3,37 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
 
 from autopar.aliases import canonical
 from autopar.errors import PlanError, did_you_mean
 
-AXES = ("dp", "tp", "pp", "sep", "ep")
-# Outermost first, so that neighbouring ranks differ along the axis with the most traffic.
-DEFAULT_ORDER = ("pp", "dp", "ep", "sep", "tp")
+
+class AxisRole(NamedTuple):
+    splits: Literal["rows", "sequence", "features", "blocks"]
+    # Deeper axes have more traffic, so their ranks are neighbours, and their shards innermost.
+    depth: int
+    splits_weights: bool = False  # Along the other axes a block's weights are stored whole.
+
+    @property
+    def trades(self) -> bool:
+        """By all-to-all: the sequence for heads, or rows for the weights that they need."""
+        return self.splits == "sequence" or (self.splits == "rows" and self.splits_weights)
 
 
-def parse_degrees(degrees: str | Mapping[str, int] | None) -> dict[str, int]:
-    """Read `dp=2,tp=2` or a mapping into the degrees that it pins."""
-    if isinstance(degrees, str):
-        pairs = [part.partition("=")[::2] for part in degrees.split(",") if part.strip()]
-    else:
-        pairs = [(name, str(size)) for name, size in (degrees or {}).items()]
-    pinned: dict[str, int] = {}
-    for name, size in pairs:
-        axis = canonical(name)
-        if axis not in AXES:
-            raise PlanError(
-                f"unknown mesh axis {axis!r}.{did_you_mean(axis, AXES)} "
-                f"The axes are {', '.join(AXES)}, as in dp=2,tp=2."
-            )
-        if not size.strip().isdecimal() or int(size) < 1:
-            raise PlanError(f"mesh axis {axis} needs a whole number of 1 or more, not {size!r}.")
-        if pinned.setdefault(axis, int(size)) != int(size):
-            raise PlanError(f"mesh axis {axis} is given twice. Keep one.")
-    return pinned
+def _axis(*role: Any, **more: Any) -> int:
+    return field(default=1, metadata={"role": AxisRole(*role, **more)})
 
 
 @dataclass(frozen=True)
 class ProcessMesh:
-    dp: int = 1
-    tp: int = 1
-    pp: int = 1
-    sep: int = 1
-    ep: int = 1
-    order: tuple[str, ...] = DEFAULT_ORDER
+    dp: int = _axis("rows", depth=1)
+    tp: int = _axis("features", depth=5, splits_weights=True)
+    pp: int = _axis("blocks", depth=0)
+    sep: int = _axis("sequence", depth=4)
+    ep: int = _axis("rows", depth=2, splits_weights=True)
+    order: tuple[str, ...] = field(default_factory=lambda: DEFAULT_ORDER)  # Outermost first.
     ranks: tuple[int, ...] = ()  # The rank at each position, where they are not simply in order.
 
     def __getitem__(self, axis: str) -> int:
@@ -57,7 +49,11 @@ class ProcessMesh:
 
     @property
     def replicas(self) -> int:
-        return self.size(("dp", "ep", "sep"))
+        return self.size(DATA_AXES)
+
+    @property
+    def row_parts(self) -> int:
+        return self.size(ROW_AXES)
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -101,3 +97,32 @@ class ProcessMesh:
         axes = tuple(axes)
         others = [axis for axis in self.order if axis not in axes]
         return [self.group(axes, first) for first in self.group(others, self.rank_at({}))]
+
+
+AXES: dict[str, AxisRole] = {f.name: f.metadata["role"] for f in fields(ProcessMesh) if f.metadata}
+DEFAULT_ORDER = tuple(sorted(AXES, key=lambda axis: AXES[axis].depth))
+TENSOR_AXES = tuple(axis for axis in DEFAULT_ORDER if AXES[axis].splits != "blocks")
+DATA_AXES = tuple(axis for axis in TENSOR_AXES if AXES[axis].splits != "features")
+ROW_AXES = tuple(axis for axis in TENSOR_AXES if AXES[axis].splits == "rows")
+WEIGHT_AXES = tuple(axis for axis in TENSOR_AXES if AXES[axis].splits_weights)
+
+
+def parse_degrees(degrees: str | Mapping[str, int] | None) -> dict[str, int]:
+    """Read `dp=2,tp=2` or a mapping into the degrees that it pins."""
+    if isinstance(degrees, str):
+        pairs = [part.partition("=")[::2] for part in degrees.split(",") if part.strip()]
+    else:
+        pairs = [(name, str(size)) for name, size in (degrees or {}).items()]
+    pinned: dict[str, int] = {}
+    for name, size in pairs:
+        axis = canonical(name)
+        if axis not in AXES:
+            raise PlanError(
+                f"unknown mesh axis {axis!r}.{did_you_mean(axis, AXES)} "
+                f"The axes are {', '.join(AXES)}, as in dp=2,tp=2."
+            )
+        if not size.strip().isdecimal() or int(size) < 1:
+            raise PlanError(f"mesh axis {axis} needs a whole number of 1 or more, not {size!r}.")
+        if pinned.setdefault(axis, int(size)) != int(size):
+            raise PlanError(f"mesh axis {axis} is given twice. Keep one.")
+    return pinned

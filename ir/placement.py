@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from autopar.ir.mesh import AXES, TENSOR_AXES
 from autopar.ir.sizes import Env, Shape, Size, Sym, concrete, evaluate, product, quotient
 
 MICRO = "micro"  # Micro-batches split the batch like a mesh axis, but in time.
 STRIP = "strip"  # And so do the strips of rows in which a mask is made.
-ROW_AXES = ("dp", "ep")  # The mesh axes that split a batch's rows, outermost first.
 
 
 class Shard(NamedTuple):
@@ -55,8 +55,10 @@ Layout = tuple[tuple[str, Placement], ...]
 
 # On a sequence, tp's shards lie within sep's; on heads it is the other way round. Either way the
 # axis that trades one for the other by all-to-all is the inner one.
-_NESTING_OF_DATA = {"dp": 0, "ep": 1, MICRO: 2, "sep": 3, "tp": 4, STRIP: 6}
-_NESTING_OF_FEATURES = _NESTING_OF_DATA | {"sep": 5}
+_NESTING_OF_DATA = {axis: AXES[axis].depth for axis in TENSOR_AXES} | {MICRO: 3, STRIP: 20}
+_NESTING_OF_FEATURES = _NESTING_OF_DATA | {
+    axis: 10 + role.depth for axis, role in AXES.items() if role.splits == "sequence"
+}
 
 
 def depth(axis: str, placement: Placement) -> int:

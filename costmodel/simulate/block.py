@@ -11,7 +11,7 @@ from autopar.costmodel.simulate.op import FUNCTION_CALLS, OpCost, Work, op_cost
 from autopar.costmodel.simulate.probe import probes
 from autopar.costmodel.simulate.traffic import Traffic, traffic_of
 from autopar.ir.graph import Graph, Value, derived
-from autopar.ir.mesh import ProcessMesh
+from autopar.ir.mesh import TENSOR_AXES, ProcessMesh
 from autopar.ir.placement import MICRO, Layout, Place
 from autopar.ir.plan.strategy import Amp
 from autopar.ir.sharding.data_axes import batch_rows
@@ -65,10 +65,11 @@ class BlockPricer:
         self.place = Place(graph.example, mesh.degrees | {MICRO: micro_batches}, {})
         self.micro_batches = micro_batches
         self.grad_dtype = torch.float32 if amp.dtype and amp.master_grad else None
-        rows = -(-batch_rows(graph) // (mesh.dp * mesh.ep * micro_batches))
+        rows = -(-batch_rows(graph) // (mesh.row_parts * micro_batches))
         # Meshes that give a rank the same shapes share op costs; on the same links, block costs.
-        shapes = (cluster, rows, mesh.tp, mesh.sep, mesh.ep, self.grad_dtype)
-        spread = [self.traffic.placed(Group((axis,)))[1:] for axis in ("tp", "sep", "ep")]
+        inner = [axis for axis in TENSOR_AXES if axis != "dp"]
+        shapes = (cluster, rows, *(mesh[axis] for axis in inner), self.grad_dtype)
+        spread = [self.traffic.placed(Group((axis,)))[1:] for axis in inner]
         self._ops, self._hoisted, self._blocks = _known(graph, *shapes)
         self._spread = tuple(spread)
         self._dp = (mesh.dp, self.traffic.placed(Group(("dp",)))[1:])

@@ -11,6 +11,7 @@ from autopar.costmodel.simulate.schedule import Stretches, extrapolate_schedule,
 from autopar.costmodel.simulate.state import OptimizerModel, state_cost
 from autopar.costmodel.simulate.tasks import Stretch, TaskPlayer
 from autopar.ir.graph import Value
+from autopar.ir.mesh import DATA_AXES, WEIGHT_AXES
 from autopar.ir.placement import MICRO, Layout, window
 from autopar.ir.sizes import Shape
 from autopar.runtime.lower.buckets import Bucket
@@ -108,7 +109,7 @@ def simulate(
         traffic.seconds(Collective("allreduce", WORLD, n)) for n in (AGREEMENT_BYTES, 16)
     )
     reduced_s = max(end + ending.seconds for end, ending in zip(run.ends, endings)) + control_s
-    replicas = program.mesh.size(("dp", "sep"))
+    replicas = program.mesh.size(axis for axis in DATA_AXES if axis not in WEIGHT_AXES)
     optimizer = optimizer or OptimizerModel()
     states = [state_cost(mine, active, optimizer, cluster, replicas) for mine in held]
     step_s = reduced_s + max(state.update_s for state in states)

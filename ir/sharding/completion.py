@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from autopar.errors import PlanError
 from autopar.ir.graph import Block, Graph, Node, Value, derived
-from autopar.ir.mesh import ProcessMesh
+from autopar.ir.mesh import AXES, TENSOR_AXES, ProcessMesh
 from autopar.ir.placement import REPLICATE, Placement, Shard
 from autopar.ir.rules import Option
 from autopar.ir.sharding.data_axes import route_rows, split_rows, split_sequence
@@ -256,12 +256,11 @@ def complete(choices: list[Choices], degree: int, textbook: bool = False) -> Axi
 def mesh_attrs(graph: Graph, mesh: ProcessMesh, tp: AxisAttrs | None) -> DistAttrs:
     """All axes' dist attrs: those of tp as given, the others completed from the inputs."""
     attrs = {}
-    if mesh.dp > 1:
-        attrs["dp"] = split_rows(graph)
-    if mesh.ep > 1:
-        attrs["ep"] = route_rows(graph)
-    if mesh.sep > 1:
-        attrs["sep"] = split_sequence(graph, mesh.sep)
-    if mesh.tp > 1:
-        attrs["tp"] = tp or complete(tp_choices(graph, False), mesh.tp, textbook=True)
+    for axis in (axis for axis in TENSOR_AXES if mesh[axis] > 1):
+        if AXES[axis].splits == "rows":
+            attrs[axis] = route_rows(graph) if AXES[axis].splits_weights else split_rows(graph)
+        elif AXES[axis].splits == "sequence":
+            attrs[axis] = split_sequence(graph, mesh[axis])
+        else:
+            attrs[axis] = tp or complete(tp_choices(graph, False), mesh[axis], textbook=True)
     return attrs

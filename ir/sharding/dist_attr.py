@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from autopar.ir.graph import Graph, Node, Value, derived
+from autopar.ir.mesh import WEIGHT_AXES
 from autopar.ir.placement import MICRO, PARTIAL, REPLICATE, Layout, Placement, Shard, layout_of
 from autopar.ir.rules import Option
 from autopar.ir.sizes import concrete
@@ -14,7 +15,6 @@ from autopar.ir.sizes import concrete
 BlockOptions = tuple[Option | None, ...]  # One for each node of a block.
 AxisAttrs = tuple[BlockOptions, ...]  # One for each block.
 DistAttrs = Mapping[str, AxisAttrs]  # By axis. Where two axes clash on an op, the first one wins.
-WEIGHT_AXES = ("ep", "tp")  # Along the other axes a weight is stored whole.
 
 
 @dataclass(frozen=True, eq=False)

@@ -81,7 +81,7 @@ class Sketch:
         self.scorer, self.space, self.mesh = scorer, scorer.space, mesh
         self.settings = {toggle: settings[toggle] for toggle in (MICRO_BATCHES, LEVEL, SEQUENCE)}
         self.count: int = settings[MICRO_BATCHES]
-        self.rows = -(-self.space.rows // (mesh.dp * mesh.ep * self.count))  # A rank's, at a time.
+        self.rows = -(-self.space.rows // (mesh.row_parts * self.count))  # A rank's, at a time.
         self.tp = tp or scorer.textbook(mesh, settings)
         self.costs = functools.cache(self._costs)
         self.cuts = functools.cache(self._cuts)

@@ -13,7 +13,7 @@ from autopar.errors import PlanError
 from autopar.frontend.capture_cache import cached_capture
 from autopar.frontend.job import Job
 from autopar.ir.graph import Graph
-from autopar.ir.mesh import AXES, ProcessMesh
+from autopar.ir.mesh import AXES, WEIGHT_AXES, ProcessMesh
 from autopar.ir.plan.cuts import Cuts, pinned_cuts
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.schedules import SCHEDULES
@@ -28,7 +28,6 @@ from autopar.ir.sharding.completion import (
 from autopar.ir.sharding.data_axes import batch_rows, sequence_inputs, split_rows
 from autopar.ir.sharding.dist_attr import AxisAttrs
 from autopar.ir.sizes import evaluate
-from autopar.runtime.lower.buckets import DATA_AXES
 from autopar.runtime.lower.optimizers import needs_whole_weights
 
 MICRO_BATCHES, LEVEL, STAGE, DEGREE = (
@@ -147,7 +146,7 @@ class Space:
             for option in allowed
             if option and splits_weight(node, option)
         ]
-        limits = {
+        limits = {axis: (1, "the search does not use it") for axis in AXES if axis != "dp"} | {
             "pp": (
                 len(graph.blocks) // self.pinned.get(VIRTUAL, 1),
                 f"the model has {len(graph.blocks)} blocks to cut between",
@@ -167,7 +166,7 @@ class Space:
         }
         if self.whole_weights:
             why = f"{type(self.job.optimizer).__name__} may need whole weights"
-            limits |= {"tp": (1, why), "ep": (1, why)}
+            limits |= dict.fromkeys(WEIGHT_AXES, (1, why))
             if self.pinned.get(STAGE):
                 raise PlanError(
                     f"sharding is impossible: {why}. Set sharding.stage=0, or use AdamW."
@@ -211,7 +210,7 @@ class Space:
         for wish in (
             lambda m: m.tp > 1 or not self.pins(self.first_level),
             lambda m: m.pp > 1 or self.strategy.pipeline.split_spec is None,
-            lambda m: m.dp * m.ep * micro <= (self.rows if rows_split else 1),
+            lambda m: m.row_parts * micro <= (self.rows if rows_split else 1),
             lambda m: m.tp * m.sep <= _MAX_INNER_RANKS,
         ):
             found = list(filter(wish, found)) or found
@@ -224,17 +223,17 @@ class Space:
         if isinstance(spec, Mapping) and (len(spec) + 1) % mesh.pp and "pp" not in self.degrees:
             return False
         return (
-            len(self.degrees) >= 4
-            or mesh.size(DATA_AXES) % (self.strategy.sharding.degree or 1) == 0
+            len(self.degrees) >= len(AXES) - 1
+            or mesh.replicas % (self.strategy.sharding.degree or 1) == 0
         )
 
     def values(self, toggle: str, mesh: ProcessMesh, chosen: Settings) -> list[Any]:
         """A toggle's valid values, the likeliest first."""
         if toggle in self.pinned:
             return [self.pinned[toggle]]
-        replicas = mesh.size(DATA_AXES)
+        replicas = mesh.replicas
         if toggle == MICRO_BATCHES:
-            rows = 1 if self.coupling else max(self.rows // (mesh.dp * mesh.ep), 1)
+            rows = 1 if self.coupling else max(self.rows // mesh.row_parts, 1)
             uneven = (
                 [1 << power for power in range(rows.bit_length())]
                 if len(divisors(rows)) <= 2

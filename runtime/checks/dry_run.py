@@ -16,6 +16,7 @@ from autopar.frontend.job import Job
 from autopar.frontend.lazy.init import named_tensors
 from autopar.ir.batch import map_tensors
 from autopar.ir.graph import ancestors
+from autopar.ir.mesh import TENSOR_AXES
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.precision import Precision
 from autopar.runtime.checks.collective_log import Logged
@@ -132,7 +133,7 @@ class _DryRun:
                     f"but its program lists {listed.count(entry)}"
                 )
             # Its peers run the same program; the farthest along each axis has the smallest shards.
-            for axis in (a for a in ("dp", "ep", "sep", "tp") if self.mesh[a] > 1):
+            for axis in (a for a in TENSOR_AXES if self.mesh[a] > 1):
                 peer = self.mesh.group((axis,), rank)[-1]
                 yield from disagreements(rank, listed, peer, self._as_logged(peer))
 

@@ -1,5 +1,7 @@
 """A global batch of which a rank may hold only its own rows."""
 
+import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,32 +9,33 @@ import torch
 from torch import Tensor
 
 from autopar.ir.batch import common_rows, flatten_batch
-from autopar.ir.mesh import ProcessMesh
-from autopar.ir.placement import ROW_AXES, portion
+from autopar.ir.mesh import ROW_AXES, ProcessMesh
+from autopar.ir.placement import portion
 from autopar.runtime.data.bookmarks import Mark
-from autopar.runtime.lower.groups import Group
 from autopar.runtime.ranks.links import Communicator
 from autopar.runtime.ranks.transfers import upload
 from autopar.torch_internals import pytree
 
 
 class RowShare(NamedTuple):
-    dp: int
-    ep: int
-    at: int  # This rank's index along both, with ep running fastest.
+    degrees: tuple[int, ...]  # Of the axes that split rows.
+    coordinates: tuple[int, ...]
 
     @classmethod
     def of(cls, mesh: ProcessMesh, rank: int) -> "RowShare":
-        return cls(mesh.dp, mesh.ep, Group(ROW_AXES).index(mesh, rank))
+        coordinates = mesh.coordinates(rank)
+        return cls(*zip(*((mesh[axis], coordinates[axis]) for axis in ROW_AXES)))
 
     @property
     def parts(self) -> int:
-        return self.dp * self.ep
+        return math.prod(self.degrees)
 
     def rows(self, total: int) -> slice:
-        start, length = portion(total, self.dp, self.at // self.ep)
-        offset, length = portion(length, self.ep, self.at % self.ep)
-        return slice(start + offset, start + offset + length)
+        start = 0
+        for degree, index in zip(self.degrees, self.coordinates):
+            offset, total = portion(total, degree, index)
+            start += offset
+        return slice(start, start + total)
 
 
 @dataclass(frozen=True)
@@ -58,18 +61,16 @@ class Batch:
 
 def gather_rows(leaf: Tensor, share: RowShare, links: Communicator) -> Tensor:
     """All rows of a whole-shaped leaf, on the device."""
-    spans = [share._replace(at=at).rows(len(leaf)) for at in range(share.parts)]
-    longest, own = spans[0].stop, leaf[spans[share.at]]
-    parts = leaf.new_empty((share.parts, longest, *leaf.shape[1:]), device=links.device)
-    parts[share.at, : len(own)] = upload(own, links.device)
-    by_place = parts.view(share.dp, share.ep, -1).view(torch.uint8)
-    line = by_place[share.at // share.ep]
-    for axis, whole, at in (
-        ("ep", line, share.at % share.ep),
-        ("dp", by_place, share.at // share.ep),
-    ):
+    everyone = itertools.product(*map(range, share.degrees))
+    spans = [RowShare(share.degrees, at).rows(len(leaf)) for at in everyone]
+    longest, own = spans[0].stop, leaf[share.rows(len(leaf))]
+    grid = leaf.new_empty((*share.degrees, longest, *leaf.shape[1:]), device=links.device)
+    grid[share.coordinates][: len(own)] = upload(own, links.device)
+    for outer, axis in reversed(list(enumerate(ROW_AXES))):
+        whole = grid.view(*share.degrees, -1).view(torch.uint8)[share.coordinates[:outer]]
         if len(whole) > 1:
-            links[axis].all_gather(whole, whole[at])()
+            links[axis].all_gather(whole, whole[share.coordinates[outer]])()
+    parts = grid.flatten(0, len(ROW_AXES) - 1)
     if longest * share.parts == len(leaf):
         return parts.flatten(0, 1)
     held = [

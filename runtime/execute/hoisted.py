@@ -12,7 +12,8 @@ from torch import Tensor
 
 from autopar.frontend.guards.live_numbers import reads_live_number
 from autopar.ir.graph import Graph, Value, ancestors
-from autopar.ir.placement import MICRO, ROW_AXES, Layout, Place, window
+from autopar.ir.mesh import ROW_AXES
+from autopar.ir.placement import MICRO, Layout, Place, window
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.ir.sizes import Env
 from autopar.runtime.execute.moves import bind_steps, linked_part, run_steps

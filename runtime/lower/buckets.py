@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autopar.errors import PlanError
-from autopar.ir.mesh import ProcessMesh
+from autopar.ir.mesh import DATA_AXES, WEIGHT_AXES, ProcessMesh
 from autopar.ir.placement import Layout, Place, Shard, Window, window
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.schedules import Schedule
@@ -17,7 +17,6 @@ from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.dist_attr import WeightAttr
 from autopar.runtime.lower.groups import Collective, Group
 
-DATA_AXES = ("dp", "ep", "sep")
 _ALIGNMENT = 8  # Elements; GPU matmuls are fastest on addresses that divide by 16 bytes.
 
 
@@ -103,9 +102,9 @@ def piece_of(bucket: Bucket, name: str, weight: WeightAttr, mesh: ProcessMesh, r
 
 @functools.lru_cache(maxsize=4096)
 def _room_and_axes(
-    shape: tuple[int, ...], layout: Layout, tp: int, ep: int
+    shape: tuple[int, ...], layout: Layout, degrees: tuple[int, ...]
 ) -> tuple[int, tuple[str, ...]]:
-    largest = window(shape, layout, Place({}, {"tp": tp, "ep": ep}, {})).numel
+    largest = window(shape, layout, Place({}, dict(zip(WEIGHT_AXES, degrees)), {})).numel
     axes = tuple(axis for axis, placement in layout if isinstance(placement, Shard))
     return max(-(-largest // _ALIGNMENT), 1) * _ALIGNMENT, axes
 
@@ -132,9 +131,10 @@ def plan_buckets(
     def traits_of(blocks: tuple[str, ...], axes: tuple[str, ...], *others: Any) -> Traits:
         return Traits(tuple(sorted({chunk_of[block] for block in blocks})) or (0,), axes, *others)
 
+    degrees = tuple(mesh[axis] for axis in WEIGHT_AXES)
     # In the order in which gradients arrive.
     for name, (shape, dtype, layout, partial, blocks) in reversed(list(weights.items())):
-        room, axes = _room_and_axes(shape, layout, mesh.tp, mesh.ep)
+        room, axes = _room_and_axes(shape, layout, degrees)
         traits = traits_of(blocks, axes, partial, dtype, name not in frozen)
         # A shared weight is done last, and must not hold up its neighbours.
         alone = sharding >= 2 or len(blocks) != 1
@@ -158,7 +158,7 @@ def plan_buckets(
 
 
 def sharding_degree(mesh: ProcessMesh, strategy: Strategy) -> int:
-    replicas = mesh.size(DATA_AXES)
+    replicas = mesh.replicas
     degree = strategy.sharding.degree or replicas
     if replicas % degree:
         raise PlanError(

@@ -6,7 +6,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 
 from autopar.ir.graph import Value
-from autopar.ir.placement import MICRO, ROW_AXES, Place, Shard, portion, window
+from autopar.ir.mesh import ROW_AXES
+from autopar.ir.placement import MICRO, Place, Shard, portion
 from autopar.ir.plan.schedules import Action, Table
 from autopar.ir.sizes import Env, evaluate
 from autopar.runtime.lower.actions import action_table
@@ -95,7 +96,7 @@ def _size_steps(program: Program, place: Place) -> set[int]:
     """The micro-batches that may be smaller than the one before, in some tensor."""
     options = {option for block in set(program.attrs.get(MICRO, ())) for option in block}
     sizes = {evaluate(option.size, place.env) for option in options if option}
-    for axis in ("dp", "ep"):
+    for axis in ROW_AXES:
         sizes |= {portion(n, place.degrees[axis], place.coordinates[axis])[1] for n in sizes}
     return {size % program.micro_batches for size in sizes}
 
@@ -119,14 +120,11 @@ def step_collectives(
     table = table or action_table(program.schedule, count)
     found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
     for value in gathered:
-        own = window(
-            value.shape,
-            tuple((a, Shard(0, 1, value.shape[0])) for a in ROW_AXES),
-            program.place(env),
-        )
-        line_bytes = own.numel * value.dtype.itemsize * mesh.ep
-        sizes = {"ep": line_bytes, "dp": line_bytes * mesh.dp}
-        found += [Collective("allgather", Group((axis,)), n) for axis, n in sizes.items() if n]
+        rows = tuple((axis, Shard(0, 1, value.shape[0])) for axis in ROW_AXES)
+        size = local_bytes(value, rows, program.place(env))
+        for axis in reversed(ROW_AXES) if size else ():
+            size *= mesh[axis]
+            found.append(Collective("allgather", Group((axis,)), size))
     for task in program.held(program.before, stage):
         found += _bucket_collectives(program, task)
     known: dict[Action, list[Collective]] = {}

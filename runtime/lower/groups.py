@@ -57,7 +57,7 @@ class Group(NamedTuple):
         )
 
 
-WORLD = Group(AXES)
+WORLD = Group(tuple(AXES))
 
 # NCCL runs a communicator's messages one after another, so each direction has its own.
 ONWARDS, BACKWARDS = Group(("pp",)), Group(("pp",), second=True)

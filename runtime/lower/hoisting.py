@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Graph, Value, derived, map_leaves, tensors_in
-from autopar.ir.mesh import ProcessMesh
-from autopar.ir.placement import ROW_AXES, STRIP, Layout, Place, Shard, window
+from autopar.ir.mesh import ROW_AXES, ProcessMesh
+from autopar.ir.placement import STRIP, Layout, Place, Shard, window
 from autopar.ir.rules import Option
 from autopar.ir.sharding.dist_attr import OpAttr, op_attr
 from autopar.runtime.lower.local import FactorPart, bound, local_shape_arg, own_lowering, part_of

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import Placeholder, Value
-from autopar.ir.placement import Layout, Place, Shard, depth, portion, window
+from autopar.ir.mesh import TENSOR_AXES
+from autopar.ir.placement import MICRO, REPLICATE, Layout, Place, Shard, depth, portion, window
 from autopar.ir.rules import Option
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.ir.sizes import Sym, evaluate
@@ -57,7 +58,7 @@ def bound(leaf: Any, place: Place, device: torch.device) -> Any:
 
 def random_stream(op: OpAttr, place: Place) -> int:
     """Replicas draw the same numbers; shards and micro-batches each draw their own."""
-    axes = ("dp", "ep", "micro", "sep", "tp")
+    axes = sorted((*TENSOR_AXES, MICRO), key=lambda axis: depth(axis, REPLICATE))
     return hash(tuple(place.coordinates.get(axis, 0) if axis in op.options else 0 for axis in axes))
 
 

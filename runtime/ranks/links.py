@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar.ir.mesh import ProcessMesh
+from autopar.ir.mesh import AXES, ProcessMesh
 from autopar.runtime.lower.groups import (
     BACKWARDS,
     MESH_GROUPS,
@@ -123,7 +123,7 @@ class Link:
         whole = torch.zeros(self.size, device=self._device)
         self.all_reduce(whole)()
         self.all_gather(whole, whole[self.index])()
-        if group.axes in (("ep",), ("sep",)):
+        if len(group.axes) == 1 and AXES[group.axes[0]].trades:
             self.all_to_all(whole, [1] * self.size, [1] * self.size)
         if group in (ONWARDS, BACKWARDS):
             step = 1 if group == ONWARDS else -1

@@ -79,7 +79,7 @@ def random_plan(plan, seed, ranks, blocks, axes=("dp", "tp", "pp", "sep")):
             fitting = [axis for axis in axes if axis != "pp" or degrees["pp"] * prime <= blocks]
             degrees[chance.choice(fitting)] *= prime
     shuffled = tuple(chance.sample(range(ranks), ranks)) if chance.random() < 0.5 else ()
-    mesh = ProcessMesh(**degrees, order=tuple(chance.sample(AXES, len(AXES))), ranks=shuffled)
+    mesh = ProcessMesh(**degrees, order=tuple(chance.sample([*AXES], len(AXES))), ranks=shuffled)
     replicas = mesh.dp * mesh.sep * mesh.ep
     schedule = chance.choice(["1f1b", "gpipe", "interleaved", "zero_bubble"])
     choices = {

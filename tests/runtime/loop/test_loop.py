@@ -261,13 +261,15 @@ def test_rows_and_their_noise_do_not_depend_on_the_reader():
     first, second = values(shuffled), values(shuffled)
     assert sorted(int(x) for batch in first for x in batch) == list(range(7)) and first != second
     assert values(loader(Noisy(), 4, shuffle=True, num_workers=1)) == first
-    halves = [values(loader(Noisy(), 4, share=RowShare(2, 1, at), shuffle=True)) for at in (0, 1)]
+    halves = [
+        values(loader(Noisy(), 4, share=RowShare((2, 1), (at, 0)), shuffle=True)) for at in (0, 1)
+    ]
     assert [a + b for a, b in zip(*halves)] == first
     assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_collate_function_sees_all_rows_unless_told_otherwise():
-    options = {"share": RowShare(2, 1, 0), "collate_fn": torch.stack, "drop_last": True}
+    options = {"share": RowShare((2, 1), (0, 0)), "collate_fn": torch.stack, "drop_last": True}
     assert [len(batch.data) for batch in loader(Noisy(), **options)] == [3, 3]
     assert [len(batch.data) for batch in loader(Noisy(), own_rows=True, **options)] == [2, 2]
 
