@@ -66,6 +66,7 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'autopar' has no attribute {name!r}")
+        importlib.import_module("autopar.runtime.lower.passes")  # They may add Strategy fields.
         return getattr(importlib.import_module(f"autopar.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:

@@ -239,6 +239,8 @@ class PlannedEngine(Training):
                     gathered[value] = gather_rows(leaves[at], share, self.weights.links)
         self.bookmarks.settle(mode == "train", mark)
         self.draws += mode == "train"
+        if mode == "train":
+            self._program = executor.program
         scale = self.updater.scale.factor if self.updater.scale else None
         results = executor.run(leaves, gathered, env, hash((self.seed, self.draws)), scale)
         graph = executor.graph
@@ -322,7 +324,7 @@ class PlannedEngine(Training):
     def _update(self, loss_share: Tensor | None, keep: bool = False) -> Tensor:
         self.steps, self._are_applied = self.steps + 1, True
         with torch.no_grad():
-            return self.updater.update(loss_share, self.max_grad_norm, keep)
+            return self.updater.update(self._program, loss_share, self.max_grad_norm, keep)
 
     @collective_call
     def evaluate(self, batch: Any) -> Tensor:

@@ -3,13 +3,16 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.runtime.lower.buckets import Bucket
+
+# Ops on single numbers, by kind of task.
+_LAUNCHES = {"total": 20, "clip": 5, "step": 5, "unscale": 3, "rescale": 12}
 
 
 @dataclass(frozen=True)
@@ -47,39 +50,46 @@ class StateCost:
 
 def state_cost(
     held: Iterable[Bucket],
-    active: set[Bucket],
+    update: Mapping[str, Sequence[Bucket]],
     optimizer: OptimizerModel,
     cluster: Cluster,
     copies: int,
 ) -> StateCost:
-    """`active` buckets get gradients. `copies` ranks share the norm of an unsharded one."""
+    """`update` has each kind of task that a stage runs, and the buckets that it runs on.
+
+    `copies` ranks share the norm of an unsharded bucket.
+    """
     memory = Counter[str]({"weights": 0, "gradients": 0, "optimizer state": 0})
-    elements = tensors = cast_bytes = norm_bytes = largest = 0
     for bucket in held:
-        shard, master = bucket.shard_numel, bucket.master_dtype.itemsize
         if bucket.sharding < 3:
             memory["weights"] += bucket.numel * bucket.weight_dtype.itemsize
         if bucket.has_master:
-            is_copy = bucket.master_dtype != bucket.weight_dtype
-            memory["optimizer state" if is_copy else "weights"] += shard * master
-        if bucket not in active:
-            continue
+            kind = "weights" if bucket.master_dtype == bucket.weight_dtype else "optimizer state"
+            memory[kind] += bucket.shard_numel * bucket.master_dtype.itemsize
+    elements = tensors = cast_bytes = largest = 0
+    for bucket in update.get("publish", ()):
+        shard, master = bucket.shard_numel, bucket.master_dtype.itemsize
         grad = bucket.grad_dtype.itemsize
         memory["gradients"] += (shard if bucket.sharding >= 2 else bucket.numel) * grad
         memory["optimizer state"] += int(optimizer.states * shard * master)
         elements += shard * master // 4
         tensors += len(bucket.offsets)
         cast_bytes += shard * master * (grad != master)
-        norm_bytes += bucket.numel * grad // max(copies, bucket.shards)
         ends = [*bucket.offsets.values(), bucket.numel]
         largest = max(largest, min(shard, max(b - a for a, b in itertools.pairwise(ends))) * master)
-    seconds = optimizer.step_s(cluster, elements) + cluster.memory_s(norm_bytes)
-    seconds += cluster.memory_s(cast_bytes * 3 // 2)
-    scratch = 0
-    if not optimizer.fused:
-        seconds += cluster.memory_s(8 * elements)  # The clip.
-        # torch's default steps all tensors at once on a GPU, and one at a time on a CPU.
-        scratch = 4 * elements if cluster.device_type == "cuda" else 2 * largest
-        scratch *= optimizer.states > 1
-    seconds += cluster.launch_s * (tensors * (3 if optimizer.fused else 8) + 30)
-    return StateCost(dict(memory), seconds, scratch + cast_bytes)
+    squared = update.get("square", ())
+    norm_bytes = sum(b.numel * b.grad_dtype.itemsize // max(copies, b.shards) for b in squared)
+    launches = tensors * (3 if optimizer.fused else 8) + sum(_LAUNCHES.get(k, 0) for k in update)
+    seconds = {
+        "step": optimizer.step_s(cluster, elements),
+        "square": cluster.memory_s(norm_bytes),
+        "publish": cluster.memory_s(cast_bytes * 3 // 2),
+        "clip": cluster.memory_s(0 if optimizer.fused else 8 * elements),
+    }
+    # torch's default steps all tensors at once on a GPU, and one at a time on a CPU.
+    scratch = 4 * elements if cluster.device_type == "cuda" else 2 * largest
+    return StateCost(
+        dict(memory),
+        sum(s for kind, s in seconds.items() if kind in update) + cluster.launch_s * launches,
+        scratch * (optimizer.states > 1 and not optimizer.fused) + cast_bytes,
+    )

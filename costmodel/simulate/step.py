@@ -15,7 +15,7 @@ from autopar.ir.mesh import DATA_AXES, WEIGHT_AXES
 from autopar.ir.placement import MICRO, Layout, window
 from autopar.ir.sizes import Shape
 from autopar.runtime.lower.buckets import Bucket
-from autopar.runtime.lower.collectives import AGREEMENT_BYTES, communicators
+from autopar.runtime.lower.collectives import AGREEMENT_BYTES, communicators, task_collectives
 from autopar.runtime.lower.groups import WORLD, Collective
 from autopar.runtime.lower.masks import planned_kernels
 from autopar.runtime.lower.program import Program
@@ -90,7 +90,6 @@ def simulate(
     timeline: list[Any] = []
     table = (program.schedule, count, stretches, message_s)
     run = run_schedule(*table, timeline) if trace else extrapolate_schedule(*table)
-    active = {program.buckets[task.target] for task in program.after}
     held: list[list[Bucket]] = [[] for _ in range(pp)]
     for bucket in program.buckets:
         for stage in bucket.holders:
@@ -105,13 +104,15 @@ def simulate(
         for stage in range(pp)
     ]
     # Weights that two stages share are summed only when both are done; the norm waits for all.
-    control_s = sum(
-        traffic.seconds(Collective("allreduce", WORLD, n)) for n in (AGREEMENT_BYTES, 16)
-    )
+    totals = (c for t in program.update if t.target < 0 for c in task_collectives(program, t))
+    control = (Collective("allreduce", WORLD, AGREEMENT_BYTES), *totals)
+    control_s = sum(map(traffic.seconds, control))
     reduced_s = max(end + ending.seconds for end, ending in zip(run.ends, endings)) + control_s
     replicas = program.mesh.size(axis for axis in DATA_AXES if axis not in WEIGHT_AXES)
     optimizer = optimizer or OptimizerModel()
-    states = [state_cost(mine, active, optimizer, cluster, replicas) for mine in held]
+    states = [
+        state_cost(*own, optimizer, cluster, replicas) for own in zip(held, _updates(program))
+    ]
     step_s = reduced_s + max(state.update_s for state in states)
     outside_bytes = cluster.outside_bytes(communicators(program))
     stages = []
@@ -147,6 +148,19 @@ def simulate(
     on_gpu = cluster.device_type == "cuda"
     kernels = planned_kernels(program.graph, cluster.device.fast_cudnn) if on_gpu else []
     return Prediction(step_s, peak, stages, cluster.basis, cluster.device_type, kernels, timeline)
+
+
+def _updates(program: Program) -> list[dict[str, list[Bucket]]]:
+    """For each stage and kind of task, the buckets to which this graph gives gradients."""
+    active = {task.target for task in program.after}
+    updates: list[dict[str, list[Bucket]]] = [
+        {task.kind: [] for task in program.update if task.target < 0}
+        for _ in range(program.mesh.pp)
+    ]
+    for kind, at, _ in program.update:
+        for stage in program.buckets[at].holders if at in active else ():
+            updates[stage].setdefault(kind, []).append(program.buckets[at])
+    return updates
 
 
 def _hoisted_bytes(program: Program, pricer: BlockPricer, at: int, micro: bool) -> int:

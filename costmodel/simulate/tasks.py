@@ -63,7 +63,7 @@ class TaskPlayer:
                     live += memory.deferred - memory.kept
                 else:
                     peak, live = max(peak, live), live - memory.deferred
-            elif last or not last_only:
+            elif at >= 0 and (last or not last_only):
                 bucket = buckets[at]
                 weights, grads = (
                     bucket.numel * d.itemsize for d in (bucket.weight_dtype, bucket.grad_dtype)

@@ -187,8 +187,9 @@ class Sketch:
             )
             lumps, frozen = self._lumps
             buckets = plan_buckets(lumps, [[*lumps]], frozen, mesh, strategy)
-            trained = {bucket for bucket in buckets if bucket.traits.trained}
-            cost = state_cost(buckets, trained, space.optimizer, space.cluster, mesh.dp * mesh.sep)
+            trained = [bucket for bucket in buckets if bucket.traits.trained]
+            update = {task.kind: trained for task in self.program.update}
+            cost = state_cost(buckets, update, space.optimizer, space.cluster, mesh.dp * mesh.sep)
             seconds = [
                 sum(
                     traffic_of(space.cluster, mesh).seconds(c)

@@ -136,8 +136,12 @@ class Executor:
         program, weights = self.program, self.weights
         for name, slot in weights.slots.items():
             slot.trained = self.graph.parameters[name].requires_grad
+        self._loss_gradient: Any = 1.0
         for task in program.held(program.before, self.stage):
-            self._on_bucket(task)
+            if task.kind == "scale":
+                self._loss_gradient = self._loss_scale
+            else:
+                self._on_bucket(task)
         for kind, chunk, micro in self.actions:
             flight = self._flight(chunk, micro)
             PROGRESS.count += 1
@@ -252,9 +256,8 @@ class Executor:
         grads = [flight.grads.pop(value, None) for value in block.outputs]
         for value, tensor in zip(self._results_of.get(index, ()), frame.outputs[len(grads) :]):
             # A scale too large for an fp16 loss must overflow, so that the step is skipped.
-            scale: Any = self._loss_scale if self.program.scales_loss else 1.0
             is_loss = self.roles[value] == "loss"
-            grads.append(torch.ones_like(tensor).mul_(scale) if is_loss else None)
+            grads.append(torch.ones_like(tensor).mul_(self._loss_gradient) if is_loss else None)
         pairs = [(t, g) for t, g in zip(frame.outputs, grads) if g is not None and t.requires_grad]
         if pairs:
             torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])

@@ -67,7 +67,9 @@ def _block_collectives(block: BlockProgram, kind: str, place: Place) -> Iterator
         yield from instruction_collectives(instruction, place, backward=True)
 
 
-def _bucket_collectives(program: Program, task: Task) -> list[Collective]:
+def task_collectives(program: Program, task: Task) -> list[Collective]:
+    if task.target < 0:
+        return [Collective("allreduce", WORLD, 16)] * (task.kind == "total")
     return program.buckets[task.target].collectives(task.kind, program.mesh)
 
 
@@ -77,7 +79,7 @@ def _action_collectives(program: Program, action: Action, place: Place) -> Itera
     for task in chunk.tasks.get(action.kind, ()):
         if task.kind not in ("forward", "backward", "weight_grads"):
             if not task.last_only or action.micro == program.micro_batches - 1:
-                yield from _bucket_collectives(program, task)
+                yield from task_collectives(program, task)
         elif task.kind == "forward" or (
             task.kind == "backward"
             and any(value.requires_grad for value in program.graph.blocks[task.target].outputs)
@@ -126,7 +128,7 @@ def step_collectives(
             size *= mesh[axis]
             found.append(Collective("allgather", Group((axis,)), size))
     for task in program.held(program.before, stage):
-        found += _bucket_collectives(program, task)
+        found += task_collectives(program, task)
     known: dict[Action, list[Collective]] = {}
     for action in table[stage]:
         alike = action._replace(micro=steps[bisect.bisect(steps, action.micro) - 1])
@@ -135,7 +137,7 @@ def step_collectives(
             known[alike] = list(_action_collectives(program, alike, place))
         found += known[alike]
     for task in program.held(program.after, stage):
-        found += _bucket_collectives(program, task)
+        found += task_collectives(program, task)
     roles = result_roles(graph)
     for value in graph.results[graph.has_loss :]:
         if not value.hoisted:
@@ -146,7 +148,8 @@ def step_collectives(
             found.append(
                 Collective("broadcast", Group(("pp",)), local_bytes(value, (), program.place(env)))
             )
-    found.append(Collective("allreduce", WORLD, 8 * len(program.totals)))
+    for task in program.held(program.update, stage):
+        found += task_collectives(program, task)
     wired = {c: c._replace(op=wire_op(c.op, device_type)) for c in set(found)}
     real = {c for c in wired if c.group.ranks(mesh) > 1}
     return [wired[c] for c in found if c in real]

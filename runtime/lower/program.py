@@ -21,15 +21,21 @@ class Task(NamedTuple):
     """`forward`, `backward` or `weight_grads` of a block; or, of a bucket:
 
     `gather` (start to cast and gather its weights), `wait` (for them), `free` (them),
-    `reduce` (start to sum its gradients), `settle` (wait for that), `finish` (the last sums).
+    `reduce` (start to sum its gradients), `settle` (wait for that), `finish` (the last sums),
+    `square` (them, for the norm), `publish` (them to the optimizer); or, with no target:
+
+    `scale` (the loss), `total` (the loss and the squares, over all ranks), `unscale` (the norm),
+    `clip`, `step` (the optimizer), `rescale` (choose the next loss scale).
     """
 
     kind: str
-    target: int
+    target: int = -1
     last_only: bool = False  # It runs only in the chunk's last micro-batch.
 
     def __str__(self) -> str:
-        return f"{self.kind}({self.target}){' if last' * self.last_only}"
+        return (
+            f"{self.kind}({self.target if self.target >= 0 else ''}){' if last' * self.last_only}"
+        )
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,7 @@ class Program:
     chunks: tuple[Chunk, ...] = ()
     before: tuple[Task, ...] = ()  # A stage runs those on the buckets that it holds.
     after: tuple[Task, ...] = ()
-    scales_loss: bool = False
-    totals: tuple[str, ...] = ()  # What one all-reduce over the world sums before the update.
+    update: tuple[Task, ...] = ()  # Once the gradients of one or more batches are there.
 
     def __post_init__(self) -> None:
         if not self.uses:
@@ -95,12 +100,15 @@ class Program:
         return self.schedule.homes[sum(cut <= block for cut in self.cuts)]
 
     def held(self, tasks: tuple[Task, ...], stage: int) -> Iterator[Task]:
-        return (task for task in tasks if stage in self.buckets[task.target].holders)
+        return (t for t in tasks if t.target < 0 or stage in self.buckets[t.target].holders)
 
     def __str__(self) -> str:
         lines = [f"{self.mesh}, {self.micro_batches} micro-batches, {self.schedule.name}"]
         for index, chunk in enumerate(self.chunks):
             lines += [f"chunk {index} {k}: {' '.join(map(str, t))}" for k, t in chunk.tasks.items()]
+        lines += [
+            f"{k}: {' '.join(map(str, vars(self)[k]))}" for k in ("before", "after", "update")
+        ]
         for lowered, block in dict(zip(self.blocks[::-1], self.graph.blocks[::-1])).items():
             lines += [f"{block.name}:", *(f"  {line}" for line in lowered.body)]
         return "\n".join(lines)

@@ -1,15 +1,18 @@
-"""The second half of a step: the norm, clipping, loss scaling and the user's optimizer."""
+"""Runs a Program's update: the norm, clipping, loss scaling and the user's optimizer."""
 
 import functools
 import warnings
 from collections import deque
+from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from autopar.ir.plan.precision import Precision
 from autopar.runtime.lower.groups import WORLD
+from autopar.runtime.lower.program import Program
 from autopar.runtime.ranks.transfers import Readback, upload
+from autopar.runtime.state.bucket import BucketState
 from autopar.runtime.state.weights import Weights
 from autopar.torch_internals import DisableTorchFunction, disable_current_modes, is_fake
 
@@ -48,63 +51,84 @@ class Updater:
         return self.scale is not None and self.scale.latest()[2]
 
     def update(
-        self, loss_share: Tensor | None, max_grad_norm: float | None, keep: bool = False
+        self, program: Program, loss_share: Tensor | None, max_norm: float | None, keep: bool
     ) -> Tensor:
-        """Returns the sum of all ranks' `loss_share`, which rides along with the norm.
-
-        With `keep` the gradients stay, as after torch's own step.
-        """
-        weights = self.weights
-        states = [state for state in weights.states.values() if state.reduced]
-        totals = torch.zeros(2, dtype=torch.float64, device=weights.device)
-        if loss_share is not None:
-            totals[0] = loss_share.reshape(())
-        if states:
-            totals[1] = torch.stack([state.squares() for state in states]).sum()
-        weights.links[WORLD].all_reduce(totals)()
-        self.grad_norm = totals[1].sqrt()
-        if self.scale is None:
-            self._step(self.grad_norm, max_grad_norm, None, None)
-        else:
-            self.grad_norm, overflowed = self.grad_norm / self.scale.factor, ~totals[1].isfinite()
-            # Only a fused optimizer can skip a step by itself. For any other the host must ask.
-            if self._fused or is_fake(overflowed) or not overflowed.item():
-                self._step(self.grad_norm, max_grad_norm, self.scale.factor, overflowed)
-            self.scale.update(overflowed)
-        if not keep:
-            weights.drop_gradients()
-        return totals[0]
-
-    @property
-    def _fused(self) -> bool:
-        """A fused Adam divides as it reads, which saves a pass over the gradients."""
-        groups = self.optimizer.param_groups
-        is_adam = type(self.optimizer) in (optim.Adam, optim.AdamW)
-        return is_adam and all(group["fused"] for group in groups) and _fused_adam_listens()
-
-    def _step(
-        self, norm: Tensor, max_norm: float | None, scale: Tensor | None, overflowed: Tensor | None
-    ) -> None:
-        weights, optimizer, fused, divisor = self.weights, self.optimizer, self._fused, scale
-        if max_norm is not None:
-            divisor = ((norm + 1e-6) / max_norm).clamp(min=1) * (1 if scale is None else scale)
-        for state in weights.states.values():
-            if not state.reduced or state.summed is None:
-                continue
-            shard = state.summed.to(state.master.dtype)
-            if divisor is not None and not fused:
-                shard.div_(divisor)
-            for name in state.slots.keys() & weights.with_gradient:
-                weights.parameters[name].grad = state.shard_view(shard, name, weights.pieces[name])
-        told = {"grad_scale": divisor, "found_inf": overflowed} if fused else {}
+        """Returns the sum of all ranks' `loss_share`. With `keep` the gradients stay."""
+        weights, run = self.weights, _Update(self, loss_share, max_norm)
         try:
-            vars(optimizer).update({name: t.float() for name, t in told.items() if t is not None})
-            optimizer.step()
+            for task in program.held(program.update, weights.links.coordinates["pp"]):
+                if task.target < 0:
+                    getattr(run, task.kind)()
+                elif weights.states[task.target].reduced:
+                    getattr(run, task.kind)(weights.states[task.target])
         finally:
-            for name in told:
-                vars(optimizer).pop(name, None)
             for name in weights.with_gradient:
                 weights.parameters[name].grad = None
+        self.grad_norm = run.norm
+        if not keep:
+            weights.drop_gradients()
+        return run.totals[0]
+
+
+class _Update:
+    """One run of a Program's update. Each method is a kind of task."""
+
+    def __init__(self, updater: Updater, loss_share: Tensor | None, max_norm: float | None) -> None:
+        self.weights, self.optimizer, self.max_norm = updater.weights, updater.optimizer, max_norm
+        self.scale: Any = updater.scale
+        self.totals = torch.zeros(2, dtype=torch.float64, device=self.weights.device)
+        if loss_share is not None:
+            self.totals[0] = loss_share.reshape(())
+        self.squares: list[Tensor] = []
+        self.divisor: Tensor | None = None
+        self.overflowed: Tensor | None = None
+        self.skips = False
+        # A fused Adam divides as it reads, which saves a pass over the gradients.
+        is_adam = type(self.optimizer) in (optim.Adam, optim.AdamW)
+        groups = self.optimizer.param_groups
+        self.fused = is_adam and all(group["fused"] for group in groups) and _fused_adam_listens()
+
+    def square(self, state: BucketState) -> None:
+        self.squares.append(state.squares())
+
+    def total(self) -> None:
+        if self.squares:
+            self.totals[1] = torch.stack(self.squares).sum()
+        self.weights.links[WORLD].all_reduce(self.totals)()
+        self.norm = self.totals[1].sqrt()
+
+    def unscale(self) -> None:
+        self.divisor, self.norm = self.scale.factor, self.norm / self.scale.factor
+        self.overflowed = overflowed = ~self.totals[1].isfinite()
+        # Only a fused optimizer can skip a step by itself. For any other the host must ask.
+        self.skips = not self.fused and not is_fake(overflowed) and bool(overflowed.item())
+
+    def clip(self) -> None:
+        if self.max_norm is not None:
+            excess = ((self.norm + 1e-6) / self.max_norm).clamp(min=1)
+            self.divisor = excess if self.divisor is None else excess * self.divisor
+
+    def publish(self, state: BucketState) -> None:
+        if self.skips or state.summed is None:
+            return
+        weights, shard = self.weights, state.summed.to(state.master.dtype)
+        if self.divisor is not None and not self.fused:
+            shard.div_(self.divisor)
+        for name in state.slots.keys() & weights.with_gradient:
+            weights.parameters[name].grad = state.shard_view(shard, name, weights.pieces[name])
+
+    def step(self) -> None:
+        told = {"grad_scale": self.divisor, "found_inf": self.overflowed} if self.fused else {}
+        try:
+            vars(self.optimizer).update({k: t.float() for k, t in told.items() if t is not None})
+            if not self.skips:
+                self.optimizer.step()
+        finally:
+            for name in told:
+                vars(self.optimizer).pop(name, None)
+
+    def rescale(self) -> None:
+        self.scale.update(self.overflowed)
 
 
 class LossScale:
@@ -142,5 +166,5 @@ class LossScale:
                 warnings.warn(
                     f"fp16 gradients overflowed: a step was skipped, "
                     f"and the loss scale is now {scale:g}.",
-                    stacklevel=6,
+                    stacklevel=7,
                 )

@@ -1,45 +1,45 @@
 """Passes: functions from Program to Program, each in a file of its own."""
 
-import functools
-import graphlib
 import importlib
 import pkgutil
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
 
+from autopar.runtime.lower.passes.dp_optimization import reduce_gradients
+from autopar.runtime.lower.passes.gradient_merge import split_in_time
+from autopar.runtime.lower.passes.matmul_overlap import overlap_input_grad
+from autopar.runtime.lower.passes.partition import partition_blocks
+from autopar.runtime.lower.passes.pipeline import cut_into_chunks
+from autopar.runtime.lower.passes.recompute import recompute_layers
+from autopar.runtime.lower.passes.sharding import gather_weights
+from autopar.runtime.lower.passes.update import update_weights
 from autopar.runtime.lower.program import Program
 
-F = TypeVar("F", bound=Callable[[Program, Any], Program])
+Pass = Callable[[Program], Program]
+PASSES: list[Pass] = [  # In the order in which they run.
+    split_in_time,
+    partition_blocks,
+    cut_into_chunks,
+    recompute_layers,
+    overlap_input_grad,
+    gather_weights,
+    reduce_gradients,
+    update_weights,
+]
 
 
-class Pass(NamedTuple):
-    run: Callable[[Program, Any], Program]
-    after: str | None
-    reads: str
+def register_pass(*, after: Pass) -> Callable[[Pass], Pass]:
+    """For a pass that no other depends on, which then needs no line above."""
 
-
-PASSES: dict[str, Pass] = {}
-
-
-def register_pass(name: str, *, reads: str, after: str | None) -> Callable[[F], F]:
-    """The pass gets the Strategy's category `reads`, and runs after the pass named `after`."""
-
-    def register(run: F) -> F:
-        PASSES[name] = Pass(run, after, reads)
+    def register(run: Pass) -> Pass:
+        PASSES.insert(PASSES.index(after) + 1, run)
         return run
 
     return register
 
 
-@functools.cache
-def _order(names: tuple[str, ...]) -> list[str]:
-    needs = {name: filter(None, [PASSES[name].after]) for name in sorted(names)}
-    return list(graphlib.TopologicalSorter(needs).static_order())
-
-
 def run_passes(program: Program) -> Program:
-    for name in _order(tuple(PASSES)):
-        program = PASSES[name].run(program, getattr(program.strategy, PASSES[name].reads))
+    for run in PASSES:
+        program = run(program)
     return program
 
 

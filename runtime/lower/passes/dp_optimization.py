@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from autopar.ir.plan.strategy import DpOptimization
-from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program, Task
 
 
-@register_pass("dp_optimization", reads="dp_optimization", after="sharding")
-def reduce_gradients(program: Program, options: DpOptimization) -> Program:
+def reduce_gradients(program: Program) -> Program:
     """Up to stage 1 gradients add up locally, and are reduced once. Above, once a micro-batch."""
+    options = program.strategy.dp_optimization
     if not program.graph.trains:
         return program
     parameters, buckets = program.graph.parameters, program.buckets

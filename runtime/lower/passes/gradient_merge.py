@@ -3,14 +3,12 @@
 from dataclasses import replace
 
 from autopar.ir.placement import MICRO
-from autopar.ir.plan.strategy import GradientMerge
 from autopar.ir.sharding.data_axes import split_rows
-from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program
 
 
-@register_pass("gradient_merge", reads="gradient_merge", after="amp")
-def split_in_time(program: Program, options: GradientMerge) -> Program:
+def split_in_time(program: Program) -> Program:
+    options = program.strategy.gradient_merge
     if options.micro_batches == 1:
         return program
     attrs = {MICRO: split_rows(program.graph), **program.attrs}

@@ -3,16 +3,13 @@
 from dataclasses import replace
 
 from autopar.ir.graph import derived
-from autopar.ir.plan.strategy import MpOptimization
 from autopar.runtime.lower.partition import BlockProgram, Call
-from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program
 
 
-@register_pass("allreduce_matmul_grad_overlapping", reads="mp_optimization", after="recompute")
-def overlap_input_grad(program: Program, options: MpOptimization) -> Program:
+def overlap_input_grad(program: Program) -> Program:
     """Start dX's all-reduce before computing dW, and wait for it after."""
-    if not options.allreduce_matmul_grad_overlapping:
+    if not program.strategy.mp_optimization.allreduce_matmul_grad_overlapping:
         return program
     return replace(program, blocks=tuple(map(_overlapped, program.blocks)))
 

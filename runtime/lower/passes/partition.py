@@ -8,10 +8,8 @@ from autopar.errors import PlanError
 from autopar.ir.graph import Block, Graph, Value, derived
 from autopar.ir.ops.matmul import linear
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement, layout_of
-from autopar.ir.plan.strategy import Compile
 from autopar.ir.sharding.dist_attr import WeightAttr, resolve
 from autopar.runtime.lower.partition import BlockProgram, Call, Move, Returned, partition
-from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program
 from autopar.runtime.lower.reshard import LOCAL
 
@@ -20,8 +18,7 @@ class RowsCoupled(PlanError):
     """The rows of a batch meet before the loss is summed, so micro-batches would change it."""
 
 
-@register_pass("reshard", reads="compile", after="gradient_merge")
-def partition_blocks(program: Program, options: Compile) -> Program:
+def partition_blocks(program: Program) -> Program:
     graph, axes = program.graph, tuple(program.attrs)
     results = results_by_block(graph)
     layouts: dict[Value, tuple[Layout, Layout]] = {}
@@ -39,7 +36,12 @@ def partition_blocks(program: Program, options: Compile) -> Program:
     blocks = []
     for index, (block, attrs) in enumerate(zip(graph.blocks, resolve(graph, program.attrs))):
         # torch.compile must see each matmul, so there weights are plain tensors.
-        key = (attrs, tuple(map(arrival, block.inputs)), tuple(results[index]), not options.enable)
+        key = (
+            attrs,
+            tuple(map(arrival, block.inputs)),
+            tuple(results[index]),
+            not program.strategy.compile.enable,
+        )
         blocks.append(_lowered(graph.blocks[block.pattern], *key))
         if MICRO in axes and (reason := _coupling(blocks[-1])):
             raise RowsCoupled(f"micro-batches would change the result: {reason}")

@@ -4,8 +4,6 @@ import itertools
 from dataclasses import replace
 
 from autopar.ir.graph import Graph, Value, derived
-from autopar.ir.plan.strategy import Pipeline
-from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Chunk, Program, Task
 
 
@@ -16,8 +14,7 @@ def last_readers(graph: Graph) -> dict[Value, int]:
     return {value: at for value, at in read if value in graph.producers}
 
 
-@register_pass("pipeline", reads="pipeline", after="reshard")
-def cut_into_chunks(program: Program, options: Pipeline) -> Program:
+def cut_into_chunks(program: Program) -> Program:
     graph = program.graph
     kinds = {action.kind for action in program.schedule.order(1)[0]}
     bounds = [0, *program.cuts, len(graph.blocks)]

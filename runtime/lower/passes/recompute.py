@@ -7,9 +7,7 @@ from autopar.ir.graph import Graph, derived
 from autopar.ir.ops.matmul import linear
 from autopar.ir.plan.cuts import Cuts
 from autopar.ir.plan.schedules import Schedule
-from autopar.ir.plan.strategy import Recompute
 from autopar.runtime.lower.partition import BlockProgram, Call, Move
-from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program
 
 
@@ -21,8 +19,8 @@ def recomputable(graph: Graph, cuts: Cuts, schedule: Schedule, stage: int) -> li
     return [at for at in held if blocks[at].is_layer or not has_layers]
 
 
-@register_pass("recompute", reads="recompute", after="pipeline")
-def recompute_layers(program: Program, options: Recompute) -> Program:
+def recompute_layers(program: Program) -> Program:
+    options = program.strategy.recompute
     if options.mode == "none" or not program.graph.trains:
         return program
     pp, counts = program.mesh.pp, options.layers

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-from autopar.ir.plan.strategy import DpOptimization
-from autopar.runtime.lower.passes import register_pass
 from autopar.runtime.lower.program import Program, Task
 
 
-@register_pass("sharding", reads="dp_optimization", after="allreduce_matmul_grad_overlapping")
-def gather_weights(program: Program, options: DpOptimization) -> Program:
+def gather_weights(program: Program) -> Program:
     """Stage 3 gathers for each use. Other weights are cast and gathered once, after an update."""
+    options = program.strategy.dp_optimization
     uses, buckets = program.uses, program.buckets
     refreshed = {
         at
