@@ -100,7 +100,7 @@ class ProcessMesh:
 
 
 AXES: dict[str, AxisRole] = {f.name: f.metadata["role"] for f in fields(ProcessMesh) if f.metadata}
-DEFAULT_ORDER = tuple(sorted(AXES, key=lambda axis: AXES[axis].depth))
+DEFAULT_ORDER: tuple[str, ...] = tuple(sorted(AXES, key=lambda axis: AXES[axis].depth))
 TENSOR_AXES = tuple(axis for axis in DEFAULT_ORDER if AXES[axis].splits != "blocks")
 DATA_AXES = tuple(axis for axis in TENSOR_AXES if AXES[axis].splits != "features")
 ROW_AXES = tuple(axis for axis in TENSOR_AXES if AXES[axis].splits == "rows")

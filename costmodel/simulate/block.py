@@ -7,11 +7,12 @@ import torch
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.liveness import BlockMemory, block_memory
-from autopar.costmodel.simulate.op import FUNCTION_CALLS, OpCost, Work, op_cost
+from autopar.costmodel.simulate.op import op_cost
 from autopar.costmodel.simulate.probe import probes
 from autopar.costmodel.simulate.traffic import Traffic, traffic_of
 from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.mesh import TENSOR_AXES, ProcessMesh
+from autopar.ir.ops.cost import FUNCTION_CALLS, OpCost, Work
 from autopar.ir.placement import MICRO, Layout, Place
 from autopar.ir.plan.strategy import Amp
 from autopar.ir.sharding.data_axes import batch_rows

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autopar.costmodel.simulate.op import OpCost
+from autopar.ir.ops.cost import OpCost
 from autopar.runtime.lower.partition import BlockProgram, Call
 
 

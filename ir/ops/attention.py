@@ -1,7 +1,7 @@
 """Scaled dot-product attention, with grouped KV heads, and rotary position embedding."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from autopar.ir.graph import Value
-from autopar.ir.ops.attention_kernels import attention_on_gpu, enabled_kernels
+from autopar.ir.graph import Node, Value
+from autopar.ir.ops.attention_kernels import AttentionCall, attention_on_gpu, enabled_kernels
 from autopar.ir.ops.base import aten, is_traced, primitive, rewrite, rule, traced_value
+from autopar.ir.ops.cost import (
+    OpCost,
+    Site,
+    Work,
+    dtype_name,
+    prices,
+    python_function,
+)
 from autopar.ir.rules import Part, Rule
+from autopar.ir.sizes import Env, concrete
 from autopar.torch_internals import statically_known_true
 
 # What the runtime passes in place of a mask that it knows to hide only the future, or nothing.
@@ -163,3 +172,67 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @rule(rotary)
 def rotary_rule(x: Value, cos: Value, sin: Value) -> Rule:
     return Rule("... _, ... _, ... _ -> ... _")
+
+
+def planned_call(node: Node, env: Env, mask_form: Callable[[Value], str | None]) -> AttentionCall:
+    """An attention node as its kernel gets it, on a batch like the example."""
+    q, k, v, mask, _, causal = node.args[:6]
+    form = mask_form(mask) if mask is not None and mask.hoisted else None
+    q_shape, k_shape, v_shape = (concrete(x.shape, env) for x in (q, k, v))
+    sizes = (q_shape[2], k_shape[2]), (q_shape[3], v_shape[3])
+    masked = mask is not None and form is None
+    return AttentionCall(q.dtype.itemsize, *sizes, masked, causal or form == CAUSAL)
+
+
+@prices(attention)
+def attention_cost(site: Site, cost: OpCost) -> None:
+    node, cluster = site.node, site.cluster
+    call = planned_call(node, site.env, site.mask_form)
+    mask, dropout, allowed = node.args[3], node.args[4], node.args[7]
+    if cluster.device_type == "cuda":
+        kernel = call.kernels(allowed, cluster.device.fast_cudnn)[0]
+    elif dropout or (mask is not None and mask.requires_grad) or "flash" not in allowed:
+        return  # The CPU's fused kernel does not run, so the probe has seen what does.
+    else:
+        kernel = "cpu"
+    (batch, heads, q_len, width), (_, kv_heads, kv_len, _) = site.shapes[:2]
+    if kernel == "math":
+        return _unfused_attention(site, cost, batch * heads, q_len, kv_len, width)
+    shape = (batch, heads, max(min(kv_heads, heads), 1), q_len, kv_len, width)
+    dtype, causal = dtype_name(node.outputs[0].dtype), call.causal
+    slowdown = cluster.device.attention_slowdown(kernel, dtype) / cluster.device.sustained
+    cost.forward, cost.backward = (
+        Work(cluster.attention_s(*shape, dtype, causal, backward) * slowdown, 4)
+        for backward in (False, True)
+    )
+    cost.saved, cost.saved_bytes = frozenset(range(len(cost.sizes))), batch * heads * q_len * 4
+    cost.forward_scratch = cost.backward_scratch = 0
+    if cluster.device_type == "cuda":
+        cost.backward_scratch = 2 * cost.sizes[0]  # dQ adds up in fp32.
+        if heads > kv_heads and kernel == "efficient":  # It takes no grouped heads.
+            cost.saved_bytes += 2 * cost.sizes[0]
+            cost.saved -= {1, 2}
+    return None
+
+
+def _unfused_attention(
+    site: Site, cost: OpCost, heads: int, q_len: int, kv_len: int, width: int
+) -> None:
+    """torch's math kernel works in fp32 at least, and keeps every score."""
+    cluster, itemsize = site.cluster, max(site.node.outputs[0].dtype.itemsize, 4)
+    scores, operand = (heads * q_len * n * itemsize for n in (kv_len, width))
+    products = Work(
+        cluster.matmul_s(q_len, kv_len, width, "fp32", heads)
+        + cluster.matmul_s(q_len, width, kv_len, "fp32", heads),
+        8,
+    )
+    cost.forward = products.plus(site.copies(*[2 * scores] * 4))
+    cost.backward = products.plus(products).plus(site.copies(3 * scores, 3 * scores))
+    cost.saved, cost.saved_bytes = (
+        frozenset(),
+        scores * (1 + bool(site.node.args[4])) + 3 * operand,
+    )
+    cost.forward_scratch, cost.backward_scratch = scores + scores // itemsize, 2 * scores
+
+
+prices(rotary)(python_function)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -95,3 +95,33 @@ class WrappedOp:
     @property
     def __name__(self) -> str:
         return str(self.described_by.__name__)
+
+
+# Adds dW into a tensor, or overwrites that if it is fresh.
+AddWeightGrad = Callable[[Tensor, bool], Any]
+Gradients = tuple[dict[int, Tensor], AddWeightGrad]
+
+
+class SplitBackward(NamedTuple):
+    """`function(grad, needed, part, *args)` gives dX by argument, and leaves dW for later.
+
+    That lets a collective or a pipeline bubble hide dW, and a gathered weight be freed meanwhile.
+    """
+
+    function: Callable[..., Gradients]
+    weight: int  # Which argument it is. Those before it must be tensors.
+    saves: tuple[int, ...] = ()  # The arguments that dX needs. Other tensors arrive as None.
+    saves_for_weight: tuple[int, ...] = ()
+    is_product: bool = False  # Selective recompute keeps its result, and its dX is new memory.
+    unless: Callable[..., Any] = lambda *args: False
+
+
+SPLIT_BACKWARDS: dict[Any, SplitBackward] = {}
+
+
+def gradients(op: Any, **traits: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        SPLIT_BACKWARDS[op] = SplitBackward(function, **traits)
+        return function
+
+    return register

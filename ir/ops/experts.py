@@ -1,5 +1,6 @@
 """A mixture of experts as one op. Tokens travel to their experts, and none is dropped."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,19 @@ from torch import Tensor
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import is_traced, primitive, rule
+from autopar.ir.ops.cost import (
+    OpCost,
+    Site,
+    Work,
+    prices,
+)
 from autopar.ir.ops.empty import zeros_from
 from autopar.ir.placement import portion
 from autopar.ir.rules import Exchange, Part, Rule
 from autopar.ir.sizes import quotient
 from autopar.torch_internals import is_fake
+
+_WAIT_CALLS = 8  # From the end of a wait for a GPU until its next large kernel starts.
 
 
 @dataclass(frozen=True)
@@ -123,3 +132,39 @@ def experts_rule(x: Value, ids: Value, weights: Value, form: ExpertForm, *matric
         routes={"e": "t"},
         exchanges=_balanced_traffic,
     )
+
+
+@prices(experts)
+def experts_cost(site: Site, cost: OpCost) -> None:
+    """With balanced routing, a rank's experts get as many rows as it has tokens times choices."""
+    x, _, _, up_weight = site.node.inputs[:4]
+    (_, width), (tokens, choices), _, up, down = site.shapes[:5]
+    count, rows, size = max(up[0], 1), tokens * choices, x.dtype.itemsize
+    wide, hidden = (math.prod(shape[1:]) // width for shape in (up, down))
+    each = -(-rows // count)
+    routed, inner = rows * width * size, rows * hidden * size
+    shuffles = 2 * (up[0] != up_weight.shape[0])
+    moves = site.copies(*[2 * routed] * (5 + shuffles), 5 * inner).plus(Work(0, 4 * count + 20))
+    both = site.matmul(each, wide, width, x.dtype, count).plus(
+        site.matmul(each, width, hidden, x.dtype, count)
+    )
+    cost.forward, cost.backward = both.plus(moves), both.plus(moves).plus(site.copies(8 * inner))
+    if site.cluster.device_type == "cuda":  # The host waits for the routing, and so loses its lead.
+        waited = cost.forward.seconds(site.cluster) + _WAIT_CALLS * site.cluster.launch_s
+        cost.forward = cost.forward._replace(device_s=waited)
+    weights = cost.sizes[3] + cost.sizes[4]
+    narrow = weights // up_weight.dtype.itemsize * size if up_weight.dtype != x.dtype else 0
+    cost.flops = 2 * rows * width * (wide + hidden) * (2 + up_weight.requires_grad)
+    cost.saved, cost.saved_bytes = (
+        frozenset([1, 2]),
+        2 * routed + rows * wide * size + 2 * inner + narrow,
+    )
+    cost.forward_scratch, cost.backward_scratch = 3 * routed, 3 * routed
+    if narrow:
+        cost.forward = cost.forward.plus(site.copies(weights + narrow))
+    if up_weight.requires_grad:
+        grads = site.matmul(wide, width, each, x.dtype, count).plus(
+            site.matmul(width, hidden, each, x.dtype, count)
+        )
+        cost.backward = cost.backward.plus(grads).plus(site.copies(2 * weights))
+        cost.backward_scratch = max(cost.sizes[3], cost.backward_scratch)

@@ -7,6 +7,10 @@ from torch import Tensor
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import aten, is_traced, primitive, rewrite, rule
+from autopar.ir.ops.cost import (
+    prices,
+    python_function,
+)
 from autopar.ir.ops.empty import zeros_from
 from autopar.ir.rules import Exchange, Part, Rule
 from autopar.torch_internals import assert_async, is_fake
@@ -180,3 +184,6 @@ _unreduced_loss(aten.kl_div.default, 2)
 _unreduced_loss(aten.binary_cross_entropy.default, 3)
 _unreduced_loss(aten.binary_cross_entropy_with_logits.default, 4)
 _unreduced_loss(aten.multi_margin_loss.default, 5, "... _, ..., _ -> ...")
+
+
+prices(cross_entropy)(python_function)

@@ -1,13 +1,31 @@
 """Matrix products and table look-ups: the ops that hold most weights."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.ops.base import Keep, aten, is_traced, primitive, rewrite, rule
+from autopar.ir.ops.base import (
+    Gradients,
+    Keep,
+    aten,
+    gradients,
+    is_traced,
+    primitive,
+    rewrite,
+    rule,
+)
+from autopar.ir.ops.cost import (
+    FUNCTION_CALLS,
+    OpCost,
+    Site,
+    Work,
+    prices,
+)
 from autopar.ir.rules import Part, Rule
 from autopar.torch_internals import assert_async
 
@@ -117,3 +135,98 @@ def embedding(table: Value, ids: Value, padding: int, by_frequency: bool, sparse
 @rewrite(aten.embedding.default)
 def dense_embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool, _: bool) -> Any:
     return Keep((table, ids, padding, by_frequency, False))
+
+
+@gradients(linear, weight=1, saves_for_weight=(0,), is_product=True)
+def linear_gradients(
+    grad: Tensor,
+    needed: Sequence[bool],
+    _: None,
+    x: Any,
+    weight: Tensor,
+    __: None,
+    transposed: bool,
+) -> Gradients:
+    rows, grads = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1]), {}
+    if needed[0]:
+        dx = rows @ (weight.to(grad.dtype).t() if transposed else weight.to(grad.dtype))
+        grads[0] = dx.view(*grad.shape[:-1], dx.shape[1])
+    if needed[2]:
+        grads[2] = rows.sum(0)
+    x = x.reshape(len(rows), x.shape[-1]) if needed[1] else None
+
+    def add_product(target: Tensor, fresh: bool) -> None:
+        left, right = (x.t(), rows) if transposed else (rows.t(), x)
+        if target.dtype == left.dtype:
+            torch.mm(left, right, out=target) if fresh else target.addmm_(left, right)
+        else:
+            target.copy_(left @ right) if fresh else target.add_(left @ right)
+
+    return grads, add_product
+
+
+@gradients(aten.embedding.default, weight=0, saves_for_weight=(1,), unless=lambda *args: args[3])
+def embedding_gradients(
+    grad: Tensor, needed: Any, part: Part | None, _: Tensor, ids: Tensor, padding: int, *args: Any
+) -> Gradients:
+    ids = ids.reshape(-1).long()
+
+    def add_rows(target: Tensor, fresh: bool) -> None:
+        if fresh:
+            target.zero_()
+        if not target.numel():
+            return
+        rows, held = rows_in_shard(part, ids) if part else (ids, None)
+        if padding >= 0:
+            held = ids != padding if held is None else held & (ids != padding)
+        source = grad.reshape(len(ids), grad.shape[-1]).to(target.dtype)
+        if held is not None:
+            source = torch.where(held.unsqueeze(1), source, 0)
+        if target.is_cuda:  # index_add_ is not repeatable there.
+            target.index_put_((rows,), source, accumulate=True)
+        else:
+            target.index_add_(0, rows, source)
+
+    return {}, add_rows
+
+
+@prices(linear)
+def linear_cost(site: Site, cost: OpCost) -> None:
+    x, weight, *bias = site.node.inputs
+    m, k, n = math.prod(site.shapes[0][:-1]), site.shapes[0][-1], site.shapes[-1][-1]
+    narrow = n * k * x.dtype.itemsize
+    cast = site.copies(cost.sizes[1] + narrow) if weight.dtype != x.dtype else Work()
+    overhead = Work(0, FUNCTION_CALLS)
+    cost.forward, cost.backward = site.matmul(m, n, k, x.dtype).plus(cast).plus(overhead), overhead
+    cost.forward_scratch = cost.backward_scratch = narrow if cast.calls else 0
+    cost.saved = frozenset([0] * weight.requires_grad + [1] * (not site.direct))
+    cost.saved_bytes = 0
+    cost.flops = 2 * m * n * k * (1 + x.requires_grad + weight.requires_grad)
+    if x.requires_grad:
+        cost.backward = cost.backward.plus(site.matmul(m, k, n, x.dtype)).plus(cast)
+    if bias and bias[0].requires_grad:
+        cost.backward = cost.backward.plus(site.copies(cost.sizes[-1]))
+    if weight.requires_grad:
+        cost.weight_grad = site.matmul(n, k, m, x.dtype)
+        wide = site.grad_dtype or weight.dtype
+        if wide != x.dtype:
+            cost.weight_grad = cost.weight_grad.plus(
+                site.copies(narrow + 2 * n * k * wide.itemsize)
+            )
+            cost.backward_scratch = narrow
+        if not site.direct:
+            cost.backward, cost.weight_grad = cost.backward.plus(cost.weight_grad), Work()
+
+
+@prices(aten.embedding.default)
+def embedding_cost(site: Site, cost: OpCost) -> None:
+    table, rows = site.node.inputs[0], cost.sizes[-1]
+    masked = site.shapes[0][0] != table.shape[0]
+    cost.forward = site.copies(*[2 * rows] * (1 + masked)).plus(
+        Work(0, FUNCTION_CALLS + 8 * masked)
+    )
+    cost.forward_scratch, cost.backward_scratch, cost.backward = 0, rows * masked, Work()
+    if table.requires_grad and site.direct:
+        cost.weight_grad = site.copies(*[3 * rows] * (1 + masked)).plus(Work(0, FUNCTION_CALLS))
+    elif table.requires_grad:
+        cost.backward = site.copies(cost.sizes[0], 3 * rows)

@@ -9,6 +9,12 @@ from torch import Tensor
 
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import Keep, aten, is_traced, primitive, rewrite, rule
+from autopar.ir.ops.cost import (
+    OpCost,
+    Site,
+    prices,
+    python_function,
+)
 from autopar.ir.ops.empty import zeros_from
 from autopar.ir.rules import Rule
 
@@ -160,3 +166,13 @@ def cosine_similarity(a: Tensor, b: Tensor, dim: int, eps: float) -> Tensor:
 
     a, b = torch.broadcast_tensors(a, b)
     return (unit(a) * unit(b)).sum(dim)
+
+
+@prices(rms_norm)
+def rms_norm_cost(site: Site, cost: OpCost) -> None:
+    if site.cluster.device_type == "cuda":  # One fused kernel forwards, and two backwards.
+        size = cost.sizes[0]
+        cost.forward, cost.backward = site.copies(2 * size), site.copies(3 * size, 2 * size)
+        cost.forward_scratch = cost.backward_scratch = 0
+    else:
+        python_function(site, cost)

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
+from autopar.ir.ops.cost import DTYPES
 from autopar.ir.plan.strategy import Amp
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """A step time that no plan in the space can beat."""
 
 from autopar.costmodel.hardware.cluster import Cluster
-from autopar.costmodel.simulate.op import dtype_name
 from autopar.costmodel.simulate.step import block_costs
+from autopar.ir.ops.cost import dtype_name
 from autopar.runtime.lower.program import Program
 
 ASSUMPTIONS = (

@@ -1,5 +1,6 @@
 """Writes a lowered block as a Python function over local tensors, and runs it in a Frame."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,10 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Placeholder, Value, tensors_in
-from autopar.ir.ops.matmul import linear
+from autopar.ir.ops.base import SPLIT_BACKWARDS
 from autopar.ir.placement import Place
 from autopar.ir.sizes import Sym
 from autopar.runtime.execute.moves import BoundStep, Reshard, bind_steps, linked_part, run_steps
-from autopar.runtime.execute.weight_ops import Handle, WeightEmbedding, WeightLinear, Work
 from autopar.runtime.lower.local import bound, local_shape_arg, own_lowering, random_stream
 from autopar.runtime.lower.partition import BlockProgram, Call, Move
 from autopar.runtime.ranks.links import Communicator
@@ -100,13 +100,12 @@ class _Writer:
         args += [f"{name}={written(arg)}" for name, arg in node.kwargs.items()]
         own = own_lowering(op)
         part = self.per_place(lambda place: linked_part(op, place, self.links)) if own else "None"
-        if call.direct and node.op is linear:
-            text = f"frame.linear({', '.join(args)}, {self.constant(call)}, {at})"
-        elif call.direct:
-            text = f"frame.embedding({', '.join(args[:3])}, {part})"
+        function = self.constant(own or getattr(node.op, "__wrapped__", node.op))
+        if call.direct:
+            head = f"{self.constant(call)}, {at}, {function}, {part}"
+            text = f"frame.with_handle({head}, {', '.join(args)})"
         else:
-            function = own or getattr(node.op, "__wrapped__", node.op)
-            text = f"{self.constant(function)}({', '.join([part, *args] if own else args)})"
+            text = f"{function}({', '.join([part, *args] if own else args)})"
         lines = []
         if node.random:
             stream = self.per_place(lambda place: random_stream(op, place))
@@ -119,12 +118,42 @@ class _Writer:
         return [*lines, f"{results}= {self.constant(tensors_in)}({text})"]
 
 
+Deferred = Callable[[], None]
+
+
+class _WithHandle(torch.autograd.Function):
+    """An op that holds its weight's Slot, and writes the gradient straight into the bucket.
+
+    `anchor` needs a gradient, so that backward runs even if no other argument does.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor | None, how: tuple[Any, ...], *args: Any) -> Tensor:
+        split, run, ctx.part, ctx.later, kept = how
+        ctx.split, ctx.args = split, [None if isinstance(x, Tensor) else x for x in args]
+        ctx.saves = split.saves + split.saves_for_weight * (anchor is not None)
+        ctx.save_for_backward(*(args[at] for at in ctx.saves))
+        at = split.weight
+        return kept.pop() if kept else run(*args[:at], args[at].data, *args[at + 1 :])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        args, at, (is_trained, _, *needed) = list(ctx.args), ctx.split.weight, ctx.needs_input_grad
+        slot, args[at], needed[at] = args[at], args[at].data, is_trained
+        for position, saved in zip(ctx.saves, ctx.saved_tensors):
+            args[position] = saved.detach()
+        grads, add_weight_grad = ctx.split.function(grad, needed, ctx.part, *args)
+        if is_trained:
+            ctx.later(lambda: add_weight_grad(*slot.gradient()))
+        return None, None, *map(grads.get, range(len(args)))
+
+
 class Frame:
     def __init__(self, seed: int, generator: torch.Generator, anchor: Tensor, split: bool) -> None:
         self._seed, self._generator, self._anchor = seed, generator, anchor
         self._split = split  # All weight gradients wait for the schedule's BW action.
         self._kept: dict[int, list[Tensor]] = {}
-        self._deferred: list[Work] = []
+        self._deferred: list[Deferred] = []
         self.feeds: list[Any] = []
         self.outputs: Sequence[Tensor] = ()
 
@@ -133,31 +162,26 @@ class Frame:
         """Seeding each random op makes recompute replay it."""
         self._generator.manual_seed(hash((self._seed, op, stream)) & (1 << 63) - 1)
 
-    def later(self, work: Work) -> None:
+    def later(self, work: Deferred) -> None:
         self._deferred.append(work) if self._split else work()
 
     def run_deferred(self) -> None:
         while self._deferred:
             self._deferred.pop(0)()
 
-    def linear(
-        self, x: Tensor, weight: Handle, bias: Any, transposed: bool, call: Call, at: int
-    ) -> Tensor:
-        anchor = self._anchor if weight.trained else None
+    def with_handle(self, call: Call, at: int, function: Any, part: Any, *args: Any) -> Tensor:
+        split, kept = SPLIT_BACKWARDS[call.op.node.op], self._kept.pop(at, None)
+        anchor = self._anchor if args[split.weight].trained else None
         later = self._deferred.append if call.defer else self.later
-        kept = self._kept.pop(at, None)
+        run = functools.partial(function, part) if part else function
         replay = kept is not None
-        result: Tensor = WeightLinear.apply(anchor, x, bias, weight, transposed, later, kept)
+        result: Tensor = _WithHandle.apply(anchor, (split, run, part, later, kept), *args)
         if call.keep and not replay:
             shape_only = call.keep == "shape"
             self._kept[at] = [
                 result.new_empty(()).expand(result.shape) if shape_only else result.detach()
             ]
         return result
-
-    def embedding(self, table: Handle, ids: Tensor, padding: int, part: Any) -> Tensor:
-        anchor = self._anchor if table.trained else None
-        return WeightEmbedding.apply(anchor, ids, table, padding, part, self.later)
 
     @torch.compiler.disable
     def move(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from autopar.ir.graph import Value
 from autopar.ir.mesh import ROW_AXES
-from autopar.ir.placement import MICRO, Place, Shard, portion
+from autopar.ir.placement import MICRO, Layout, Place, Shard, portion
 from autopar.ir.plan.schedules import Action, Table
 from autopar.ir.sizes import Env, evaluate
 from autopar.runtime.lower.actions import action_table
@@ -122,7 +122,7 @@ def step_collectives(
     table = table or action_table(program.schedule, count)
     found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
     for value in gathered:
-        rows = tuple((axis, Shard(0, 1, value.shape[0])) for axis in ROW_AXES)
+        rows: Layout = tuple((axis, Shard(0, 1, value.shape[0])) for axis in ROW_AXES)
         size = local_bytes(value, rows, program.place(env))
         for axis in reversed(ROW_AXES) if size else ():
             size *= mesh[axis]

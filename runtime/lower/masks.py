@@ -1,15 +1,22 @@
 """Attention masks, taken in strips of rows, so that only one that must be dense is built whole."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Graph, Node, Value, ancestors, derived
-from autopar.ir.ops.attention import CAUSAL, UNMASKED, attention, attention_mask, empty_mask
-from autopar.ir.ops.attention_kernels import AttentionCall
+from autopar.ir.graph import Graph, Value, ancestors, derived
+from autopar.ir.ops.attention import (
+    CAUSAL,
+    UNMASKED,
+    attention,
+    attention_mask,
+    empty_mask,
+    planned_call,
+)
 from autopar.ir.placement import STRIP, Layout, Place, Shard, layout_of, portion, window
 from autopar.ir.sizes import concrete
 from autopar.runtime.lower.hoisting import Evaluator, Wanted, demands
@@ -106,22 +113,10 @@ def planned_mask_form(graph: Graph, mask: Value) -> str | None:
     return None
 
 
-def planned_call(graph: Graph, node: Node) -> AttentionCall:
-    """An attention node as its kernel gets it, on a batch like the example."""
-    q, k, v, mask, _, causal = node.args[:6]
-    form = planned_mask_form(graph, mask) if mask is not None and mask.hoisted else None
-    q_shape, k_shape, v_shape = (concrete(x.shape, graph.example) for x in (q, k, v))
-    sizes = (q_shape[2], k_shape[2]), (q_shape[3], v_shape[3])
-    masked = mask is not None and form is None
-    return AttentionCall(q.dtype.itemsize, *sizes, masked, causal or form == CAUSAL)
-
-
-def planned_kernel(graph: Graph, node: Node, fast_cudnn: bool) -> str:
-    return planned_call(graph, node).kernels(node.args[7], fast_cudnn)[0]
-
-
 @derived
 def planned_kernels(graph: Graph, fast_cudnn: bool) -> list[str]:
     """The attention kernels that a GPU runs for this graph."""
     nodes = (node for at in graph.patterns for node in graph.blocks[at].nodes)
-    return sorted({planned_kernel(graph, n, fast_cudnn) for n in nodes if n.op is attention})
+    form = functools.partial(planned_mask_form, graph)
+    calls = [(planned_call(n, graph.example, form), n) for n in nodes if n.op is attention]
+    return sorted({call.kernels(node.args[7], fast_cudnn)[0] for call, node in calls})

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autopar.ir.graph import Block, Node, Value
-from autopar.ir.ops.base import aten
-from autopar.ir.ops.matmul import linear
+from autopar.ir.ops.base import SPLIT_BACKWARDS
 from autopar.ir.placement import (
     MICRO,
     PARTIAL,
@@ -40,6 +39,10 @@ class Call:
     direct: bool = False
     defer: bool = False  # Its weight gradient waits for a collective to hide.
     keep: str = ""  # Under selective recompute: "result", or "shape" if a later move keeps that.
+
+    @property
+    def is_product(self) -> bool:
+        return self.direct and SPLIT_BACKWARDS[self.op.node.op].is_product
 
     def __str__(self) -> str:
         ins, outs = (", ".join(f"r{r}" for r in side) for side in (self.inputs, self.outputs))
@@ -231,9 +234,6 @@ def _merged(given: list[Layout], wanted: Layout) -> Layout:
 
 def direct_operand(node: Node) -> int | None:
     """Which of the node's inputs can be given as a handle."""
-    index = None
-    if node.op is linear:
-        index = 1
-    elif node.op is aten.embedding.default and not node.args[3]:
-        index = 0
-    return index if index is not None and node.inputs[index].kind == "parameter" else None
+    split = SPLIT_BACKWARDS.get(node.op)
+    is_direct = split and node.inputs[split.weight].kind == "parameter"
+    return split.weight if split and is_direct and not split.unless(*node.args) else None

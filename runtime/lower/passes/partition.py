@@ -6,7 +6,6 @@ from typing import Any
 
 from autopar.errors import PlanError
 from autopar.ir.graph import Block, Graph, Value, derived
-from autopar.ir.ops.matmul import linear
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement, layout_of
 from autopar.ir.sharding.dist_attr import WeightAttr, resolve
 from autopar.runtime.lower.partition import BlockProgram, Call, Move, Returned, partition
@@ -77,9 +76,7 @@ def _lowered(pattern: Block, *how: Any) -> BlockProgram:
     fresh = {i.outputs[0] for i in block.body if isinstance(i, Call) and i.direct}
 
     def is_matmul_input(move: Move, reader: Call | Move) -> bool:
-        if not isinstance(reader, Call) or not reader.direct or reader.op.node.op is not linear:
-            return False
-        return reader.inputs[0] == move.outputs[0]
+        return isinstance(reader, Call) and reader.is_product and reader.inputs[0] in move.outputs
 
     def marked(move: Move) -> Move:
         (source,), (target,) = move.inputs, move.outputs

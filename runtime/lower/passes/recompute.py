@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from autopar.errors import PlanError
 from autopar.ir.graph import Graph, derived
-from autopar.ir.ops.matmul import linear
 from autopar.ir.plan.cuts import Cuts
 from autopar.ir.plan.schedules import Schedule
 from autopar.runtime.lower.partition import BlockProgram, Call, Move
@@ -47,7 +46,7 @@ def _keeping_matmuls(block: BlockProgram) -> tuple[Call | Move, ...]:
     """Where a matmul's result is summed over ranks, the sum is kept, so that is not repeated."""
     readers, keep = block.readers(), {}
     for call in block.body:
-        if isinstance(call, Call) and call.direct and call.op.node.op is linear:
+        if isinstance(call, Call) and call.is_product:
             (result,) = call.outputs
             users = readers[result] if result not in block.outputs else []
             if len(users) == 1 and isinstance(users[0], Move) and users[0].forward:

@@ -1,0 +1,97 @@
+"""The terms in which an op states its cost. One that states none is timed by what it runs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from autopar.ir.graph import Node, Value
+from autopar.ir.sizes import Env
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Cluster = Any  # The cost model's, which lies above this layer.
+# An autograd Function in Python takes the host about as long as this many plain ops.
+FUNCTION_CALLS = 4
+_UNALIGNED = 2  # A GPU's fastest half-precision matmuls load 16 bytes at a time.
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Profiles have no rates for fp64 or integers, which are priced as fp32."""
+    return next((name for name, known in DTYPES.items() if known == dtype), "fp32")
+
+
+def slowdown(cluster: Cluster, dtype: torch.dtype, *widths: int) -> float:
+    """Of a matmul in a training step, against a lone one whose rows start every 16 bytes."""
+    aligned = cluster.device_type != "cuda" or dtype.itemsize > 2 or math.gcd(8, *widths) == 8
+    return (1 if aligned else _UNALIGNED) / cluster.device.sustained
+
+
+class Work(NamedTuple):
+    device_s: float = 0.0
+    calls: float = 0  # Ops that the host launches.
+
+    def plus(self, other: "Work") -> "Work":
+        return Work(self.device_s + other.device_s, self.calls + other.calls)
+
+    def seconds(self, cluster: Cluster) -> float:
+        """A GPU runs behind its host, so the slower of the two counts; a CPU is its own host."""
+        host_s = self.calls * cluster.launch_s
+        return (
+            self.device_s + host_s if cluster.device_type == "cpu" else max(self.device_s, host_s)
+        )
+
+
+@dataclass
+class OpCost:
+    sizes: list[int]  # Each operand's local bytes, outputs last.
+    forward: Work = field(default_factory=Work)
+    backward: Work = field(default_factory=Work)
+    weight_grad: Work = field(default_factory=Work)  # The part of backward that can be put off.
+    flops: float = 0  # Of matmuls with weights, forward and backward.
+    saved: frozenset[int] = frozenset()
+    saved_bytes: int = 0
+    views: bool = False
+    passed_grads: frozenset[int] = frozenset()
+    recycled_grads: frozenset[int] = frozenset()
+    forward_scratch: int = 0
+    backward_scratch: int = 0
+
+
+class Site(NamedTuple):
+    """An op where it runs."""
+
+    node: Node
+    direct: bool  # It gets a handle to its weight.
+    shapes: list[tuple[int, ...]]  # Local, for inputs and then outputs.
+    cluster: Cluster
+    grad_dtype: torch.dtype | None  # Of the buckets, if it differs from the weights' own.
+    env: Env
+    mask_form: Callable[[Value], str | None]
+
+    def copies(self, *sizes: float) -> Work:
+        return Work(sum(self.cluster.memory_s(int(size)) for size in sizes), len(sizes))
+
+    def matmul(self, m: int, n: int, k: int, dtype: torch.dtype, count: int = 1) -> Work:
+        factor = slowdown(self.cluster, dtype, self.shapes[0][-1], self.shapes[-1][-1])
+        return Work(count * factor * self.cluster.matmul_s(m, n, k, dtype_name(dtype)), 2 * count)
+
+
+Pricer = Callable[[Site, OpCost], None]
+PRICERS: dict[Any, Pricer] = {}
+
+
+def prices(op: Any) -> Callable[[Pricer], Pricer]:
+    """Correct an op's probed cost, where its shapes matter or a GPU runs another kernel."""
+
+    def register(pricer: Pricer) -> Pricer:
+        PRICERS[op] = pricer
+        return pricer
+
+    return register
+
+
+def python_function(site: Site, cost: OpCost) -> None:
+    overhead = Work(0, FUNCTION_CALLS)
+    cost.forward, cost.backward = cost.forward.plus(overhead), cost.backward.plus(overhead)
