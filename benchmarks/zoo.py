@@ -67,17 +67,18 @@ def check(name: str) -> bool:
 
 
 def table(models: dict) -> str:
+    exact = sum(found["outcome"] == "exact" for found in models.values())
     lines = [
-        "| model | result | block weights on a rank at tp=2 | micro-batches | new capture for "
+        f"{exact} of {len(models)} are exact under all their plans.\n",
+        "| model | block weights on a rank at tp=2 | micro-batches | new capture for "
         "| ops that gather the rows under dp |",
-        "|---|---|---|---|---|---|",
+        "|---|---|---|---|---|",
     ]
     for name, found in models.items():
-        cells = [found["outcome"], "", "", "", ""]
+        cells = [f"**{found['outcome']}**", "", "", ""]
         if found["outcome"] == "exact":
             share = found["block_weight_share"]
             cells = [
-                f"exact under {len(found['meshes'])} plans",
                 f"{share:.0%}" if share else "",
                 "no" if found["couples_rows"] else "yes",
                 ", ".join(f"other {size}" for size in found["fixed_sizes"]),
