@@ -36,6 +36,7 @@ class Engine(PlannedEngine):
     """
 
     fit = fit
+    _searches = True
 
     def __init__(
         self,
@@ -86,9 +87,9 @@ class Engine(PlannedEngine):
     def _planner(self, batch: Any) -> Callable[[], DistContext]:
         """Called on every rank; its result runs on rank 0."""
         job = Job(self.model, batch, self.compute_loss, self.optimizer)
-        mesh = ProcessMesh(**self._mesh)  # type: ignore[arg-type]
-        if dist.get_world_size() == mesh.world_size == 1 and self.device.type == "cpu":
-            return lambda: hand_plan(job, mesh, self._strategy, "cpu")  # Nothing to choose.
+        mesh, kind = ProcessMesh(**self._mesh), self.device.type  # type: ignore[arg-type]
+        if not self._searches or (dist.get_world_size() == mesh.world_size == 1 and kind == "cpu"):
+            return lambda: hand_plan(job, mesh, self._strategy, kind, self._annotations)
 
         from autopar.costmodel.profiles import load_cluster
 

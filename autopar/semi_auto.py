@@ -1,8 +1,7 @@
 """Semi-automatic mode: the user gives the mesh and a few annotations, and nothing is searched."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -11,12 +10,9 @@ from torch.optim import Optimizer
 
 from autopar.engine import Engine, Mesh, StrategyLike
 from autopar.errors import AutoparError, PlanError, did_you_mean
-from autopar.frontend.job import Job
 from autopar.frontend.trace.model_state import Function
-from autopar.ir.mesh import ProcessMesh, parse_degrees
-from autopar.ir.plan.context import DistContext
+from autopar.ir.mesh import parse_degrees
 from autopar.ir.plan.strategy import Strategy
-from autopar.planner.hand_plan import hand_plan
 from autopar.runtime.ranks.process import start_process_group
 
 Config = Mapping[str, Any] | None
@@ -78,16 +74,11 @@ def parallelize(
 
 
 class _Annotated(Engine):
+    _searches = False
+
     @staticmethod
     def _given(context: Any) -> None:
         """A plan in the environment does not override what the user wrote here."""
-
-    def _planner(self, batch: Any) -> Callable[[], DistContext]:
-        job = Job(self.model, batch, self.compute_loss, self.optimizer)
-        mesh = ProcessMesh(**self._mesh)  # type: ignore[arg-type]
-        return functools.partial(
-            hand_plan, job, mesh, self._strategy, self.device.type, self._annotations
-        )
 
 
 def _settings(**configs: Config) -> dict[str, Any]:

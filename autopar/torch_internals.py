@@ -46,6 +46,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack as cur
 from torch.utils._sympy.printers import PythonPrinter
 
 BASE_DATA: Any = vars(C.TensorBase)["data"]
+make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = C._disabled_torch_function_impl
 
 if torch.__version__.split(".")[:2] not in (["2", "11"], ["2", "12"], ["2", "13"]):

@@ -18,7 +18,6 @@ import autopar
 from autopar.costmodel.presets import preset
 from autopar.files import write_atomically
 from autopar.planner.predict import predict
-from autopar.runtime.ranks.launch import run_ranks
 
 ROUNDS = 9
 
@@ -93,7 +92,7 @@ def main():
     args = parser.parse_args()
 
     def on_one_rank(function, *arguments):
-        return run_ranks(jobs.on_one_thread, 1, function, *arguments)[0]
+        return jobs.launch(function, *arguments, ranks=1)[0]
 
     figures = {
         "machine": jobs.machine(),

@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import autopar
+from autopar.costmodel.profiles import load_cluster
 from autopar.files import write_atomically
 from autopar.planner.predict import hand_layout
 from autopar.planner.report.phrases import describe
@@ -87,7 +88,7 @@ def best_hand_layout(job, cluster):
     One is skipped only if it cannot win: its busiest stage's blocks alone take too long, or the
     same layout with full recompute does not fit.
     """
-    scorer = make_scorer(job, cluster, {"sep": 1, "ep": 1}, BF16 | {LEVEL: "O2"})
+    scorer = make_scorer(job, load_cluster(cluster), {"sep": 1, "ep": 1}, BF16 | {LEVEL: "O2"})
     screen, total = Screen(scorer), 0
     sketches = [s for mesh in scorer.space.meshes if mesh.tp <= 8 for s in screen.sketches(mesh)]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +18,7 @@ from autopar.frontend.hf.prepare import keep_to_torch_ops
 from autopar.frontend.job_fingerprint import fingerprint
 from autopar.frontend.lazy.init import is_lazy, lazy_init, materialize_model
 from autopar.frontend.user_code import blaming_user, import_file, source_digests
-from autopar.torch_internals import pytree
+from autopar.ir.batch import flatten_batch
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
 _REQUIRED = {"build_model": "the nn.Module", "example_batch": "one global batch"}
@@ -70,7 +69,7 @@ class Job:
         _expect(model, nn.Module, "the model must be an nn.Module")
         _expect(compute_loss, Callable | None, "compute_loss must be a function (model, batch)")
         _expect(optimizer, Optimizer | None, "the optimizer must be a torch.optim.Optimizer")
-        if not _holds_tensor(batch):
+        if not any(isinstance(leaf, torch.Tensor) for leaf in flatten_batch(batch)[0]):
             raise AutoparError(
                 f"the example batch is {_kind(batch)}, with no tensor in it. "
                 "Give one global batch: a tensor, or a tuple or dict of tensors."
@@ -229,16 +228,6 @@ def _kind(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     return "None" if value is None else f"a value of type {type(value).__name__}"
-
-
-def _holds_tensor(batch: Any) -> bool:
-    if isinstance(batch, Mapping):
-        batch = list(batch.values())
-    elif dataclasses.is_dataclass(batch):
-        batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
-    if isinstance(batch, list | tuple):
-        return any(map(_holds_tensor, batch))
-    return any(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(batch))
 
 
 @contextlib.contextmanager

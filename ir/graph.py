@@ -63,9 +63,7 @@ def leaves(tree: Any) -> list[Any]:
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, list | tuple):
-        return [tensor for item in result for tensor in tensors_in(item)]
-    return [result] if isinstance(result, torch.Tensor) else []
+    return [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
 @dataclass(eq=False)

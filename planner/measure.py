@@ -4,18 +4,22 @@ import gc
 import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from autopar.errors import AutoparError
+from autopar.costmodel.hardware.cluster import Cluster
+from autopar.errors import AutoparError, CheckFailed
 from autopar.frontend.job import Job
 from autopar.ir.plan.context import DistContext
+from autopar.planner.results.result import Result, entry
 from autopar.runtime.checks.memory_meter import measure_peak_bytes
 from autopar.runtime.engine import PlannedEngine
 from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.ranks.launch import run_ranks
+from autopar.runtime.ranks.process import usable_gpus
 
 _SECONDS_A_ROUND = 1.0
 _MIN_STEPS, _MAX_STEPS = 3, 50
@@ -85,3 +89,32 @@ def measure_here(job: Job, context: DistContext, with_memory: bool = True) -> tu
     if on_gpu:
         return seconds, torch.cuda.max_memory_allocated()
     return seconds, measure_peak_bytes(engine, job.batch) if with_memory else 0
+
+
+def check_measurable(cluster: Cluster, count: int) -> None:
+    if not 1 <= count <= 32:
+        raise AutoparError(f"--measure takes 1 to 32 plans, not {count}.")
+    gpus = usable_gpus()
+    if cluster.nodes > 1 or (cluster.device_type == "cuda" and gpus < cluster.devices):
+        raise AutoparError(
+            f"--measure runs plans on this machine, which is not {cluster.name}. "
+            "Leave out --measure, or plan for this machine with --devices."
+        )
+
+
+def keep_fastest(job: Job, result: Result, count: int) -> None:
+
+    plans = result.finalists(count)
+    measured = measure_plans(job, plans)
+    result.facts["measured"] = [
+        entry(plan) | {"measured": found} for plan, found in zip(plans, measured)
+    ]
+    ran = [
+        (found["step_time_s"], at) for at, found in enumerate(measured) if not found.get("failed")
+    ]
+    if not ran:
+        raise CheckFailed(
+            f"none of the {len(plans)} plans ran. The first failed with:\n{measured[0]['failed']}"
+        )
+    at = min(ran)[1]
+    result.best = replace(plans[at], predicted=plans[at].predicted | {"measured": measured[at]})

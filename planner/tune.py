@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from autopar.costmodel.hardware.cluster import Cluster
+from autopar.costmodel.profiles import load_cluster
 from autopar.errors import AutoparError, PlanError
 from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.strategy import Strategy
+from autopar.planner.measure import check_measurable, keep_fastest
 from autopar.planner.results.collect import collect, nothing_fits
 from autopar.planner.results.result import Result
 from autopar.planner.search.anneal import anneal, polish
@@ -45,6 +47,7 @@ def tune(
     seed: int = 0,
     sampler: str = "tpe",
     textbook: bool = True,
+    measure: int | None = None,
     study: str | Path | None = None,
     progress: OnProgress | None = None,
 ) -> Result:
@@ -52,6 +55,7 @@ def tune(
 
     `cluster` is a profile, its file, a preset, or a number of ranks on this machine. `study` is
     the file that keeps the trials. `textbook=False` leaves out the column-then-row layouts.
+    `measure` runs so many of the best plans on this machine, and keeps the fastest.
     """
     started = time.monotonic()
     trials = DEFAULT_TRIALS if trials is None else trials
@@ -59,6 +63,11 @@ def tune(
         raise AutoparError(f"unknown sampler {sampler!r}. Use tpe or random.")
     if not 1 <= trials <= MAX_TRIALS or (time_limit is not None and not time_limit > 0):
         raise AutoparError(f"trials must be from 1 to {MAX_TRIALS:,}, and the time limit above 0.")
+    if not isinstance(job, Job):
+        raise AutoparError("give a Job: autopar.Job.from_file('model.py'), or Job(model, batch).")
+    cluster = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
+    if measure is not None:
+        check_measurable(cluster, measure)
     scorer = make_scorer(job, cluster, mesh, strategy, annotations, memory, started)
     search = Search(scorer, seed, textbook, time_limit, progress)
     if sampler == "random":
@@ -67,7 +76,10 @@ def tune(
         search.run(trials, Path(study) if study else None)
     if scorer.best is None:
         raise nothing_fits(scorer)
-    return collect(scorer, search.facts | {"sampler": sampler, "seed": seed})
+    result = collect(scorer, search.facts | {"sampler": sampler, "seed": seed})
+    if measure:
+        keep_fastest(job, result, measure)
+    return result
 
 
 class Search:

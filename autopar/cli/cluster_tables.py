@@ -30,21 +30,20 @@ def _facts(cluster: Cluster) -> Rows:
     spreads = [p.spread for p in cluster.kernels] + [p.spread for p in cluster.collectives]
     if any(spreads):
         basis += f", median spread {statistics.median(filter(None, spreads)):.0%}"
-    gib, network = 2**30, cluster.network
+    gib, network, device = 2**30, cluster.network, cluster.device
     nodes = f"{cluster.nodes} node{'s' * (cluster.nodes > 1)}"
     facts = {
         "cluster": cluster.name,
         "devices": f"{cluster.devices} x {cluster.device.model}, on {nodes}",
         "basis": basis,
-        "memory": f"{cluster.memory_bytes / gib:.1f} GiB, {cluster.reserve_bytes / gib:.1f} of it "
-        f"reserved, {cluster.device.memory_bytes_per_s / 1e9:,.1f} GB/s",
+        "memory": f"{cluster.memory_bytes / gib:.1f} GiB, {device.reserve_bytes / gib:.1f} of it "
+        f"reserved, {device.memory_bytes_per_s / 1e9:,.1f} GB/s",
         "matmul": ", ".join(f"{d} {rate:.4g}" for d, rate in zip(DTYPE_BYTES, rates))
         + f" TFLOP/s at size {size}",
         "launch": f"{cluster.launch_s * 1e6:.1f} us an op",
         "overlap": f"{cluster.overlap:.0%} of a collective hides behind compute",
     }
     if cluster.device_type == "cuda":
-        device = cluster.device
         facts["NCCL"] = f"{device.communicator_bytes / gib:.2f} GiB for each communicator"
         others = {"flash": device.flash_slowdown} if device.fast_cudnn else {}
         others["efficient"] = device.efficient_slowdown

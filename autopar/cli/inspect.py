@@ -166,9 +166,9 @@ def _diff(results: "SavedResults | None", names: list[str], as_json: bool) -> di
 
 
 def _why(results: "SavedResults", args: argparse.Namespace) -> dict[str, Any]:
+    from autopar import Strategy
     from autopar.cli.tables import show_why
     from autopar.ir.mesh import parse_degrees
-    from autopar.ir.plan.strategy import Strategy
     from autopar.planner.report.explain import explain
 
     degrees, settings = parse_degrees(args.why), Strategy.from_assignments(args.set).pinned()

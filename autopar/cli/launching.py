@@ -68,8 +68,7 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
 
 
 def read_job_and_plan(args: argparse.Namespace) -> tuple[Any, Any]:
-    from autopar.frontend.job import Job
-    from autopar.ir.plan.context import DistContext
+    from autopar import DistContext, Job
 
     path = args.context or os.environ.get("AUTOPAR_DIST_CONTEXT")
     if not path:

@@ -1,9 +1,11 @@
 """The flags that `tune` and `predict` share."""
 
 import argparse
+from typing import Any
 
 from autopar.errors import AutoparError
-from autopar.ir.plan.strategy import Strategy
+from autopar.ir.mesh import parse_degrees
+from autopar.units import parse_bytes
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +39,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--seq", type=int, metavar="N", help="tokens in a row, for an hf: model")
 
 
-def strategy_of(args: argparse.Namespace) -> Strategy:
+def pins_of(args: argparse.Namespace) -> dict[str, Any]:
+    """Read before the model is, so that a slip is named at once."""
+    from autopar import Strategy
+
     typed = Strategy.from_assignments(args.set)
     if args.precision and typed.amp.dtype not in (None, args.precision):
         raise AutoparError(
             f"--precision {args.precision} contradicts --set amp.dtype={typed.amp.dtype}. Keep one."
         )
     strategy = (Strategy.from_file(args.strategy) if args.strategy else Strategy()).updated(typed)
-    return strategy.updated({"amp.dtype": args.precision} if args.precision else {})
+    return {
+        "strategy": strategy.updated({"amp.dtype": args.precision} if args.precision else {}),
+        "mesh": parse_degrees(args.mesh),
+        "memory": None if args.memory is None else parse_bytes(args.memory),
+    }

@@ -22,22 +22,17 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.cli.tables import show_plan
     from autopar.costmodel.profiles import load_cluster
     from autopar.frontend.job import Job
-    from autopar.ir.mesh import ProcessMesh, parse_degrees
+    from autopar.ir.mesh import ProcessMesh
     from autopar.planner.predict import predict
     from autopar.planner.results.result import entry
-    from autopar.units import parse_bytes
 
-    strategy, degrees, cap = (
-        planning.strategy_of(args),
-        parse_degrees(args.mesh),
-        None if args.memory is None else parse_bytes(args.memory),
-    )
+    pins = planning.pins_of(args)
     job = Job.from_file(args.model, args.batch, args.seq)
     devices = args.devices
     if devices is None and args.cluster is None:
-        devices = ProcessMesh(**degrees).world_size  # type: ignore[arg-type]
+        devices = ProcessMesh(**pins["mesh"]).world_size
     cluster = load_cluster(args.cluster, devices)
-    plan = predict(job, cluster, degrees, strategy, cap)
+    plan = predict(job, cluster, **pins)
     if args.out:
         plan.check_replaceable(args.out)
         plan.save(args.out)

@@ -22,8 +22,8 @@ from autopar.costmodel.hardware.device import KernelShape
 from autopar.costmodel.hardware.measurements import KernelPoint
 from autopar.ir.ops.attention import attention
 from autopar.ir.ops.attention_kernels import KERNELS, has_fast_cudnn
+from autopar.ir.ops.cost import DTYPES
 
-TORCH_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OPTIMIZER_TENSOR = {"cpu": 1 << 20, "cuda": 1 << 24}  # Elements in a typical weight.
 
 
@@ -68,7 +68,7 @@ def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
         tokens, pool_bytes = (8, 32, 128, 512, 4096), 1 << 25
         layers = [(32, 32), (128, 128), (128, 512), (384, 384), (1024, 256), (1024, 1024)]
         layers += [(768, 3072)]
-    pool = _Pool(pool_bytes, TORCH_DTYPES[dtype], device)
+    pool = _Pool(pool_bytes, DTYPES[dtype], device)
 
     def layer(rows: int, inputs: int, outputs: int) -> list[Case]:
         def forward() -> Timed:
@@ -112,7 +112,7 @@ def attention_cases(dtype: str, device: torch.device, backward: bool) -> list[Ca
 
     def case(batch: int, heads: int, length: int, width: int, causal: bool) -> Case:
         def prepare() -> Timed:
-            size, kind = (batch, length, heads, width), TORCH_DTYPES[dtype]
+            size, kind = (batch, length, heads, width), DTYPES[dtype]
             q, k, v, grad = (
                 torch.randn(size, dtype=kind, device=device).transpose(1, 2) for _ in range(4)
             )
@@ -237,7 +237,7 @@ def launch_s(device: torch.device) -> float:
 def families(device: torch.device) -> Iterator[tuple[str, float, Callable[[], list[Case]]]]:
     """Each family's name, its budget in seconds, and what builds its cases."""
     gpu = device.type == "cuda"
-    for dtype in TORCH_DTYPES:
+    for dtype in DTYPES:
         # Half precision is rare on CPUs, and can be 60 times slower than fp32.
         share = 2.0 if gpu else 1.0 if dtype == "fp32" else 0.1
         yield f"matmul {dtype}", 5 * share, partial(matmul_cases, dtype, device)

@@ -1,10 +1,10 @@
 """One rank's part in a calibration: run every microbenchmark, and pool the results."""
 
 import itertools
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from autopar.costmodel.calibration.timing import Timer, host_clock
 from autopar.costmodel.hardware.links import OPS
 from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint
 from autopar.ir.ops.attention_kernels import has_fast_cudnn
+from autopar.progress import progress_bar
 from autopar.runtime.ranks.process import start_process_group
 
 T = TypeVar("T")
@@ -98,31 +99,6 @@ def _from_all(value: T) -> list[T]:
     return values
 
 
-@contextmanager
-def _progress(show: bool) -> Iterator[Callable[[str, float], None]]:
-    if not show:
-        yield lambda text, done: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        console.print(f"calibrating {dist.get_world_size()} devices...", highlight=False)
-    columns = (TextColumn("calibrating"), BarColumn(), TimeElapsedColumn(), "{task.description}")
-    # Drawn only between benchmarks: a refreshing thread would disturb them.
-    bar = Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    with bar:
-        task = bar.add_task("", total=1.0)
-        yield lambda text, done: bar.update(task, description=text, completed=done, refresh=True)
-
-
 def survey(effort: float, progress: bool) -> Survey:
     """Call on every rank. `effort` scales the time budgets."""
     device = start_process_group()
@@ -132,6 +108,8 @@ def survey(effort: float, progress: bool) -> Survey:
     neighbours, cores = sharers(seats, rank)
     # Ranks beyond the cores sit the kernels out; their slowdown is added as a factor.
     active = device.type == "cuda" or neighbours.index(rank) < cores
+    if progress and rank == 0:
+        print(f"calibrating {len(seats)} devices...", file=sys.stderr, flush=True)
     plans = layouts(nodes_of(seats))
     collectives: list[CollectivePoint] = []
     overlap = 0.0
@@ -140,7 +118,7 @@ def survey(effort: float, progress: bool) -> Survey:
         if device.type == "cpu":
             torch.set_num_threads(max(1, cores // len(neighbours)))
         with (
-            _progress(progress and rank == 0) as show,
+            progress_bar("calibrating", progress and rank == 0, live=False) as show,
             torch.random.fork_rng(generators),
             torch.enable_grad(),
         ):

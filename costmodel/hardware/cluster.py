@@ -13,15 +13,15 @@ from typing import Annotated, Any
 import msgspec
 
 from autopar.costmodel.hardware import links
-from autopar.costmodel.hardware.device import DTYPE_BYTES, Device, KernelShape
-from autopar.costmodel.hardware.links import OPS, Network, NodeLink, Spread, Topology
+from autopar.costmodel.hardware.device import Device, KernelShape
+from autopar.costmodel.hardware.links import Network, NodeLink, Spread, Topology
 from autopar.costmodel.hardware.measurements import (
     CollectivePoint,
     CollectiveTable,
     KernelPoint,
     KernelTable,
 )
-from autopar.errors import AutoparError, did_you_mean
+from autopar.errors import AutoparError
 from autopar.files import check_replaceable, write_atomically
 from autopar.records import Count, Natural, Share, one_of
 
@@ -99,32 +99,20 @@ class Cluster:
         return self.device.memory_bytes
 
     @property
-    def reserve_bytes(self) -> int:
-        return self.device.reserve_bytes
-
-    @property
     def launch_s(self) -> float:
         return self.device.launch_s
 
     def outside_bytes(self, communicators: int) -> int:
         """What a GPU holds beside torch's tensors."""
         each = self.device.communicator_bytes if self.device_type == "cuda" else 0
-        return self.reserve_bytes + communicators * each
-
-    def node_of(self, rank: int) -> int:
-        return self._seats[rank][0]
+        return self.device.reserve_bytes + communicators * each
 
     def nodes_of(self, ranks: Iterable[int]) -> set[int]:
         seats = self._seats
         return {seats[rank][0] for rank in ranks}
 
-    def local_index(self, rank: int) -> int:
-        """Which of its node's devices runs `rank`."""
-        return self._seats[rank][1]
-
     def peak_flops(self, dtype: str) -> float:
         """A rate that `matmul_s` never beats."""
-        _check_name("dtype", dtype, DTYPE_BYTES)
         return self.device.peak_flops[dtype]
 
     def matmul_s(self, m: int, n: int, k: int, dtype: str, batch: int = 1) -> float:
@@ -208,12 +196,8 @@ class Cluster:
         def group(ranks: tuple[int, ...], sharing: int) -> Spread:
             members = defaultdict(list)
             for rank in set(ranks):
-                if rank not in self._seats:
-                    raise AutoparError(
-                        f"{self.name} has {self.devices} devices, so no rank {rank}. "
-                        "Use a smaller mesh or a larger cluster."
-                    )
-                members[self.node_of(rank)].append(self.local_index(rank))
+                node, index = self._seats[rank]
+                members[node].append(index)
             rate = 1.0
             if self.topology and members:
                 rate = min(map(self.topology.relative_rate, {tuple(m) for m in members.values()}))
@@ -250,7 +234,6 @@ class Cluster:
 
         @lru_cache(_MEMO_SIZE)
         def collective_s(op: str, nbytes: int, group: Spread) -> float:
-            _check_name("collective", op, OPS)
             if group.ranks < 2:
                 return 0.0
             seconds = links.formula_s(op, nbytes, group, self.node_link, self.network)
@@ -258,10 +241,3 @@ class Cluster:
             return seconds * table.correction(nbytes, group) if table else seconds
 
         return collective_s
-
-
-def _check_name(what: str, name: str, known: Any) -> None:
-    if name not in known:
-        raise AutoparError(
-            f"unknown {what} {name!r}.{did_you_mean(name, known)} Use one of {', '.join(known)}."
-        )

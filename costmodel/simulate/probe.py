@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Graph, Node, Value, derived, leaves, map_leaves, tensors_in
+from autopar.ir.graph import Graph, Node, Value, derived, map_leaves, tensors_in
 from autopar.ir.ops.base import aten
 from autopar.ir.placement import Place
 from autopar.ir.sizes import concrete
@@ -84,7 +84,7 @@ class _Recorder(TorchDispatchMode):
         outputs = tensors_in(result)
         if not outputs or op is aten.detach.default:
             return result
-        inputs = [leaf for leaf in leaves((args, kwargs or {})) if isinstance(leaf, Tensor)]
+        inputs = tensors_in((args, kwargs))
         known = {_storage(tensor) for tensor in inputs}
         fresh = [tensor for tensor in outputs if _storage(tensor) not in known]
         for tensor in fresh:

@@ -9,7 +9,13 @@ import torch
 from autopar.errors import AutoparError
 from autopar.frontend.lazy.replay import Draw, InitStep, Recording, Store, View, draws_of, replay
 from autopar.ir.ops.base import aten
-from autopar.torch_internals import BASE_DATA, NO_TORCH_FUNCTION, disable_current_modes, pytree
+from autopar.torch_internals import (
+    BASE_DATA,
+    NO_TORCH_FUNCTION,
+    disable_current_modes,
+    make_wrapper_subclass,
+    pytree,
+)
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -31,7 +37,7 @@ class LazyTensor(torch.Tensor):
     @staticmethod
     def __new__(cls, view: View, recording: Recording) -> "LazyTensor":
         meta = view.meta
-        tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(
+        tensor: LazyTensor = make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=_CPU
         )
         tensor._view, tensor._recording = view, recording

@@ -78,38 +78,41 @@ def tracing(call: Invocation, tracer: Tracer) -> Iterator[None]:
 
     seeds: list[int] = []
     hooks = torch.nn.modules.module
+    cond = cond_for(tracer)
+    replaced: list[tuple[Any, str, Any]] = [
+        # Libraries look at these flags to stay away from shortcuts that read tensors' values.
+        (torch.compiler, "_is_compiling_flag", True),
+        (torch.compiler, "_is_exporting_flag", True),
+        (torch.backends.mha, "_is_fastpath_enabled", False),
+        (nn.RNNBase, "_update_flat_weights", _list_weights),
+        (nn.RNNBase, "flatten_parameters", lambda self: None),
+        (np.random, "default_rng", _only_with_a_seed),
+        (torch, "_check_tensor_all_with", check),
+        (torch, "cond", cond),
+        *((torch, name, _stacking(getattr(torch, name))) for name in ("tensor", "as_tensor")),
+        *((owner, "manual_seed", seed) for owner in (torch, torch.random)),
+        (FakeTensor, "__bool__", truth),
+        (FakeTensor, "tolist", as_list),
+        (FakeTensor, "numpy", as_array),
+        # It works out symbolic strides in Python, before it reaches the tracer.
+        (FakeTensor, "contiguous", at_full_speed(Tensor.contiguous)),
+        *((FakeTensor, name, _if_computed(name, answer)) for name, answer in _HISTORY.items()),
+    ]
     with contextlib.ExitStack() as scope:
         scope.enter_context(without_torchs_hooks())
         scope.enter_context(hooks.register_module_forward_pre_hook(enter))
         scope.enter_context(hooks.register_module_forward_hook(leave, always_call=True))
-        # Libraries look at these flags to stay away from shortcuts that read tensors' values.
-        scope.enter_context(mock.patch.object(torch.compiler, "_is_compiling_flag", True))
-        scope.enter_context(mock.patch.object(torch.compiler, "_is_exporting_flag", True))
-        scope.enter_context(mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
-        scope.enter_context(mock.patch.object(nn.RNNBase, "_update_flat_weights", _list_weights))
-        scope.enter_context(mock.patch.object(nn.RNNBase, "flatten_parameters", lambda self: None))
-        scope.enter_context(mock.patch.object(np.random, "default_rng", _only_with_a_seed))
-        scope.enter_context(mock.patch.object(torch, "_check_tensor_all_with", check))
-        for name in ("tensor", "as_tensor"):
-            scope.enter_context(mock.patch.object(torch, name, _stacking(getattr(torch, name))))
-        scope.enter_context(mock.patch.object(FakeTensor, "__bool__", truth))
-        scope.enter_context(mock.patch.object(FakeTensor, "tolist", as_list))
-        scope.enter_context(mock.patch.object(FakeTensor, "numpy", as_array))
-        # It works out symbolic strides in Python, before it reaches the tracer.
-        contiguous = at_full_speed(Tensor.contiguous)
-        scope.enter_context(mock.patch.object(FakeTensor, "contiguous", contiguous))
-        cond = cond_for(tracer)
         for namespace in _namespaces(call):
             if namespace.get("cond") is torch.cond:
                 scope.callback(namespace.update, cond=torch.cond)
                 namespace["cond"] = cond
             namespace["len"] = _symbolic_len
             scope.callback(namespace.pop, "len")
-        scope.enter_context(mock.patch.object(torch, "cond", cond))
+        for patch in replaced:
+            scope.enter_context(mock.patch.object(*patch))
         if call.live:
             scope.enter_context(lifting_functions())
         scope.enter_context(torch.set_grad_enabled(tracer.trains))
-        scope.enter_context(showing_history())
         if tracer.gpu:
             scope.enter_context(tracer.gpu.shown())
         # Autocast would keep the cast of any traced tensor, since each looks like a weight to it.
@@ -121,8 +124,6 @@ def tracing(call: Invocation, tracer: Tracer) -> Iterator[None]:
         for key in _AUTOGRAD:
             scope.enter_context(without_key(key))
         scope.enter_context(watching_autograd(tracer))
-        scope.enter_context(mock.patch.object(torch, "manual_seed", seed))
-        scope.enter_context(mock.patch.object(torch.random, "manual_seed", seed))
         scope.enter_context(tracer)
         yield
     if seeds and any(node.random for node in tracer.nodes):
@@ -188,7 +189,8 @@ class _GradFn:
         )
 
 
-_GRAD_FN = _GradFn()
+# As autograd would have set them, for a tensor that the pass has computed.
+_HISTORY = {"grad_fn": _GradFn(), "is_leaf": False, "requires_grad": True}
 
 
 def _if_computed(name: str, answer: Any) -> property:
@@ -201,11 +203,3 @@ def _if_computed(name: str, answer: Any) -> property:
         return answer if computed else truth.__get__(tensor)
 
     return property(read, set_truth)
-
-
-@contextlib.contextmanager
-def showing_history() -> Iterator[None]:
-    with contextlib.ExitStack() as patches:
-        for name, answer in {"grad_fn": _GRAD_FN, "is_leaf": False, "requires_grad": True}.items():
-            patches.enter_context(mock.patch.object(FakeTensor, name, _if_computed(name, answer)))
-        yield

@@ -93,7 +93,10 @@ def _not_simulated(
     if clashes := {name: pin for name, pin in pins.items() if asked.get(name, pin) != pin}:
         return "not_searched", f"The search was pinned to {', '.join(assignments(clashes))}."
     for name in ("amp.dtype", "amp.master_grad", "amp.init_loss_scaling", "compile.enable"):
-        if name in settings and settings[name] != summary["best"]["strategy"][name]:
+        if (
+            name in settings
+            and settings[name] != whole_entry(summary, summary["best"])["strategy"][name]
+        ):
             return "not_searched", f"The search never changes {name} unasked."
     if not in_space:
         return "not_searched", (
@@ -119,7 +122,7 @@ def _compared(
 ) -> tuple[str, str]:
     best, cap = summary["best"], summary["cluster"]["memory_cap_bytes"]
     mine, winner = closest["predicted"], best["predicted"]
-    if _has(best["mesh"], degrees) and _has(best["strategy"], settings):
+    if _has(best["mesh"], degrees) and _has(whole_entry(summary, best)["strategy"], settings):
         return "winner", "It did not lose: the winner has this layout."
     if not mine["fits"]:
         needs, kinds = mine["peak_memory_bytes"], mine["memory_bytes"]

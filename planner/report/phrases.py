@@ -28,8 +28,7 @@ _LOOSEST_BOUND = 100  # Beyond this ratio, overheads that the bound leaves out a
 
 
 def plan_text(entry: Entry) -> str:
-    settings = {name: value for name, value in entry["strategy"].items() if value is not None}
-    return describe(ProcessMesh(**entry["mesh"]), Strategy(settings))
+    return describe(ProcessMesh(**entry["mesh"]), Strategy(entry["strategy"]))
 
 
 def basis_text(basis: str) -> str:

@@ -8,10 +8,10 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from autopar import DistContext
 from autopar.errors import AutoparError
 from autopar.files import read_bytes
 from autopar.ir.mesh import AXES
-from autopar.ir.plan.context import DistContext
 from autopar.planner.results.result import FORMAT, WINNER
 from autopar.records import checked
 

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autopar.costmodel.profiles import load_cluster
+from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.step import Prediction, simulate
-from autopar.errors import AutoparError
 from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh, parse_degrees
 from autopar.ir.plan.context import DistContext
@@ -180,23 +179,20 @@ class Scorer:
 
 def make_scorer(
     job: Job,
-    cluster: Any,
+    cluster: Cluster,
     mesh: Any,
     strategy: Any,
     annotations: Any = None,
     memory: Any = None,
     started: float | None = None,
 ) -> Scorer:
-    if not isinstance(job, Job):
-        raise AutoparError("give a Job: autopar.Job.from_file('model.py'), or Job(model, batch).")
     degrees, pins, cap = (
         parse_degrees(mesh),
         Strategy(strategy),
         memory is not None and parse_bytes(memory),
     )
-    profile = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
-    space = Space(job, profile, degrees, pins, annotations)
-    scorer = Scorer(space, cap or profile.memory_bytes, started)
+    space = Space(job, cluster, degrees, pins, annotations)
+    scorer = Scorer(space, cap or cluster.memory_bytes, started)
     in_halves = BARE | {LEVEL: space.first_level, MICRO_BATCHES: 2}
     try:
         scorer.program(Candidate(ProcessMesh(), in_halves, None, ()))

@@ -27,6 +27,7 @@ from autopar.runtime.checks.short_schedule import (
     with_micro_batches,
 )
 from autopar.runtime.engine import PlannedEngine
+from autopar.runtime.lower.buckets import plan_buckets
 from autopar.runtime.lower.collectives import step_collectives
 from autopar.runtime.lower.groups import Collective
 from autopar.runtime.lower.lower import lower
@@ -66,8 +67,10 @@ class _DryRun:
         graph = capture(
             model.train(), job.compute_loss, job.batch, precision, device_type=self.device_type
         )
+        plan = self.context
         frozen = [name for name, p in model.named_parameters() if not p.requires_grad]
-        self.program = lower(graph, self.context, frozen)
+        buckets = plan_buckets(plan.weights, plan.stages, frozen, plan.mesh, plan.strategy)
+        self.program = lower(graph, plan, buckets)
         self.count = enough_micro_batches(self.program)
         self.table = with_micro_batches(self.program, self.count)
         roots = graph.hoisted_roots

@@ -2,13 +2,13 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
 from typing import Any, Self
 from unittest import mock
 
 import torch
 from torch import Tensor
 
+from autopar.ir.graph import tensors_in
 from autopar.runtime.engine import PlannedEngine
 from autopar.torch_internals import TorchDispatchMode
 
@@ -87,14 +87,8 @@ class TensorMemory(TorchDispatchMode):
         self._patch.stop()
 
 
-def tensors_within(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        if tree.layout == torch.strided:
-            yield tree
-    elif isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            if not isinstance(item, int):
-                yield from tensors_within(item)
+def tensors_within(tree: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(tree) if tensor.layout == torch.strided]
 
 
 def engine_tensors(engine: PlannedEngine) -> list[Any]:

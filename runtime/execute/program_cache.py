@@ -243,13 +243,12 @@ class ProgramCache:
 
     def _lower(self, graph: Graph) -> Program:
         context, buckets = self.weights.context, self.weights.buckets
-        whole_batch = context.strategy.updated({"gradient_merge.micro_batches": 1})
         try:
             return lower(graph, context, buckets=buckets)
         except RowsCoupled as reason:
             if self.mode == "train":
                 warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=6)
-            return lower(graph, context, strategy=whole_batch, buckets=buckets)
+            return lower(graph, context, buckets, whole_batch=True)
 
 
 def _kept(leaf: Any, with_data: bool) -> Any:

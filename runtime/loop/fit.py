@@ -137,8 +137,9 @@ class _Run:
 
     def _save(self) -> None:
         self.log.catch_up()
-        with self.engine.guard.lifted():
-            together(self.engine.check_finite)
+        if not (self.checkpoint and from_rank_zero(lambda: has_checkpoint(self.checkpoint or ""))):
+            with self.engine.guard.lifted():  # A save looks only before it replaces another.
+                together(self.engine.check_finite)
         if self.checkpoint is not None:
             self.engine.save(self.checkpoint, scheduler=self.scheduler)
         self.unsaved = False

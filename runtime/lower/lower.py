@@ -1,40 +1,24 @@
 """From a graph and a plan to a Program."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from autopar.errors import PlanError
 from autopar.ir.graph import Graph
 from autopar.ir.plan.context import DistContext
-from autopar.ir.plan.strategy import Strategy
 from autopar.runtime.lower.buckets import Bucket, plan_buckets
 from autopar.runtime.lower.passes import run_passes
 from autopar.runtime.lower.program import Program
 
 
 def lower(
-    graph: Graph,
-    context: DistContext,
-    frozen: Collection[str] = (),
-    strategy: Strategy | None = None,
-    buckets: Sequence[Bucket] | None = None,
+    graph: Graph, context: DistContext, buckets: Sequence[Bucket] = (), whole_batch: bool = False
 ) -> Program:
-    """`strategy` replaces the plan's; it may differ only in what leaves the buckets alone."""
-    buckets = buckets or plan_buckets(
-        context.weights, context.stages, frozen, context.mesh, context.strategy
-    )
+    """`buckets` are by default those of a model with no frozen weight."""
+    mesh, weights = context.mesh, context.weights
+    strategy = context.strategy.updated({"gradient_merge.micro_batches": 1} if whole_batch else {})
+    buckets = tuple(buckets or plan_buckets(weights, context.stages, (), mesh, strategy))
     attrs, cuts = context.attrs_for(graph), context.cuts_for(graph)
-    strategy = strategy or context.strategy
-    program = run_passes(
-        Program(
-            graph,
-            context.mesh,
-            strategy,
-            attrs,
-            context.weights,
-            cuts,
-            tuple(buckets),
-        )
-    )
+    program = run_passes(Program(graph, mesh, strategy, attrs, weights, cuts, buckets))
     _check_stages(program)
     return program
 

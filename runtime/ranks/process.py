@@ -21,7 +21,6 @@ from autopar.torch_internals import C, abort_process_group
 
 DEFAULT_TIMEOUT_S = 600.0
 DEVICE_VARIABLE = "AUTOPAR_DEVICE"
-_chosen_timeout_s: float | None = None
 _started = weakref.WeakSet[Any]()
 
 
@@ -32,8 +31,6 @@ def under_launcher() -> bool:
 
 def group_timeout() -> timedelta:
     """How long a collective may wait. Sub-groups do not inherit it, so pass it to them."""
-    if _chosen_timeout_s is not None:
-        return timedelta(seconds=_chosen_timeout_s)
     text = os.environ.get("AUTOPAR_TIMEOUT_S") or DEFAULT_TIMEOUT_S
     with contextlib.suppress(ValueError, OverflowError):
         if float(text) > 0:
@@ -86,15 +83,12 @@ def uses_gloo() -> bool:
 
 
 def start_process_group(
-    timeout_s: float | None = None, *, store: dist.Store | None = None, share_gpus: bool = False
+    *, store: dist.Store | None = None, share_gpus: bool = False
 ) -> torch.device:
     """Start the default group unless one is running, and return this rank's device.
 
     With `share_gpus`, more ranks than GPUs take turns on them, and talk over gloo.
     """
-    global _chosen_timeout_s
-    if timeout_s is not None:
-        _chosen_timeout_s = timeout_s
     if dist.is_initialized():
         return _device_of_running_group()
     launched = under_launcher()

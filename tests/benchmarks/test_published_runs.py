@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 PUBLISHED = Path(__file__).resolve().parents[3] / "shared" / "data" / "runs"
 ROW = {
     **dict(id="plain", sweep="s", source="new", layers=4, hidden=1024, ffn_hidden=2816, heads=8),
@@ -24,7 +23,7 @@ ROW = {
 
 @pytest.fixture(scope="module")
 def scripts() -> Iterator[tuple[ModuleType, ModuleType]]:
-    with mock.patch.object(sys, "path", [str(BENCHMARKS), *sys.path]), mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ):
         yield importlib.import_module("published_runs"), importlib.import_module("published_scores")
 
 
@@ -74,3 +73,18 @@ def test_each_row_gets_its_own_layout_or_no_prediction(scripts, tmp_path):
 def test_megatron_on_a100(scripts, tmp_path):
     runs = PUBLISHED / "megatron_a100.csv"
     assert predict_and_score(scripts, runs, tmp_path)[1]["megatron_a100"]["mean_error"] < 0.06
+
+
+def test_two_published_step_times(scripts, tmp_path):
+    """The 22B model of Korthikanti et al., arXiv 2205.05198, tables 3 and 5."""
+    model = dict(layers=48, hidden=6144, ffn_hidden=24576, heads=64, kv_heads=64, vocab=51200)
+    model |= dict(tied_embeddings="true", gated_mlp="false", flash_attention="false", note="")
+    run = ROW | model | dict(dp=1, tp=8, pp=1, zero=0, precision="fp16", micro_batch=4)
+    run |= dict(source="megatron_a100", global_batch=4, peak_memory_gib="")
+    rows = [
+        run | dict(id="full", recompute="full", sequence_parallel="false", step_time_s=1.42),
+        run | dict(id="selective", recompute="selective", step_time_s=1.10),
+    ]
+    predicted = predict_and_score(scripts, write(tmp_path / "runs.csv", rows), tmp_path)[0]
+    for row in rows:
+        assert float(predicted[row["id"]]["step_time_s"]) == pytest.approx(row["step_time_s"], 0.1)

@@ -151,7 +151,7 @@ def hangs_on_another_call(context):
 def stalls(context, within):
     engine = tiny_engine(context)
     engine.step(BATCH)
-    process.start_process_group(timeout_s=4)
+    os.environ["AUTOPAR_TIMEOUT_S"] = "4"
     if dist.get_rank() == 1 and within:
         mock.patch.object(executor.Executor, "_backward", lambda *_: time.sleep(600)).start()
     elif dist.get_rank() == 1:
@@ -174,7 +174,7 @@ def test_a_stalled_rank_is_named_before_nccl_gives_up(within):
 
 def slow_on_rank_zero():
     from_rank_zero(int)
-    process.start_process_group(timeout_s=1)
+    os.environ["AUTOPAR_TIMEOUT_S"] = "1"
     with CollectiveLog() as log:
         return from_rank_zero(lambda: time.sleep(3) or len(log.entries)), len(log.entries)
 

@@ -38,7 +38,7 @@ def reseated(found, **changes):
 def test_calibration_measures_everything(surveyed):
     cluster = build_profile(surveyed)
     assert (cluster.devices, cluster.nodes, cluster.basis) == (2, 1, "measured")
-    assert (cluster.device_type, cluster.reserve_bytes) == ("cpu", 0)
+    assert (cluster.device_type, cluster.device.reserve_bytes) == ("cpu", 0)
     assert {point.kind for point in cluster.kernels} == set(SHAPES)
     assert {point.dtype for point in cluster.kernels} == set(DTYPE_BYTES)
     assert {point.op for point in cluster.collectives} == set(OPS)
@@ -170,7 +170,7 @@ def test_calibration_on_gpus():
     cluster = calibrate(devices, effort=0.05, progress=False)
     assert (cluster.device_type, cluster.devices) == ("cuda", devices)
     assert (cluster.device.communicator_bytes > 0) == (devices > 1)
-    assert 0 < cluster.reserve_bytes < cluster.memory_bytes
+    assert 0 < cluster.device.reserve_bytes < cluster.memory_bytes
     assert {point.kind for point in cluster.kernels} == set(SHAPES)
     assert {point.op for point in cluster.collectives} == set(OPS if cluster.devices > 1 else ())
 

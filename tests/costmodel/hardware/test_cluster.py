@@ -23,7 +23,7 @@ SIZES = st.integers(1, 1 << 16)
 def test_a_version_1_profile_reproduces_its_points():
     cluster = load_cluster(FIXTURE)
     assert (cluster.devices, cluster.nodes, cluster.devices_per_node) == (4, 2, 2)
-    assert [cluster.node_of(rank) for rank in range(4)] == [0, 1, 0, 1]
+    assert [cluster.nodes_of([rank]) for rank in range(4)] == [{0}, {1}, {0}, {1}]
     assert cluster.matmul_s(1024, 1024, 1024, "bf16") == pytest.approx(4e-5)
     assert cluster.memory_s(1 << 20) == pytest.approx(5e-6)
     assert cluster.collective_s("allreduce", 1 << 20, (0, 2)) == pytest.approx(3e-5)

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import autopar
+from autopar.costmodel.profiles import load_cluster
 from autopar.costmodel.simulate.schedule import run_schedule
 from autopar.costmodel.simulate.tasks import Stretch
 from autopar.ir.plan.schedules import Schedule
@@ -38,7 +39,7 @@ def scorer():
     with autopar.lazy_init():
         model = small_models.llama(9, hidden_size=1024, intermediate_size=4096, vocab_size=8000)
     job = autopar.Job(model, small_models.tokens(rows=128, length=512, mask=False))
-    return make_scorer(job, "8xa100-40g", {"dp": 2, "pp": 4}, None)
+    return make_scorer(job, load_cluster("8xa100-40g"), {"dp": 2, "pp": 4}, None)
 
 
 def layout(scorer, strategy):

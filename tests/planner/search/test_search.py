@@ -15,6 +15,7 @@ from torch import nn
 
 import autopar
 from autopar.costmodel.presets import preset
+from autopar.costmodel.profiles import load_cluster
 from autopar.errors import CheckFailed, PlanError
 from autopar.ir.mesh import AXES
 from autopar.planner.predict import hand_layout
@@ -101,7 +102,7 @@ def test_finds_the_optimum_of_a_small_graph(rows, widths):
         "recompute.mode": "none",
         "mp_optimization.allreduce_matmul_grad_overlapping": False,
     }
-    scorer = make_scorer(job, "2xa100-80g", {"tp": 2}, pins)
+    scorer = make_scorer(job, load_cluster("2xa100-80g"), {"tp": 2}, pins)
     start = hand_layout(Screen(scorer), scorer.space.meshes[0], scorer.space.strategy)
     per_block = [
         list(itertools.product(*block.allowed)) for block in scorer.space.choices(start.settings)
@@ -117,7 +118,7 @@ def test_finds_the_optimum_of_a_small_graph(rows, widths):
 def test_never_worse_than_a_hand_layout():
     job, cap = wide_llama(16, 1024, layers=8, hidden=2048), "6GiB"
     best_s = autopar.tune(job, "4xa100-40g", memory=cap, trials=8).best.predicted["step_time_s"]
-    scorer = make_scorer(job, "4xa100-40g", None, None, memory=cap)
+    scorer = make_scorer(job, load_cluster("4xa100-40g"), None, None, memory=cap)
     screen, fitting = Screen(scorer), []
     for mesh in (mesh for mesh in scorer.space.meshes if mesh.sep == 1):
         for stage, mode, micro in itertools.product(
@@ -172,7 +173,7 @@ def test_a_study_resumes_only_with_the_same_inputs(tmp_path):
 
 
 def test_an_interrupted_start_is_tried_again(tmp_path):
-    scorer = make_scorer(wide_llama(8, 128, 2, 512), "2xh100", None, None)
+    scorer = make_scorer(wide_llama(8, 128, 2, 512), load_cluster("2xh100"), None, None)
     screen, asked = Screen(scorer), []
     start = scorer.score(screen.sketches(scorer.space.meshes[0])[0].candidate({}), "hand")
 

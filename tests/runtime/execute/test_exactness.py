@@ -119,4 +119,6 @@ def test_compiled_blocks():
     plan, compiled = plans_of("llama"), {"compile.enable": True}
     levers = {"sharding.stage": 3, "recompute.mode": "full", MICRO: 2}
     plans = [plan("tp=2", compiled), plan("dp=2", compiled | levers)]
+    selective = {"recompute.mode": "selective", "pipeline.schedule": "zero_bubble", MICRO: 2}
+    plans.append(plan("pp=2", compiled | selective))
     assert_exact(llama, three_steps(), plans, collectives=False)  # The log would stop compiling.

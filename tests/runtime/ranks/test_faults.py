@@ -108,3 +108,16 @@ def test_torchrun_names_a_stalled_rank(tmp_path):
     done = torchrun(tmp_path, "stall", restarts=0, AUTOPAR_TIMEOUT_S="20")
     assert done.returncode != 0
     assert done.stderr.count("timed out in step") == 1 and "No word from rank 1." in done.stderr
+
+
+def test_an_engine_leaves_the_process_alone():
+    script = """
+import os, sys, autopar, torch
+from autopar.runtime.ranks import process
+process.keep_freed_memory = None
+before = sys.excepthook, os.sched_getscheduler(0)
+engine = autopar.Engine(torch.nn.Linear(2, 2), lambda model, x: model(x).sum())
+engine.forward_backward(torch.ones(2, 2))
+assert before == (sys.excepthook, os.sched_getscheduler(0))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

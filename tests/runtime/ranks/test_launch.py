@@ -41,7 +41,7 @@ def rank_one_fails(how, folder):
 
 
 def rank_one_misses_a_collective():
-    start_process_group(timeout_s=0.5)
+    os.environ["AUTOPAR_TIMEOUT_S"] = "0.5"
     dist.barrier()
     group = dist.new_group(timeout=group_timeout())
     if dist.get_rank() == 1:
