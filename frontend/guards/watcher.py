@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from torch.nn.modules import module
 
 from autopar.frontend.guards import outside_reads
-from autopar.frontend.guards import watcher as global_hooks
 from autopar.frontend.guards.attribute_reads import AttributeReads
 from autopar.frontend.guards.code_roles import Role, discards_result, is_models, role_of_file
 from autopar.frontend.guards.python_state import PythonState
@@ -94,9 +93,9 @@ class Watcher:
         self._reach.add("compute_loss", function)
         for held in objects:
             self._reach.add("an object in the batch", held)
-        for hook in global_hooks.users_hooks():
+        for hook in users_hooks():
             self._reach.add("a hook for all modules", hook)
-        for setting in (global_hooks.users_hooks, _autocast, _kernels, torch.get_default_dtype):
+        for setting in (users_hooks, _autocast, _kernels, torch.get_default_dtype):
             self._reach.state.guard(operator.call, setting)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:

@@ -112,7 +112,7 @@ EXACT_UNDER_TORCHRUN = """
 import sys
 import small_models
 from exactness import check_plans
-from autopar.runtime.process import start_process_group
+from autopar.runtime.ranks.process import start_process_group
 
 start_process_group()
 along_sequence = {"mp_optimization.sequence_parallel": True}

@@ -18,10 +18,10 @@ def all_reduce(tensor, *args, real=dist.all_reduce, **kwargs):
 
 dist.all_reduce = all_reduce
 """
-ONLY_TORCH = """
+FEW_LIBRARIES = """
 import sys
 
-for name in "optuna scipy transformers rich safetensors yaml plotly".split():
+for name in "optuna scipy transformers rich safetensors ruamel rapidjson plotly".split():
     sys.modules[name] = None
 """
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
@@ -49,8 +49,8 @@ def failed(document):
     return [name for name in wrong if name != "predicted time"]
 
 
-def test_two_cpu_ranks_pass_with_no_library_but_torch(tmp_path):
-    status, lines, document = selftest(**at_start_up(ONLY_TORCH, tmp_path))
+def test_two_cpu_ranks_pass_without_the_planners_libraries(tmp_path):
+    status, lines, document = selftest(**at_start_up(FEW_LIBRARIES, tmp_path))
     assert not failed(document), lines
     assert status == (not document["ok"])
     assert (document["device"], document["backend"], document["ranks"]) == ("cpu", "gloo", 2)

@@ -17,12 +17,11 @@ from small_models import llama, mixtral, tokens
 from autopar.engine import Engine
 from autopar.ir.mesh import ProcessMesh
 from autopar.runtime.checks.collective_log import CollectiveLog
-from autopar.runtime.lower import hoisting as demand
+from autopar.runtime.execute import hoisted
 from autopar.runtime.lower.collectives import step_collectives
 from autopar.runtime.ranks import agreement
 from autopar.runtime.ranks.launch import run_ranks
-from autopar.runtime.state import update as loss_scale
-from autopar.runtime.state import weights
+from autopar.runtime.state import update, weights
 from autopar.runtime.state.bucket import BucketState
 
 pytestmark = pytest.mark.pretend_gpu
@@ -91,7 +90,7 @@ def late_and_prompt(context):
     assert 0 < sum(skipped) < len(skipped) and scale == 2**20 / 2 ** sum(skipped)
     assert sum("overflowed" in str(warning.message) for warning in said) == sum(skipped)
     assert {float(s["step"]) for s in engines[0].optimizer.state.values()} == {skipped.count(False)}
-    with mock.patch.object(loss_scale, "GROWTH_INTERVAL", engines[1].updater.scale.latest()[1] + 1):
+    with mock.patch.object(update, "GROWTH_INTERVAL", engines[1].updater.scale.latest()[1] + 1):
         engines[1].step(batch)
     assert engines[1].loss_scale == 2 * scale
 
@@ -141,11 +140,11 @@ def host():
 
 
 PLANTED = {
-    "tensors on the GPU and on the host": (demand, "upload", stays),
+    "tensors on the GPU and on the host": (hoisted, "upload", stays),
     "No backend type associated with device type cpu": (agreement, "start_process_group", host),
     "comes before the wait for _allgather": (BucketState, "wait", lambda self: None),
     "touches freed memory": (BucketState, "gather", lambda self: None),
-    "the host waited .*a copy from the host": (demand, "upload", lambda t, device: t.to(device)),
+    "the host waited .*a copy from the host": (hoisted, "upload", lambda t, device: t.to(device)),
     "_fused_adamw_ got tensors on the GPU and on the host": (weights, "placed", lambda k, t, *_: t),
 }
 

@@ -52,7 +52,7 @@ def _run(op, inputs, place):
     if op.options and (at := node.rule.rule.shape_arg) is not None:
         args[at] = local_ops.local_shape_arg(op, place)
     if own := local_ops.own_lowering(op):
-        return _tensors(own(local_ops.part_of(op, place, None), *args, **kwargs))
+        return _tensors(own(local_ops.part_of(op, place), *args, **kwargs))
     return _tensors(node.op(*args, **kwargs))
 
 

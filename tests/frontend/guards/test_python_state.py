@@ -61,7 +61,7 @@ def in_field(owner, name, get):
 def library(source):
     """A module whose code lies, as far as anyone can tell, among the installed packages."""
     module = types.ModuleType("installed")
-    module.__file__ = str(pathlib.Path(np.__file__).parents[2] / "installed.py")
+    module.__file__ = str(pathlib.Path(np.__file__).parents[1] / "installed.py")
     exec(compile(source, module.__file__, "exec"), vars(module))
     return module
 

@@ -91,7 +91,7 @@ def with_cond(model, batch):
     def nested(h):
         return cond(h.max() > 2, lambda h: model.last(h), lambda h: model.last(-h), (h,))
 
-    h = h - h.mean() + (batch["mask"].float().mean() - 0.9)
+    h = h - h.mean().detach() + (batch["mask"].float().mean() - 0.9)
     return torch.cond(h.mean() > 0, roots, nested, (h,)).square().mean()
 
 

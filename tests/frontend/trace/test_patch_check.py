@@ -9,8 +9,7 @@ from torch import nn
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
 from autopar.frontend.guards import watcher
-from autopar.frontend.trace import functions as autograd_hooks
-from autopar.frontend.trace import patch_check
+from autopar.frontend.trace import functions, patch_check
 from autopar.runtime.state import update
 
 patch_object = mock.patch.object
@@ -20,7 +19,7 @@ def ignoring(ignored):
     def patch(owner, name, *args, **kwargs):
         return mock.MagicMock() if name == ignored else patch_object(owner, name, *args, **kwargs)
 
-    return patch_object(autograd_hooks.mock.patch, "object", patch)
+    return patch_object(functions.mock.patch, "object", patch)
 
 
 @pytest.mark.parametrize(

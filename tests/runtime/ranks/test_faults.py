@@ -110,14 +110,23 @@ def test_torchrun_names_a_stalled_rank(tmp_path):
     assert done.stderr.count("timed out in step") == 1 and "No word from rank 1." in done.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="asks for the scheduler's policy")
 def test_an_engine_leaves_the_process_alone():
     script = """
-import os, sys, autopar, torch
+import os, sys, autopar, torch, torch.distributed as dist
 from autopar.runtime.ranks import process
-process.keep_freed_memory = None
-before = sys.excepthook, os.sched_getscheduler(0)
-engine = autopar.Engine(torch.nn.Linear(2, 2), lambda model, x: model(x).sum())
-engine.forward_backward(torch.ones(2, 2))
-assert before == (sys.excepthook, os.sched_getscheduler(0))
+
+def train():
+    engine = autopar.Engine(torch.nn.Linear(2, 2), lambda model, x: model(x).sum())
+    engine.forward_backward(torch.ones(2, 2))
+    assert os.sched_getscheduler(0) == policy
+
+process.keep_freed_memory, policy = None, os.sched_getscheduler(0)
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+hook = sys.excepthook
+train()
+assert sys.excepthook is hook
+dist.destroy_process_group()
+train()  # Alone, it starts a group of its own.
 """
     subprocess.run([sys.executable, "-c", script], check=True)
