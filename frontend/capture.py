@@ -31,7 +31,7 @@ from autopar.frontend.guards.watcher import Watcher
 from autopar.frontend.hf.experts import experts_as_one_op
 from autopar.frontend.hf.flash import flash_as_torch_attention
 from autopar.frontend.hf.prepare import prepare
-from autopar.frontend.tidy.blocks import group_into_blocks
+from autopar.frontend.tidy.blocks import group_into_blocks, layer_paths
 from autopar.frontend.tidy.normalise import normalise
 from autopar.frontend.trace.functions import check_no_hooks
 from autopar.frontend.trace.model_state import (
@@ -44,6 +44,7 @@ from autopar.frontend.trace.model_state import (
 )
 from autopar.frontend.trace.patch_check import check_patches
 from autopar.frontend.trace.patches import quiet, tracing
+from autopar.frontend.trace.repeats import Repeats
 from autopar.frontend.trace.selection import keep_every_row
 from autopar.frontend.trace.tracer import Tracer
 from autopar.frontend.user_code import user_line
@@ -73,13 +74,14 @@ def capture(
     partial: Collection[int] = (),
     seed: int | None = None,
     live: Collection[Spot | int] = (),
+    repeats: Repeats | None = None,
 ) -> Graph[Signature]:
     """Trace `function(model, batch)`. Its first result is the loss, unless `mode` is predict.
 
     The graph is the one that a device of `device_type` runs, whether or not one is at hand.
     `specs` gives the parameters' whole shapes, where the model holds only pieces of them.
     `partial` and `seed` are as in `Sources`. `live` are numbers to take as inputs: places in
-    Python's objects, or positions among the batch's leaves.
+    Python's objects, or positions among the batch's leaves. `repeats` may leave layers out.
     """
     check_patches(capture)
     check_no_hooks(model)
@@ -91,6 +93,7 @@ def capture(
     call = Invocation(
         model, function, batch, precision, device_type, mode, specs, sources, numbers, given
     )
+    call = replace(call, repeats=repeats)
     with numbers.in_place() if numbers else contextlib.nullcontext():
         try:
             return _capture(call, varying)
@@ -249,7 +252,14 @@ def _trace_with(
                 fakes[at].tracked.has_history = not leaf.is_leaf
                 inputs[at] = fakes[at].tracked.value
         with stand_ins(call, tracer) as (parameters, kept), tracing(call, tracer):
-            result = run(call.function, call.model, pytree.tree_unflatten(fakes, spec))
+            with (
+                call.repeats.skipping(
+                    call.model, layer_paths(call.model, call.specs), tracer, watcher
+                )
+                if call.repeats and watcher
+                else contextlib.nullcontext()
+            ):
+                result = run(call.function, call.model, pytree.tree_unflatten(fakes, spec))
             output_leaves, output_spec = flatten_batch(result)
             output_leaves = [
                 _result(tracer, leaf) if isinstance(leaf, Tensor) else as_symbol(leaf)

@@ -9,18 +9,18 @@ from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.strategy import Strategy
 from autopar.planner.results.collect import plan_of
+from autopar.planner.search.prices import Prices
 from autopar.planner.search.score import Scorer, make_scorer
-from autopar.planner.search.screen import Screen
 from autopar.planner.search.space import SCHEDULE, VIRTUAL, Candidate
 
 
-def hand_layout(screen: Screen, mesh: ProcessMesh, strategy: Strategy) -> Candidate:
+def hand_layout(scorer: Scorer, mesh: ProcessMesh, strategy: Strategy) -> Candidate:
     """Textbook dist attrs, balanced cuts, and each unset Strategy field at its default."""
-    settings = {toggle: strategy[toggle] for toggle in screen.space.toggles}
+    settings = {toggle: strategy[toggle] for toggle in scorer.space.toggles}
     if settings[VIRTUAL] > 1 and SCHEDULE not in strategy.pinned():
         settings[SCHEDULE] = "interleaved"
-    sketch = screen.sketch(mesh, settings)
-    return Candidate(mesh, settings, sketch.tp, sketch.cuts(mesh.chunks(settings[VIRTUAL])))
+    prices = Prices(scorer, mesh, settings, scorer.textbook(mesh, settings))
+    return Candidate(mesh, settings, prices.tp, prices.balanced(mesh.chunks(settings[VIRTUAL])))
 
 
 def predict(
@@ -34,5 +34,5 @@ def predict(
     degrees, strategy = dict.fromkeys(AXES, 1) | parse_degrees(mesh), Strategy(strategy)
     strategy = strategy.updated({"amp.level": strategy.amp.level})
     scorer: Scorer = make_scorer(job, cluster, degrees, strategy, memory=memory)
-    candidate = hand_layout(Screen(scorer), scorer.space.meshes[0], strategy)
+    candidate = hand_layout(scorer, scorer.space.meshes[0], strategy)
     return plan_of(scorer, scorer.score(candidate, "hand"))

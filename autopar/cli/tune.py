@@ -19,7 +19,12 @@ from autopar.units import format_seconds
 def configure(parser: argparse.ArgumentParser) -> None:
     planning.add_flags(parser)
     add = parser.add_argument
-    add("--trials", type=int, metavar="N", help="Optuna trials, or random draws (default 48)")
+    add(
+        "--trials",
+        type=int,
+        metavar="N",
+        help="Optuna trials (default: until the bounds leave none), or random draws (48)",
+    )
     add(
         "--time-limit",
         type=float,
@@ -77,4 +82,6 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     summary = result.save(folder)
     if not args.json:
         show_summary(summary, folder)
+    if summary["search"].get("interrupted"):
+        raise KeyboardInterrupt
     return summary

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
@@ -65,6 +65,8 @@ class Cluster:
     kernels: tuple[KernelPoint, ...] = ()
     collectives: tuple[CollectivePoint, ...] = ()
     warnings: tuple[str, ...] = ()
+    # A GPU's fastest half-precision matmuls load 16 bytes at a time.
+    unaligned_slowdown: ClassVar[int] = 2
 
     def __repr__(self) -> str:
         return (
@@ -145,7 +147,7 @@ class Cluster:
 
     def collective_s(self, op: str, nbytes: int, ranks: tuple[int, ...], sharing: int = 1) -> float:
         """`nbytes` is the whole buffer; `sharing` such groups use each node's network at once."""
-        return self._collective_s(op, nbytes, self._group(ranks, sharing))
+        return self.spread_s(op, nbytes, self.spread(ranks, sharing))
 
     def to_dict(self) -> dict[str, Any]:
         size = {"format": FORMAT, "devices": self.devices, "nodes": self.nodes}
@@ -191,7 +193,7 @@ class Cluster:
         }
 
     @cached_property
-    def _group(self) -> Callable[[tuple[int, ...], int], Spread]:
+    def spread(self) -> Callable[[tuple[int, ...], int], Spread]:
         @lru_cache(4096)
         def group(ranks: tuple[int, ...], sharing: int) -> Spread:
             members = defaultdict(list)
@@ -226,7 +228,7 @@ class Cluster:
         return kernel_s
 
     @cached_property
-    def _collective_s(self) -> Callable[[str, int, Spread], float]:
+    def spread_s(self) -> Callable[[str, int, Spread], float]:
         measured = defaultdict(list)
         for point in self.collectives:
             measured[point.op, point.nodes > 1].append(point)

@@ -1,25 +1,29 @@
 """One lowered block's time and memory on a cluster. Equal blocks are priced once."""
 
+import functools
+import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.liveness import BlockMemory, block_memory
-from autopar.costmodel.simulate.op import op_cost
+from autopar.costmodel.simulate.op import op_cost, share_of
 from autopar.costmodel.simulate.probe import probes
 from autopar.costmodel.simulate.traffic import Traffic, traffic_of
 from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.mesh import TENSOR_AXES, ProcessMesh
 from autopar.ir.ops.cost import FUNCTION_CALLS, OpCost, Work
-from autopar.ir.placement import MICRO, Layout, Place
+from autopar.ir.placement import MICRO, Layout, Place, Shard, window
 from autopar.ir.plan.strategy import Amp
 from autopar.ir.sharding.data_axes import batch_rows
 from autopar.ir.sharding.dist_attr import OpAttr
+from autopar.ir.sizes import Shape
 from autopar.runtime.lower.collectives import instruction_collectives
-from autopar.runtime.lower.groups import Group
-from autopar.runtime.lower.local import local_bytes
+from autopar.runtime.lower.groups import Collective, Group
+from autopar.runtime.lower.local import own_factor
 from autopar.runtime.lower.masks import is_mask, planned_mask_form, unsplit_bytes
 from autopar.runtime.lower.partition import BlockProgram, Call, Move
 from autopar.runtime.lower.reshard import LOCAL, Step
@@ -34,19 +38,117 @@ class BlockCost(NamedTuple):
     forward_exposed_s: float  # The parts of those that wait for collectives.
     backward_exposed_s: float
     hidden_s: float  # What the weight gradients hide of that, if they run within backward.
-    flops: float
-    memory: BlockMemory
 
     @property
     def total_s(self) -> float:
         return self.forward_s + self.backward_s + self.weight_grads_s - self.hidden_s
 
 
+class _Part:
+    """A shape under a layout. Equal ones are one object, which is quick to look up."""
+
+    def __init__(self, shape: Shape, layout: Layout) -> None:
+        self.shape, self.layout = shape, layout
+        self.axes = [axis for axis, placement in layout if isinstance(placement, Shard)]
+
+
+_part = functools.lru_cache(1 << 14)(_Part)
+
+
 @derived
-def _known(
-    graph: Graph, *shapes: Any
-) -> tuple[dict[Any, OpCost], dict[tuple[Value, Layout], int], dict[Any, BlockCost]]:
-    return {}, {}, {}
+def _operands(step: OpAttr | Move) -> list[_Part]:
+    if isinstance(step, Move):
+        return [_part(step.value.shape, layout) for layout in (step.source, step.layout)]
+    values = (*step.node.inputs, *step.node.outputs)
+    return [_part(v.shape, layout) for v, layout in zip(values, (*step.inputs, *step.outputs))]
+
+
+class _Known:
+    """What is shared by all meshes that give a rank the same shapes."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[_Part, tuple[int, ...]] = {}
+        self.hoisted: dict[tuple[Value, Layout], int] = {}
+        self.ops: dict[tuple[OpAttr, bool], OpCost] = {}
+        self.steps: dict[BlockProgram, list[OpCost]] = {}
+        self.memory: dict[tuple[BlockProgram, bool], BlockMemory] = {}
+        self.exposed: dict[Any, tuple[float, float]] = {}
+        self.blocks: dict[Any, BlockCost] = {}
+
+
+@derived
+def _known(graph: Graph, *shapes: Any) -> _Known:
+    return _Known()
+
+
+class _Shared:
+    """What all meshes share, by the degrees or local shapes that it depends on."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[Any, tuple[int, ...]] = {}
+        self.ops: dict[Any, OpCost] = {}
+        self.collectives: dict[Any, list[Collective]] = {}
+
+
+@derived
+def _shared(graph: Graph, cluster: Cluster, grad_dtype: torch.dtype | None) -> _Shared:
+    return _Shared()
+
+
+@derived
+def _talkers(block: BlockProgram) -> dict[int, Call | Move]:
+    """By position, the steps that may send something."""
+    return {
+        at: step
+        for at, step in enumerate(block.body)
+        if (
+            step.op.node.rule.rule.exchanges and step.op.options
+            if isinstance(step, Call)
+            else any(s.kind not in LOCAL for s in (*step.forward, *step.backward))
+        )
+    }
+
+
+@functools.lru_cache(1 << 14)
+def _alike(*_: Any) -> object:
+    return object()
+
+
+@derived
+def _sends(step: Call | Move, backward: bool) -> tuple[object, list[_Part], tuple[str, ...]]:
+    """One object for all steps that send alike, and the operands and axes that decide how much."""
+    if isinstance(step, Call):
+        split = own_factor(step.op.options, step.op.node.rule.rule.own)
+        return (step.op, backward), _operands(step.op), split[1].axes if split else ()
+    steps = step.backward if backward else step.forward
+    axes = tuple(one.axis for one in steps if one.kind not in LOCAL)
+    return _alike(step.value.shape, step.value.dtype, steps), _operands(step), axes
+
+
+@derived
+def _kinds(move: Move) -> object:
+    return _alike(
+        move.owned, *(tuple(s.kind for s in steps) for steps in (move.forward, move.backward))
+    )
+
+
+@derived
+def _added_gradients(block: BlockProgram) -> list[tuple[int, int]]:
+    """Gradients from several readers are added up, and a weight's into its bucket."""
+    readers, added = Counter[int](), []
+    for at, step in reversed(list(enumerate(block.body))):
+        read = step.op.node.inputs if isinstance(step, Call) else (step.value,)
+        for operand, (register, value) in enumerate(zip(step.inputs, read)):
+            handle = isinstance(step, Call) and step.direct and value.ndim > 1
+            if value.requires_grad and not (handle and value.kind == "parameter"):
+                readers[register] += 1
+                if readers[register] > 1 or value.kind == "parameter":
+                    added.append((at, operand))
+    return added
+
+
+def _total(works: Iterable[Work]) -> Work:
+    return Work(*map(sum, zip(*works)))
 
 
 @derived
@@ -70,45 +172,64 @@ class BlockPricer:
         # Meshes that give a rank the same shapes share op costs; on the same links, block costs.
         inner = [axis for axis in TENSOR_AXES if axis != "dp"]
         shapes = (cluster, rows, *(mesh[axis] for axis in inner), self.grad_dtype)
-        spread = [self.traffic.placed(Group((axis,)))[1:] for axis in inner]
-        self._ops, self._hoisted, self._blocks = _known(graph, *shapes)
+        spread = [self.traffic.placed(Group((axis,))) for axis in inner]
+        self._known, self._shared = _known(graph, *shapes), _shared(graph, cluster, self.grad_dtype)
         self._spread = tuple(spread)
-        self._dp = (mesh.dp, self.traffic.placed(Group(("dp",)))[1:])
+        self._dp = (mesh.dp, self.traffic.placed(Group(("dp",))))
+
+    def _shape(self, part: _Part) -> tuple[int, ...]:
+        shapes = self._known.shapes
+        if part not in shapes:
+            key, shared = (part, *map(self.place.degrees.get, part.axes)), self._shared.shapes
+            if key not in shared:
+                shared[key] = window(part.shape, part.layout, self.place).local_shape
+            shapes[part] = shared[key]
+        return shapes[part]
 
     def bytes(self, value: Value, layout: Layout) -> int:
-        return local_bytes(value, layout, self.place)
+        return math.prod(self._shape(_part(value.shape, layout))) * value.dtype.itemsize
 
     def hoisted_bytes(self, value: Value, layout: Layout) -> int:
         key = (value, layout)
-        if key not in self._hoisted:
+        if key not in self._known.hoisted:
             size = self.bytes(value, layout)
             if is_mask(value):
                 size = 0 if planned_mask_form(self.graph, value) else size
                 size += unsplit_bytes(self.graph, value, layout, self.place)
-            self._hoisted[key] = size
-        return self._hoisted[key]
+            self._known.hoisted[key] = size
+        return self._known.hoisted[key]
 
     def op(self, pattern: int, op: OpAttr, direct: bool) -> OpCost:
-        key = (op.node, direct, op.inputs, op.outputs)
-        if key not in self._ops:
-            probe = probes(self.graph, pattern)[op.node]
-            self._ops[key] = op_cost(
-                self.graph, op, direct, probe, self.place, self.cluster, self.grad_dtype
+        known = self._known.ops
+        if (op, direct) not in known:
+            known[op, direct] = self._op(pattern, op, direct)
+        return known[op, direct]
+
+    def _op(self, pattern: int, op: OpAttr, direct: bool) -> OpCost:
+        shapes = [*map(self._shape, _operands(op))]
+        key = (op.node, direct, *shapes)
+        if key not in self._shared.ops:
+            probe, share = probes(self.graph, pattern)[op.node], share_of(op, self.place)
+            self._shared.ops[key] = op_cost(
+                self.graph, op, direct, probe, shapes, share, self.cluster, self.grad_dtype
             )
-        return self._ops[key]
+        return self._shared.ops[key]
 
     def move(self, move: Move) -> OpCost:
         """The local work of a move: the copies around its collectives."""
-        before, after = self.bytes(move.value, move.source), self.bytes(move.value, move.layout)
-        cost = OpCost([before, after])
-        cost.forward, cost.views, cost.forward_scratch = self._copies(
-            move.forward, before, after, move.owned[0]
-        )
-        cost.backward, passes, cost.backward_scratch = self._copies(
-            move.backward, after, before, move.owned[1]
-        )
-        cost.passed_grads = frozenset([0] * passes)
-        return cost
+        width = move.value.dtype.itemsize
+        before, after = (math.prod(self._shape(part)) * width for part in _operands(move))
+        key = (_kinds(move), before, after)
+        if key not in self._shared.ops:
+            cost = self._shared.ops[key] = OpCost([before, after])
+            cost.forward, cost.views, cost.forward_scratch = self._copies(
+                move.forward, before, after, move.owned[0]
+            )
+            cost.backward, passes, cost.backward_scratch = self._copies(
+                move.backward, after, before, move.owned[1]
+            )
+            cost.passed_grads = frozenset([0] * passes)
+        return self._shared.ops[key]
 
     def _copies(
         self, steps: tuple[Step, ...], before: int, after: int, owned: bool
@@ -127,56 +248,80 @@ class BlockPricer:
         return Work(seconds, FUNCTION_CALLS + 3 * len(steps)), in_place, scratch
 
     def collectives_s(self, instruction: Call | Move, backward: bool) -> float:
-        return sum(
-            map(self.traffic.seconds, instruction_collectives(instruction, self.place, backward))
-        )
+        (sends, operands, axes), known = _sends(instruction, backward), self._shared.collectives
+        if not axes:
+            return 0.0
+        key = (sends, *map(self._shape, operands), *map(self.place.degrees.get, axes))
+        if key not in known:
+            known[key] = instruction_collectives(instruction, self.place, backward)
+        return sum(map(self.traffic.seconds, known[key]))
+
+    def _key(self, block: BlockProgram) -> tuple[Any, ...]:
+        return block, self._spread, _crosses_dp(block) and self._dp, self.micro_batches > 1
 
     def block(self, pattern: int, block: BlockProgram, split: bool) -> BlockCost:
         """`split`: the schedule runs weight gradients as an action of their own."""
-        key = (block, split, self._spread, _crosses_dp(block) and self._dp, self.micro_batches > 1)
-        if key not in self._blocks:
-            self._blocks[key] = self._price(pattern, block, split)
-        return self._blocks[key]
+        key, known = (*self._key(block), split), self._known.blocks
+        if key not in known:
+            known[key] = self._price(pattern, block, split)
+        return known[key]
+
+    def exposed_s(self, pattern: int, block: BlockProgram) -> tuple[float, float]:
+        """The least that collectives add to forward and to backward. No op is priced for it."""
+        key, known = self._key(block), self._known.exposed
+        if key not in known:
+            forward_s = backward_s = 0.0
+            for step in _talkers(block).values():
+                hidden = self.cluster.overlap * (isinstance(step, Move) and step.overlap)
+                forward_s += self.collectives_s(step, False)
+                backward_s += (1 - hidden) * self.collectives_s(step, True)
+            known[key] = forward_s, backward_s * self._trains(pattern)
+        return known[key]
+
+    def memory(self, pattern: int, block: BlockProgram, split: bool) -> BlockMemory:
+        known = self._known.memory
+        if (block, split) not in known:
+            costs = self._steps(pattern, block)
+            known[block, split] = block_memory(block, costs, self._trains(pattern), split)
+        return known[block, split]
+
+    def _trains(self, pattern: int) -> bool:
+        return any(value.requires_grad for value in self.graph.blocks[pattern].outputs)
+
+    def _steps(self, pattern: int, block: BlockProgram) -> list[OpCost]:
+        known = self._known.steps
+        if block not in known:
+            known[block] = [
+                self.op(pattern, i.op, i.direct) if isinstance(i, Call) else self.move(i)
+                for i in block.body
+            ]
+        return known[block]
 
     def _price(self, pattern: int, block: BlockProgram, split: bool) -> BlockCost:
         cluster = self.cluster
-        trains = any(value.requires_grad for value in self.graph.blocks[pattern].outputs)
-        costs = [
-            self.op(pattern, i.op, i.direct) if isinstance(i, Call) else self.move(i)
-            for i in block.body
-        ]
-        forward = backward = Work(0, _BLOCK_CALLS + len(block.feeds))
-        weight_grads, forward_exposed, backward_exposed, hidden, waiting = (
-            Work(),
-            0.0,
-            0.0,
-            0.0,
-            0.0,
-        )
-        grad_readers = Counter[int]()
-        for step, cost in zip(block.body[::-1], costs[::-1]):
-            sent = self.collectives_s(step, backward=False)
-            forward, forward_exposed = forward.plus(cost.forward), forward_exposed + sent
-            if not trains:
-                continue
-            if block.recompute != "none":
-                backward = backward.plus(Work(0, FUNCTION_CALLS) if step.keep else cost.forward)
-                backward_exposed += 0 if step.keep else sent
-            returned = self.collectives_s(step, backward=True)
-            backward, backward_exposed = backward.plus(cost.backward), backward_exposed + returned
-            weight_grads = weight_grads.plus(cost.weight_grad)
+        costs, body = self._steps(pattern, block), block.body
+        own = Work(0, _BLOCK_CALLS + len(block.feeds))
+        forward = _total([own, *(cost.forward for cost in costs)])
+        sent = {at: self.collectives_s(step, False) for at, step in _talkers(block).items()}
+        forward_exposed = sum(sent.values())
+        if not self._trains(pattern):
+            forward_s = forward.plus(Work(forward_exposed)).seconds(cluster)
+            return BlockCost(forward_s, 0, 0, forward_exposed, 0, 0)
+        returned = {at: self.collectives_s(step, True) for at, step in _talkers(block).items()}
+        works, backward_exposed = [own, *(cost.backward for cost in costs)], sum(returned.values())
+        for at, operand in _added_gradients(block):
+            works.append(Work(cluster.memory_s(3 * costs[at].sizes[operand]), 2))
+        if block.recompute != "none":
+            works += [Work(0, FUNCTION_CALLS) if i.keep else c.forward for i, c in zip(body, costs)]
+            backward_exposed += sum(seconds for at, seconds in sent.items() if not body[at].keep)
+        backward, weight_grads = _total(works), _total(cost.weight_grad for cost in costs)
+        hidden = waiting = 0.0
+        for at in range(len(body) - 1, -1, -1) if returned and not split else ():
+            step = body[at]
             if isinstance(step, Call):
-                waiting += cost.weight_grad.device_s * step.defer
-            elif step.overlap and not split:
-                hidden, waiting = hidden + cluster.overlap * min(returned, waiting), 0.0
-            read = step.op.node.inputs if isinstance(step, Call) else (step.value,)
-            for register, value, size in zip(step.inputs, read, cost.sizes):
-                handle = isinstance(step, Call) and step.direct and value.ndim > 1
-                if value.requires_grad and not (handle and value.kind == "parameter"):
-                    grad_readers[register] += 1
-                    # Gradients from several readers are added up, and a weight's into its bucket.
-                    if grad_readers[register] > 1 or value.kind == "parameter":
-                        backward = backward.plus(Work(cluster.memory_s(3 * size), 2))
+                waiting += costs[at].weight_grad.device_s * step.defer
+            elif step.overlap:
+                hidden, waiting = hidden + cluster.overlap * min(returned.get(at, 0), waiting), 0.0
         if cluster.device_type == "cpu" or split:
             backward_s = backward.seconds(cluster) + backward_exposed
             weight_grads_s = weight_grads.seconds(cluster)
@@ -185,11 +330,9 @@ class BlockPricer:
             weight_grads_s, backward_s = weight_grads.device_s, together - weight_grads.device_s
         return BlockCost(
             forward.plus(Work(forward_exposed)).seconds(cluster),
-            backward_s if trains else 0.0,
+            backward_s,
             weight_grads_s,
             forward_exposed,
             backward_exposed,
             hidden,
-            sum(cost.flops for cost in costs),
-            block_memory(block, costs, trains, split),
         )

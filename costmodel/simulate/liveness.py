@@ -1,9 +1,13 @@
 """Liveness within one lowered block: what forward keeps, and how high each direction climbs."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from autopar.ir.graph import derived
 from autopar.ir.ops.cost import OpCost
 from autopar.runtime.lower.partition import BlockProgram, Call
 
@@ -17,17 +21,33 @@ class BlockMemory(NamedTuple):
     deferred: int  # Between the input gradients and the weight gradients, where those are apart.
 
 
+class _Slots(NamedTuple):
+    """An OpCost without its numbers: each size is a place in the list of a block's sizes."""
+
+    sizes: Sequence[int]
+    saved_bytes: int
+    forward_scratch: int
+    backward_scratch: int
+    views: bool
+    saved: frozenset[int]
+    passed_grads: frozenset[int]
+    recycled_grads: frozenset[int]
+    has_weight_grad: bool
+
+
 class _Heap:
-    """Buffers, by number, that live while something refers to them."""
+    """Buffers, by number, that live while something refers to them. It notes what happens to them,
+    so that the same history serves all shapes."""
 
     def __init__(self) -> None:
         self.sizes: list[int] = []
         self.users = Counter[int]()
-        self.live = self.peak = 0
+        self.events = [(0, 0)]  # A size, and whether it comes or goes.
+        self.touches = [(0, 0)]  # The last event before it, and the size of its scratch.
 
     def new(self, size: int) -> int:
         self.sizes.append(size)
-        self.live += size
+        self.events.append((size, 1))
         return self.hold(len(self.sizes) - 1)
 
     def hold(self, buffer: int) -> int:
@@ -37,45 +57,71 @@ class _Heap:
     def drop(self, buffer: int) -> None:
         self.users[buffer] -= 1
         if not self.users[buffer]:
-            self.live -= self.sizes[buffer]
+            self.events.append((self.sizes[buffer], -1))
 
     def touch(self, scratch: int = 0) -> None:
-        self.peak = max(self.peak, self.live + scratch)
+        self.touches.append((len(self.events) - 1, scratch))
+
+    def history(self) -> "_History":
+        """Up to now. The next one has only later peaks."""
+        touches, self.touches = self.touches, [(0, 0)]
+        return _History(*np.array(self.events).T, *np.array(touches).T)
+
+
+class _History(NamedTuple):
+    sizes: np.ndarray
+    signs: np.ndarray
+    moments: np.ndarray
+    scratch: np.ndarray
+
+    def end_and_peak(self, sizes: np.ndarray) -> tuple[int, int]:
+        live = (sizes[self.sizes] * self.signs).cumsum()
+        return int(live[-1]), int((live[self.moments] + sizes[self.scratch]).max())
 
 
 def block_memory(
     block: BlockProgram, costs: Sequence[OpCost], trains: bool, split: bool
 ) -> BlockMemory:
     """`split`: weight gradients wait for their own action, and their operands with them."""
-    heap = _Heap()
+    sizes = np.array([0, *itertools.chain.from_iterable([cost.all_sizes for cost in costs])])
+    forward, backward, deferred = _histories(block, trains, split, *[cost.flow for cost in costs])
+    climb = backward.end_and_peak(sizes)[1]
+    return BlockMemory(*forward.end_and_peak(sizes), climb, int(sizes[deferred].sum()))
+
+
+@derived
+def _histories(
+    block: BlockProgram, trains: bool, split: bool, *flows: Any
+) -> tuple[_History, _History, list[int]]:
+    costs, start = [], 1
+    for step, flow in zip(block.body, flows):
+        end = start + len(step.inputs) + len(step.outputs)
+        costs.append(_Slots(range(start, end), end, end + 1, end + 2, *flow))
+        start = end + 3
+    heap, arriving = _Heap(), []
     kept_results: dict[int, int] = {}
     if block.recompute != "none" or not trains:
         _, kept_results = _forward(block, costs, heap, saving=False, replayed={})
-        kept, forward_peak = heap.live, heap.peak
+        forward = heap.history()
         if not trains:
-            return BlockMemory(kept, forward_peak, 0, 0)
+            return forward, heap.history(), []
         # The next block's backward has let go of the outputs by now.
         heap = _Heap()
         kept_results = {at: heap.new(size) for at, size in kept_results.items()}
-        heap.new(
-            sum(
-                costs[at].sizes[-1]
-                for at, i in enumerate(block.body)
-                if i.outputs[0] in block.outputs
-            )
-        )
+        made = (cost for cost, i in zip(costs, block.body) if i.outputs[0] in block.outputs)
+        arriving = [heap.new(cost.sizes[-1]) for cost in made]  # Their gradients, in the replay.
     saved, _ = _forward(block, costs, heap, saving=True, replayed=kept_results)
     if block.recompute == "none":
-        kept, forward_peak, heap.peak = heap.live, heap.peak, 0
-    else:
-        heap.drop(len(kept_results))  # That stood for the arriving gradients during the replay.
+        forward = heap.history()
+    for buffer in arriving:
+        heap.drop(buffer)
     deferred = _backward(block, costs, heap, saved, split)
-    return BlockMemory(kept, forward_peak, heap.peak, deferred)
+    return forward, heap.history(), deferred
 
 
 def _forward(
     block: BlockProgram,
-    costs: Sequence[OpCost],
+    costs: Sequence[_Slots],
     heap: _Heap,
     saving: bool,
     replayed: dict[int, int],
@@ -108,11 +154,11 @@ def _forward(
 
 def _backward(
     block: BlockProgram,
-    costs: Sequence[OpCost],
+    costs: Sequence[_Slots],
     heap: _Heap,
     saved: list[list[int]],
     split: bool,
-) -> int:
+) -> list[int]:
     grads: dict[int, int] = {}
     for step, cost in zip(block.body, costs):
         made = step.op.node.outputs if isinstance(step, Call) else (step.value,)
@@ -135,7 +181,7 @@ def _backward(
             else:
                 leaving.append((register, heap.new(cost.sizes[index])))
         heap.touch(cost.backward_scratch if arriving else 0)
-        if isinstance(step, Call) and cost.weight_grad.calls and (split or step.defer):
+        if isinstance(step, Call) and cost.has_weight_grad and (split or step.defer):
             deferred += [heap.hold(buffer) for buffer in (*held, *arriving)]
         elif not isinstance(step, Call) and step.overlap and not split:
             held, deferred = held + deferred, []
@@ -152,4 +198,4 @@ def _backward(
             heap.touch()
             for part in parts:
                 heap.drop(part)
-    return sum(heap.sizes[buffer] for buffer in set(deferred))
+    return [heap.sizes[buffer] for buffer in set(deferred)]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.probe import Direction, Probe
 from autopar.ir.graph import Graph
 from autopar.ir.ops.cost import PRICERS, OpCost, Site, Work, dtype_name, slowdown
-from autopar.ir.placement import Place, window
+from autopar.ir.placement import Place
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.ir.sizes import concrete
 from autopar.runtime.lower.masks import planned_mask_form
@@ -21,18 +22,16 @@ def op_cost(
     op: OpAttr,
     direct: bool,
     probe: Probe,
-    place: Place,
+    shapes: Sequence[tuple[int, ...]],
+    share: float,
     cluster: Cluster,
     grad_dtype: torch.dtype | None,
 ) -> OpCost:
+    """`shapes` are the operands' local ones, and `share` is a rank's part of the op's work."""
     node = op.node
     values = (*node.inputs, *node.outputs)
-    windows = [
-        window(v.shape, layout, place) for v, layout in zip(values, (*op.inputs, *op.outputs))
-    ]
-    share = _share(op, place)
     cost = OpCost(
-        [part.numel * value.dtype.itemsize for part, value in zip(windows, values)],
+        [math.prod(shape) * value.dtype.itemsize for shape, value in zip(shapes, values)],
         _scaled(probe.forward, share, cluster),
         _scaled(probe.backward, share, cluster),
         saved=probe.saved,
@@ -44,13 +43,14 @@ def op_cost(
         backward_scratch=int(probe.backward.scratch_bytes * share),
     )
     if node.op in PRICERS:
-        shapes = [part.local_shape for part in windows]
         form = functools.partial(planned_mask_form, graph)
-        PRICERS[node.op](Site(node, direct, shapes, cluster, grad_dtype, graph.example, form), cost)
+        PRICERS[node.op](
+            Site(node, direct, [*shapes], cluster, grad_dtype, graph.example, form), cost
+        )
     return cost
 
 
-def _share(op: OpAttr, place: Place) -> float:
+def share_of(op: OpAttr, place: Place) -> float:
     lengths: dict[Any, tuple[int, int]] = {}
     routes = op.node.rule.rule.routes
     for axis, option in op.options.items():

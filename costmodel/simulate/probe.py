@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autopar.ir.graph import Graph, Node, Value, derived, map_leaves, tensors_in
 from autopar.ir.ops.base import aten
+from autopar.ir.ops.cost import UNPROBED
 from autopar.ir.placement import Place
 from autopar.ir.sizes import concrete
 from autopar.runtime.lower.local import bound
@@ -117,6 +118,8 @@ def _probe(graph: Graph, node: Node, known: dict[Value, Tensor]) -> Probe:
     def empty(value: Value) -> Tensor:
         return torch.empty(concrete(value.shape, graph.example), dtype=value.dtype)
 
+    if node.op in UNPROBED:
+        return Probe()
     inputs = [
         (known[value] if value in known else empty(value))
         .detach()

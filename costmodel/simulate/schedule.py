@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.costmodel.simulate.tasks import Stretch
-from autopar.ir.plan.schedules import Action, Schedule
-from autopar.runtime.lower.actions import in_dependency_order
+from autopar.ir.plan.schedules import Schedule
+from autopar.runtime.lower.actions import KINDS, Dependencies, dependencies
 
-# An action's kind, its chunk, and whether it is special: a forward in the first micro-batch, or a
-# backward in the last.
-Moment = tuple[str, int, bool]
-Stretches = dict[Moment, Stretch]
+# A Stretch for each chunk, place in KINDS, and whether the action is special: a forward in the
+# first micro-batch, or a backward in the last.
+Stretches = np.ndarray
 
 
 class Run(NamedTuple):
@@ -23,36 +22,14 @@ class Run(NamedTuple):
     peaks: list[float]
 
 
-class _Order(NamedTuple):
-    """A table's actions, each after those it waits for. Positions count from 1; 0 is the start."""
-
-    actions: list[Action]
-    keys: list[Moment]  # The distinct ones.
-    key_at: np.ndarray
-    link_at: np.ndarray  # The link that an action's message comes over; -1 if it needs none.
-    previous: list[int]  # The position of the rank's action before.
-    sender: list[int]
-    rows: list[np.ndarray]  # Each rank's positions.
-
-
-@functools.lru_cache(maxsize=256)
-def _dependency_order(schedule: Schedule, count: int) -> _Order:
-    homes, rows = schedule.homes, [[0] for _ in range(schedule.pp)]
-    keys: dict[Moment, int] = {}
-    actions, key_at, link_at, previous, senders = [], [], [], [], []
-    for action, sender in in_dependency_order(schedule, count):
-        kind, chunk, micro = action
-        key, row = (kind, chunk, micro == (0 if kind == "F" else count - 1)), rows[homes[chunk]]
-        actions.append(action)
-        key_at.append(keys.setdefault(key, len(keys)))
-        link_at.append(chunk - (kind == "F") if sender else -1)
-        previous.append(row[-1])
-        senders.append(sender)
-        row.append(len(actions))
-    positions = [np.array(row[1:]) for row in rows]
-    return _Order(
-        actions, [*keys], np.array(key_at), np.array(link_at), previous, senders, positions
-    )
+@functools.lru_cache(maxsize=64)
+def _ordered(schedule: Schedule, count: int) -> tuple[Dependencies, np.ndarray, np.ndarray]:
+    """Also each action's place among the Stretches, and the link of its message, or -1."""
+    order = dependencies(schedule, count)
+    is_forward = order.kinds == 0
+    special = order.micros == np.where(is_forward, 0, count - 1)
+    moments = (order.chunks * len(KINDS) + order.kinds) * 2 + special
+    return order, moments, np.where(order.senders, order.chunks - is_forward, -1)
 
 
 def run_schedule(
@@ -62,48 +39,61 @@ def run_schedule(
     message_s: list[float],
     timeline: list[Any] | None = None,
 ) -> Run:
-    order = _dependency_order(schedule, count)
-    columns = np.array([stretches[key] for key in order.keys], dtype=float).T
-    seconds, _, tails, peaks, growths = columns
-    lengths = seconds[order.key_at].tolist()
-    delays = np.array([*message_s, 0.0])[order.link_at].tolist()
+    order, moments, links = _ordered(schedule, count)
+    seconds, _, tails, peaks, growths = stretches.reshape(-1, len(Stretch._fields)).T
+    columns = (order.previous, order.senders, np.array([*message_s, 0.0])[links], seconds[moments])
     ends = [0.0]
-    for previous, sender, delay, length in zip(order.previous, order.sender, delays, lengths):
+    for previous, sender, delay, length in zip(*(column.tolist() for column in columns)):
         free, arrived = ends[previous], ends[sender] + delay
         ends.append((free if free > arrived else arrived) + length)
     if timeline is not None:
-        timeline += [
-            (schedule.homes[action.chunk], *action, max(ends[previous], ends[sender] + delay), end)
-            for action, previous, sender, delay, end in zip(
-                order.actions, order.previous, order.sender, delays, ends[1:]
-            )
-        ]
+        every = np.array(ends)
+        starts = np.maximum(every[order.previous], every[order.senders] + columns[2])
+        stages, kinds = np.array(schedule.homes)[order.chunks], np.array(KINDS)[order.kinds]
+        fields = (stages, kinds, order.chunks, order.micros, starts, every[1:])
+        timeline += zip(*(field.tolist() for field in fields))
     run = Run([], [], [])
-    for positions in order.rows:
-        at, drained = order.key_at[positions - 1], 0.0
-        for late in np.flatnonzero(tails[at]):
-            drained = max(drained, ends[positions[late]]) + float(tails[at[late]])
+    for row in order.rows:
+        at, drained = moments[row - 1], 0.0
+        late = np.flatnonzero(tails[at])
+        for action, tail_s in zip(row[late].tolist(), tails[at[late]].tolist()):
+            drained = max(drained, ends[action]) + tail_s
         growth = growths[at]
-        run.ends.append(ends[positions[-1]])
+        run.ends.append(ends[row[-1]])
         run.drained.append(drained)
         run.peaks.append(float((growth.cumsum() - growth + peaks[at]).max(initial=0.0)))
     return run
 
 
 def extrapolate_schedule(
-    schedule: Schedule, count: int, stretches: Stretches, message_s: list[float]
+    schedule: Schedule,
+    count: int,
+    stretches: Stretches,
+    message_s: list[float],
+    timeline: list[Any] | None = None,
 ) -> Run:
-    """Once a pipeline is full, each further round of micro-batches adds the same."""
+    """Once a pipeline is full, each further round of micro-batches adds the same.
+
+    The timeline may then lack those rounds.
+    """
     run, pp, homes = functools.partial(run_schedule, schedule), schedule.pp, schedule.homes
     short = 2 * pp + count % pp + (pp == 1)
     if count <= 2 * short + pp:
-        return run(count, stretches, message_s)
-    first, second = (run(n, stretches, message_s) for n in (short, short + pp))
-    rounds, busy_s = (count - short - pp) // pp, [0.0] * pp
-    for (_, chunk, special), stretch in stretches.items():
-        busy_s[homes[chunk]] += 0.0 if special else stretch.seconds
-    added_s = rounds * max(max(second.ends) - max(first.ends), pp * max(busy_s))
+        return run(count, stretches, message_s, timeline)
+    events: list[Any] | None = None if timeline is None else []
+    first, second = run(short, stretches, message_s), run(short + pp, stretches, message_s, events)
+    rounds, busy_s = (count - short - pp) // pp, np.bincount(homes, stretches[:, :, 0, 0].sum(1))
+    added_s = rounds * max(max(second.ends) - max(first.ends), pp * float(busy_s.max()))
     peaks = [b + rounds * (b - a) for a, b in zip(first.peaks, second.peaks)]
+    if timeline is not None and events is not None:
+        if peaks != second.peaks:  # It never gets full.
+            return run(count, stretches, message_s, timeline)
+        timeline += [
+            (*event[:3], event[3] + rounds * pp, event[4] + added_s, event[5] + added_s)
+            if event[3] >= short // 2 + pp // 2
+            else event
+            for event in events
+        ]
     return Run(
         [end + added_s for end in second.ends], [end + added_s for end in second.drained], peaks
     )

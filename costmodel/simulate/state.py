@@ -1,7 +1,6 @@
 """What a rank's weights, gradients and optimizer state take, and the time of an update."""
 
 import contextlib
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,23 +61,24 @@ def state_cost(
     memory = Counter[str]({"weights": 0, "gradients": 0, "optimizer state": 0})
     for bucket in held:
         if bucket.sharding < 3:
-            memory["weights"] += bucket.numel * bucket.weight_dtype.itemsize
+            memory["weights"] += bucket.repeats * bucket.numel * bucket.weight_dtype.itemsize
         if bucket.has_master:
             kind = "weights" if bucket.master_dtype == bucket.weight_dtype else "optimizer state"
-            memory[kind] += bucket.shard_numel * bucket.master_dtype.itemsize
+            memory[kind] += bucket.repeats * bucket.shard_numel * bucket.master_dtype.itemsize
     elements = tensors = cast_bytes = largest = 0
     for bucket in update.get("publish", ()):
-        shard, master = bucket.shard_numel, bucket.master_dtype.itemsize
-        grad = bucket.grad_dtype.itemsize
-        memory["gradients"] += (shard if bucket.sharding >= 2 else bucket.numel) * grad
-        memory["optimizer state"] += int(optimizer.states * shard * master)
+        times, master = bucket.repeats, bucket.master_dtype.itemsize
+        shard, grad = times * bucket.shard_numel, bucket.grad_dtype.itemsize
+        memory["gradients"] += (shard if bucket.sharding >= 2 else times * bucket.numel) * grad
+        memory["optimizer state"] += times * int(optimizer.states * bucket.shard_numel * master)
         elements += shard * master // 4
-        tensors += len(bucket.offsets)
+        tensors += times * bucket.tensors
         cast_bytes += shard * master * (grad != master)
-        ends = [*bucket.offsets.values(), bucket.numel]
-        largest = max(largest, min(shard, max(b - a for a, b in itertools.pairwise(ends))) * master)
-    squared = update.get("square", ())
-    norm_bytes = sum(b.numel * b.grad_dtype.itemsize // max(copies, b.shards) for b in squared)
+        largest = max(largest, min(bucket.shard_numel, bucket.largest) * master)
+    norm_bytes = sum(
+        b.numel * b.grad_dtype.itemsize // max(copies, b.shards) * b.repeats
+        for b in update.get("square", ())
+    )
     launches = tensors * (3 if optimizer.fused else 8) + sum(_LAUNCHES.get(k, 0) for k in update)
     seconds = {
         "step": optimizer.step_s(cluster, elements),

@@ -1,27 +1,32 @@
 """Predicts a step's time and each stage's peak memory from the Program that would run."""
 
-import functools
 import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from autopar.costmodel.hardware.cluster import Cluster
-from autopar.costmodel.simulate.block import BlockCost, BlockPricer
-from autopar.costmodel.simulate.schedule import Stretches, extrapolate_schedule, run_schedule
-from autopar.costmodel.simulate.state import OptimizerModel, state_cost
-from autopar.costmodel.simulate.tasks import Stretch, TaskPlayer
-from autopar.ir.graph import Value
+from autopar.costmodel.simulate.block import BlockPricer
+from autopar.costmodel.simulate.schedule import Stretches, extrapolate_schedule
+from autopar.costmodel.simulate.state import OptimizerModel, StateCost, state_cost
+from autopar.costmodel.simulate.tasks import Loop, Stretch, TaskPlayer
+from autopar.ir.graph import Value, derived
 from autopar.ir.mesh import DATA_AXES, WEIGHT_AXES
-from autopar.ir.placement import MICRO, Layout, window
-from autopar.ir.sizes import Shape
+from autopar.ir.placement import MICRO, Layout
+from autopar.runtime.lower.actions import KINDS
 from autopar.runtime.lower.buckets import Bucket
 from autopar.runtime.lower.collectives import AGREEMENT_BYTES, communicators, task_collectives
 from autopar.runtime.lower.groups import WORLD, Collective
 from autopar.runtime.lower.masks import planned_kernels
-from autopar.runtime.lower.program import Program
+from autopar.runtime.lower.partition import BlockProgram
+from autopar.runtime.lower.program import Program, Tasks
 
 # A caching allocator rounds sizes up and cannot reuse every gap.
 GPU_FRAGMENTATION = 0.03
+Load = tuple[int, ...]  # The originals of a stage's chunks.
 
 
 @dataclass
@@ -57,87 +62,58 @@ class Prediction:
         }
 
 
-def block_costs(program: Program, cluster: Cluster) -> tuple[BlockPricer, list[BlockCost]]:
-    pricer = BlockPricer(
-        program.graph, cluster, program.mesh, program.micro_batches, program.strategy.amp
-    )
-    split = "BW" in program.chunks[0].tasks
-    kinds = {lowered: block.pattern for block, lowered in zip(program.graph.blocks, program.blocks)}
-    priced = {lowered: pricer.block(kind, lowered, split) for lowered, kind in kinds.items()}
-    return pricer, [priced[lowered] for lowered in program.blocks]
+def pricer_for(program: Program, cluster: Cluster) -> BlockPricer:
+    mesh, amp = program.mesh, program.strategy.amp
+    return BlockPricer(program.graph, cluster, mesh, program.micro_batches, amp)
 
 
 def simulate(
     program: Program, cluster: Cluster, optimizer: OptimizerModel | None = None, trace: bool = False
 ) -> Prediction:
-    """With `trace` the whole schedule is played, and kept as the prediction's timeline."""
-    pricer, costs = block_costs(program, cluster)
-    pp, count, traffic = program.mesh.pp, program.micro_batches, pricer.traffic
-    player = TaskPlayer(program, costs, traffic, "BW" in program.chunks[0].tasks)
-
-    @functools.cache
-    def size(shape: Shape, layout: Layout) -> int:
-        return window(shape, layout, pricer.place).numel
-
-    def sizes(values: tuple[Value, ...]) -> list[int]:
-        return [size(v.shape, program.layouts[v][0]) * v.dtype.itemsize for v in values]
-
-    sent = [sizes(chunk.sends) for chunk in program.chunks]
-    homes = program.schedule.homes
+    """With `trace` the prediction has a timeline, without the middle of a long schedule."""
+    step = _Step(program, cluster, optimizer or OptimizerModel())
+    pp, count, homes = program.mesh.pp, program.micro_batches, program.schedule.homes
     links = [*itertools.pairwise(homes), (0, 0)]  # The last chunk sends nothing.
-    message_s = [sum(traffic.message_s(link, n) for n in each) for link, each in zip(links, sent)]
-    stretches = _stretches(program, player, pricer, message_s, [0, *map(sum, sent)])
+    sent = [step.sizes(chunk.sends) for chunk in program.chunks]
+    message_s = [step.message_s(*pair) for pair in zip(links, sent)]
+    stretches = step.stretches(message_s, [0, *map(sum, sent)])
     timeline: list[Any] = []
-    table = (program.schedule, count, stretches, message_s)
-    run = run_schedule(*table, timeline) if trace else extrapolate_schedule(*table)
-    held: list[list[Bucket]] = [[] for _ in range(pp)]
-    for bucket in program.buckets:
-        for stage in bucket.holders:
-            held[stage].append(bucket)
-    played: list[list[tuple[Stretch, int]]] = [[] for _ in range(pp)]  # And how often.
-    for (_, chunk, special), stretch in stretches.items():
-        played[homes[chunk]].append((stretch, 1 if special else count - 1))
+    table = (program.schedule, count, stretches, [s * cluster.overlap for s in message_s])
+    run = extrapolate_schedule(*table, timeline if trace else None)
+    of_chunks = np.einsum("ckst,s->tc", stretches[..., :2], [count - 1, 1])
+    busy_s, exposed_s = (np.bincount(homes, seconds).tolist() for seconds in of_chunks)
+    messages = [0] * pp
+    for link, sizes in zip(links, sent):
+        for stage in link:  # One message may be arriving, and one leaving, beside those in use.
+            messages[stage] = max(messages[stage], sum(sizes) * min(count, 2))
     endings = [
-        player.play(
-            program.held(program.after, stage), True, max(run.drained[stage] - run.ends[stage], 0)
-        )
-        for stage in range(pp)
+        step.ending(loads, max(drained - end, 0))
+        for loads, drained, end in zip(step.loads, run.drained, run.ends)
     ]
     # Weights that two stages share are summed only when both are done; the norm waits for all.
     totals = (c for t in program.update if t.target < 0 for c in task_collectives(program, t))
     control = (Collective("allreduce", WORLD, AGREEMENT_BYTES), *totals)
-    control_s = sum(map(traffic.seconds, control))
+    control_s = sum(map(step.traffic.seconds, control))
     reduced_s = max(end + ending.seconds for end, ending in zip(run.ends, endings)) + control_s
-    replicas = program.mesh.size(axis for axis in DATA_AXES if axis not in WEIGHT_AXES)
-    optimizer = optimizer or OptimizerModel()
-    states = [
-        state_cost(*own, optimizer, cluster, replicas) for own in zip(held, _updates(program))
-    ]
+    states = list(map(step.state, step.loads))
     step_s = reduced_s + max(state.update_s for state in states)
     outside_bytes = cluster.outside_bytes(communicators(program))
     stages = []
-    for stage, (state, ending, mine) in enumerate(zip(states, endings, played)):
-        exposed_s = sum(s.exposed_s * n for s, n in mine) + ending.seconds + control_s
-        compute_s = sum((s.seconds - s.exposed_s) * n for s, n in mine)
-        # One message may be arriving, and one leaving, beside those that are in use.
-        messages = max(
-            (sum(each) for link, each in zip(links, sent) if stage in link), default=0
-        ) * min(count, 2)
+    for stage, (state, ending) in enumerate(zip(states, endings)):
         working = max(
-            int(run.peaks[stage]) + messages, state.update_scratch_bytes, ending.peak_bytes
+            int(run.peaks[stage]) + messages[stage], state.update_scratch_bytes, ending.peak_bytes
         )
-        memory = state.memory | {
-            "activations": working + _hoisted_bytes(program, pricer, stage, micro=False)
-        }
+        hoisted = step.hoisted_bytes(step.loads[stage], False)
+        memory = state.memory | {"activations": working + hoisted}
         if cluster.device_type == "cuda":
             memory["reserve"] = outside_bytes + int(GPU_FRAGMENTATION * sum(memory.values()))
-        bubble_s = max(step_s - compute_s - exposed_s - state.update_s, 0.0)
         time_s = {
-            "compute": compute_s,
-            "communication": exposed_s,
-            "bubble": bubble_s,
+            "compute": busy_s[stage] - exposed_s[stage],
+            "communication": exposed_s[stage] + ending.seconds + control_s,
+            "bubble": 0.0,
             "optimizer": state.update_s,
         }
+        time_s["bubble"] = max(step_s - sum(time_s.values()), 0.0)
         stages.append(StagePrediction(time_s, memory, sum(memory.values())))
         if trace:
             timeline.append(
@@ -150,67 +126,123 @@ def simulate(
     return Prediction(step_s, peak, stages, cluster.basis, cluster.device_type, kernels, timeline)
 
 
-def _updates(program: Program) -> list[dict[str, list[Bucket]]]:
-    """For each stage and kind of task, the buckets to which this graph gives gradients."""
+def stage_state(
+    program: Program, held: Sequence[int], optimizer: OptimizerModel, cluster: Cluster
+) -> StateCost:
+    """Of a stage that holds these buckets. Only those that get gradients are updated."""
     active = {task.target for task in program.after}
-    updates: list[dict[str, list[Bucket]]] = [
-        {task.kind: [] for task in program.update if task.target < 0}
-        for _ in range(program.mesh.pp)
-    ]
+    update: dict[str, list[Bucket]] = {task.kind: [] for task in program.update if task.target < 0}
+    times = Counter(held)
     for kind, at, _ in program.update:
-        for stage in program.buckets[at].holders if at in active else ():
-            updates[stage].setdefault(kind, []).append(program.buckets[at])
-    return updates
+        if at in active and at in times:
+            update.setdefault(kind, []).extend([program.buckets[at]] * times[at])
+    replicas = program.mesh.size(axis for axis in DATA_AXES if axis not in WEIGHT_AXES)
+    return state_cost([program.buckets[at] for at in held], update, optimizer, cluster, replicas)
 
 
-def _hoisted_bytes(program: Program, pricer: BlockPricer, at: int, micro: bool) -> int:
-    """Masks and tables: of one micro-batch in chunk `at`, or of stage `at`'s whole step."""
-    chunks = program.chunks[at : at + 1] if micro else program.chunks_on(at)
-    feeds = {
-        (feed.value, feed.layout)
-        for lowered in {program.blocks[block] for chunk in chunks for block in chunk.blocks}
-        for feed in lowered.feeds
-        if feed.value.hoisted
-        and feed.value.kind != "input"
-        and (MICRO in dict(feed.layout)) == micro
-    }
-    return sum(pricer.hoisted_bytes(*feed) for feed in feeds)
+class _Step:
+    """What chunks and stages come to. Equal ones are played once."""
+
+    def __init__(self, program: Program, cluster: Cluster, optimizer: OptimizerModel) -> None:
+        self.program, self.cluster, self.optimizer = program, cluster, optimizer
+        self.pricer = pricer_for(program, cluster)
+        self.traffic = self.pricer.traffic
+        self.player = TaskPlayer(program, self.pricer)
+        self.loads: list[Load] = [()] * program.mesh.pp
+        for chunk, home in zip(program.chunks, program.schedule.homes):
+            self.loads[home] += (chunk.original,)
+        self._owned: dict[int, list[int]] = defaultdict(list)
+        for at, bucket in enumerate(program.buckets):
+            for reader in bucket.traits.chunks:
+                self._owned[reader].append(at)
+
+    def sizes(self, values: Sequence[Value]) -> tuple[int, ...]:
+        return tuple([self.pricer.bytes(value, self.program.layout(value)) for value in values])
+
+    @derived
+    def message_s(self, link: tuple[int, int], sizes: tuple[int, ...]) -> float:
+        return sum(self.traffic.message_s(link, size) for size in sizes)
+
+    @derived
+    def _held(self, load: Load) -> list[list[int]]:
+        """Each chunk's buckets. One that several of them read goes with the first."""
+        buckets = self.program.buckets
+        return [
+            [
+                b
+                for b in self._owned[at]
+                if next(c for c in buckets[b].traits.chunks if c in load) == at
+            ]
+            for at in load
+        ]
+
+    def _loops(self, tasks: Tasks, held: list[list[int]]) -> list[Loop]:
+        """A stage's share of tasks on buckets: those that start work, then those that end it."""
+        loops: list[Loop] = []
+        for _, phase in itertools.groupby(tasks, lambda task: task.kind in ("wait", "finish")):
+            listed = list(phase)
+            for own in map(set, held):
+                loops += self.player.of_buckets([task for task in listed if task.target in own])
+        return loops
+
+    @derived
+    def state(self, load: Load) -> StateCost:
+        held = [at for own in self._held(load) for at in own]
+        return stage_state(self.program, held, self.optimizer, self.cluster)
+
+    @derived
+    def ending(self, load: Load, busy_s: float) -> Stretch:
+        return self.player.play(
+            self._loops(self.program.after, self._held(load)[::-1]), True, busy_s
+        )
+
+    @derived
+    def _beginning(self, load: Load) -> Stretch:
+        """A stage's first forward, with the gathers before it."""
+        gathers = self._loops(self.program.before, self._held(load))
+        forward = self.player.of_chunk(self.program.chunks[load[0]].tasks["F"])
+        return self.player.play([*gathers, *forward])._replace(tail_s=0.0)
+
+    @derived
+    def _played(self, chunk: int, kind: str) -> tuple[Stretch, Stretch]:
+        """In most micro-batches, and in the last."""
+        tasks = self.program.chunks[chunk].tasks[kind]
+        loops = self.player.of_chunk(tasks)
+        usual = self.player.play(loops)
+        return usual, self.player.play(loops, True) if any(t.last_only for t in tasks) else usual
+
+    @derived
+    def hoisted_bytes(self, load: Load, micro: bool) -> int:
+        """Masks and tables: of one micro-batch, or of the whole step."""
+        program = self.program
+        blocks = {program.blocks[at] for chunk in load for at in program.chunks[chunk].blocks}
+        feeds = {feed for block in blocks for feed in _hoisted_feeds(block, micro)}
+        return sum(self.pricer.hoisted_bytes(*feed) for feed in feeds)
+
+    def stretches(self, message_s: list[float], received: list[int]) -> Stretches:
+        program, homes = self.program, self.program.schedule.homes
+        table = np.zeros((len(homes), len(KINDS), 2, len(Stretch._fields)))
+        originals, inputs = [chunk.original for chunk in program.chunks], np.array(received[:-1])
+        used = [(KINDS.index(kind), kind) for kind in program.chunks[0].tasks]
+        hoisted = np.zeros(len(homes))
+        for at in set(originals):
+            hoisted[at] = self.hoisted_bytes((at,), True)
+            for place, kind in used:
+                table[at, place] = self._played(at, kind)
+        table, inputs = table[originals], inputs + hoisted[originals]
+        for stage, load in enumerate(self.loads) if program.before else ():
+            table[homes.index(stage), 0, 1] = self._beginning(load)
+        # Sending takes the device's time too, as far as it is not hidden.
+        onwards_s = (1 - self.cluster.overlap) * np.array(message_s)
+        for place, kind in used:
+            send_s = onwards_s if kind == "F" else np.roll(onwards_s, 1) * (kind != "BW")
+            growth = inputs * {"F": 1, "BX": 0}.get(kind, -1)
+            added = (send_s, send_s, 0 * send_s, np.maximum(growth, 0), growth)
+            table[:, place] += np.transpose(added)[:, None]
+        return table
 
 
-def _stretches(
-    program: Program,
-    player: TaskPlayer,
-    pricer: BlockPricer,
-    message_s: list[float],
-    received: list[int],
-) -> Stretches:
-    stretches: Stretches = {}
-    unhidden, homes = 1 - pricer.cluster.overlap, program.schedule.homes
-    for at, chunk in enumerate(program.chunks):
-        inputs = received[at] + _hoisted_bytes(program, pricer, at, micro=True)
-        for kind, tasks in chunk.tasks.items():
-            usual = player.play(tasks)
-            if kind != "F":
-                special = (
-                    player.play(tasks, last=True) if any(t.last_only for t in tasks) else usual
-                )
-            elif program.before and at == homes.index(homes[at]):
-                special = player.play((*program.held(program.before, homes[at]), *tasks))._replace(
-                    tail_s=0.0
-                )
-            else:
-                special = usual
-            # Sending takes the device's time too, as far as it is not hidden.
-            link = at if kind == "F" else at - 1
-            send_s = unhidden * message_s[link] if kind != "BW" and link >= 0 else 0.0
-            growth = inputs if kind == "F" else -inputs if kind in ("B", "BW") else 0
-            for is_special, stretch in ((False, usual), (True, special)):
-                stretches[kind, at, is_special] = Stretch(
-                    stretch.seconds + send_s,
-                    stretch.exposed_s + send_s,
-                    stretch.tail_s,
-                    stretch.peak_bytes + max(growth, 0),
-                    stretch.growth_bytes + growth,
-                )
-    message_s[:] = [seconds * (1 - unhidden) for seconds in message_s]
-    return stretches
+@derived
+def _hoisted_feeds(block: BlockProgram, micro: bool) -> list[tuple[Value, Layout]]:
+    hoisted = (feed for feed in block.feeds if feed.value.hoisted and feed.value.kind != "input")
+    return [(feed.value, feed.layout) for feed in hoisted if (MICRO in dict(feed.layout)) == micro]

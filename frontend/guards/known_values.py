@@ -128,6 +128,7 @@ class KnownValues:
         self._calls: list[_Call] = []
         self._guarded = _Evaluation(sources, _example_of)
         self.drawn: list[Node] = []
+        self.reads = 0
 
     def read(self, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """`op` on the real content of the Values among its arguments."""
@@ -142,6 +143,7 @@ class KnownValues:
         # Of shapes alone, reading a size adds a guard: other sizes are captured anew.
         evaluation = self._guarded if varies else _Evaluation(self._guarded.sources, _fixed)
         nodes = [node for node in nodes if node.outputs[0] not in evaluation.known]
+        self.reads += 1
         calls = [_Call(n.op, n.args, n.kwargs, n.outputs, n.random) for n in nodes]
         with _for_real():
             for call in calls:

@@ -64,6 +64,9 @@ class PythonState:
         is_new, keys[key] = key not in keys, None
         return is_new
 
+    def guards_field(self, fields: dict[Any, Any], key: Any) -> bool:
+        return key in self._fields.get(id(fields), ((), ()))[1]
+
     def guard_items(self, container: Collection[Any]) -> None:
         """Of a plain or an ordered dict, the values too."""
         self._containers.append(container)

@@ -8,6 +8,7 @@ globals and closures when their function runs, and the parts of a container all 
 import abc
 import functools
 import gc
+import itertools
 import logging
 import operator
 import os
@@ -149,16 +150,25 @@ class Reach:
 
     def changes(self) -> list[str]:
         """The names of what is no longer as it was when it came into reach."""
-        found = [name for name, read, held, was in self._states if not same(was, read(held))]
-        for owner, fields, was in self._fields.values():
-            if len(fields) == len(was) and all(map(operator.is_, fields.values(), was.values())):
-                continue
-            for key in [*was, *(key for key in fields if key not in was)]:
-                now = fields.get(key, MISSING)
-                imported = key not in was and issubclass(type(now), types.ModuleType)
-                if not (_is_special(key) or imported or same(was.get(key, MISSING), now)):
-                    found.append(f"{owner}.{key}" if owner else str(key))
-        return found
+        return _changes(self._states, self._fields.values())
+
+    def changes_from_now(self, outside: Iterable[str]) -> Callable[[], list[str]]:
+        """As `changes`, from this moment, and without what was reached through these modules."""
+        paths = {*outside}
+        depths = {path.count(".") + 1 for path in paths}
+
+        def counts(entry: tuple[Any, ...]) -> bool:
+            return not any(".".join(entry[0].split(".", n)[:n]) in paths for n in depths)
+
+        states = [(n, read, held, read(held)) for n, read, held, _ in filter(counts, self._states)]
+        tables = [
+            (n, fields, dict(fields)) for n, fields, _ in filter(counts, self._fields.values())
+        ]
+        known = len(self._states), len(self._fields)
+        return lambda: _changes(
+            states + self._states[known[0] :],
+            [*tables, *itertools.islice(self._fields.values(), known[1], None)],
+        )
 
     def replace_fields(self, real: Callable[[Any, Any], Any]) -> None:
         """Each field that the pass has set becomes `real(what it was, what it is)`."""
@@ -384,6 +394,19 @@ class Reach:
             for name, default in zip(arguments, reversed(function.__defaults__ or ())):
                 self._meet(name, default)
             self._meet(f"a default of {function.__name__}", function.__kwdefaults__)
+
+
+def _changes(states: Iterable[tuple[Any, ...]], tables: Iterable[tuple[Any, ...]]) -> list[str]:
+    found = [name for name, read, held, was in states if not same(was, read(held))]
+    for owner, fields, was in tables:
+        if len(fields) == len(was) and all(map(operator.is_, fields.values(), was.values())):
+            continue
+        for key in [*was, *(key for key in fields if key not in was)]:
+            now = fields.get(key, MISSING)
+            imported = key not in was and issubclass(type(now), types.ModuleType)
+            if not (_is_special(key) or imported or same(was.get(key, MISSING), now)):
+                found.append(f"{owner}.{key}" if owner else str(key))
+    return found
 
 
 def public_fields(tensor: Tensor) -> dict[str, Any]:

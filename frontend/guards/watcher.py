@@ -4,12 +4,13 @@ import builtins
 import contextlib
 import ctypes
 import functools
+import gc
 import logging
 import operator
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from sys import gettrace
 from threading import get_ident
 from types import CodeType, FrameType, ModuleType
@@ -99,7 +100,7 @@ class Watcher:
             self._reach.state.guard(operator.call, setting)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        with self._seeing_paths_and_imports(), _profiling(self._on_event):
+        with self._seeing_paths_and_imports(), _without_gc(), _profiling(self._on_event):
             self._aside = None
             try:
                 result = function(*args)
@@ -116,6 +117,21 @@ class Watcher:
         """What the pass changed. Capture's own patches differ only during it, or only after."""
         lasting = self._reach.changes() if self._changed_at_end else []
         return [name for name in lasting if name in self._changed_at_end] + self._grown_caches
+
+    def changes_from_now(self, outside: Iterable[str]) -> Callable[[], list[str]]:
+        return self._reach.changes_from_now(outside)
+
+    def has_read(self, fields: dict[str, Any], key: str) -> bool:
+        return self._reach.state.guards_field(fields, key)
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        outer, self._aside = self._aside, _BUSY
+        try:
+            with _on_real_tensors():
+                yield
+        finally:
+            self._aside = outer
 
     def guards(self) -> PythonState:
         return self._reach.state.freeze()
@@ -263,6 +279,18 @@ _FULL_SPEED = at_full_speed(len).__code__
 def _on_real_tensors() -> Iterator[None]:
     with DisableTorchFunction(), DisableTorchDispatch():
         yield
+
+
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """A collection runs callbacks and finalizers, which would pass for the model's code."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from autopar.frontend.guards.known_values import Sources
 from autopar.frontend.guards.live_numbers import LiveNumbers
 from autopar.frontend.guards.reach import public_fields
 from autopar.frontend.trace.aliasing import Tracked
+from autopar.frontend.trace.repeats import Repeats
 from autopar.frontend.trace.tracer import Tracer
 from autopar.ir.graph import Value, ancestors
 from autopar.ir.ops.base import aten, is_traced
@@ -55,6 +56,7 @@ class Invocation:
     unread: Mapping[int, Any]  # Stand-ins, by position among the batch's leaves.
     counts_masks: bool = False
     kept: Sequence[Kept] = ()
+    repeats: Repeats | None = None
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ repeated layer costs little more than its Python.
 import contextlib
 import functools
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
@@ -115,6 +116,7 @@ class Tracer(TorchDispatchMode):
         self.counts_masks = False  # A guard fixes how many elements a known mask chooses.
         self.assertions: dict[Value, Assertion] = {}
         self.gate: Callable[[Value], Value] | None = None  # For what gradients flow back to.
+        self.made: list[weakref.ref[Tensor]] | None = None  # To tell which outlive a layer.
         self._metas: dict[Any, int] = {}
         self._inferred: dict[Any, Any] = {}
 
@@ -399,6 +401,8 @@ class Tracer(TorchDispatchMode):
         with in_kernel_invocation_manager(self.fake_mode):
             fake: Any = FakeTensor(self.fake_mode, model, _HOST)
         fake.tracked, fake.requires_grad = tracked, False
+        if self.made is not None:
+            self.made.append(weakref.ref(fake))
         return fake
 
 

@@ -1,5 +1,6 @@
 """The terms in which an op states its cost. One that states none is timed by what it runs."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,9 +15,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Cluster = Any  # The cost model's, which lies above this layer.
 # An autograd Function in Python takes the host about as long as this many plain ops.
 FUNCTION_CALLS = 4
-_UNALIGNED = 2  # A GPU's fastest half-precision matmuls load 16 bytes at a time.
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     """Profiles have no rates for fp64 or integers, which are priced as fp32."""
     return next((name for name, known in DTYPES.items() if known == dtype), "fp32")
@@ -25,7 +26,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def slowdown(cluster: Cluster, dtype: torch.dtype, *widths: int) -> float:
     """Of a matmul in a training step, against a lone one whose rows start every 16 bytes."""
     aligned = cluster.device_type != "cuda" or dtype.itemsize > 2 or math.gcd(8, *widths) == 8
-    return (1 if aligned else _UNALIGNED) / cluster.device.sustained
+    return (1 if aligned else cluster.unaligned_slowdown) / cluster.device.sustained
 
 
 class Work(NamedTuple):
@@ -49,7 +50,6 @@ class OpCost:
     forward: Work = field(default_factory=Work)
     backward: Work = field(default_factory=Work)
     weight_grad: Work = field(default_factory=Work)  # The part of backward that can be put off.
-    flops: float = 0  # Of matmuls with weights, forward and backward.
     saved: frozenset[int] = frozenset()
     saved_bytes: int = 0
     views: bool = False
@@ -57,6 +57,16 @@ class OpCost:
     recycled_grads: frozenset[int] = frozenset()
     forward_scratch: int = 0
     backward_scratch: int = 0
+
+    @functools.cached_property
+    def all_sizes(self) -> list[int]:
+        return [*self.sizes, self.saved_bytes, self.forward_scratch, self.backward_scratch]
+
+    @functools.cached_property
+    def flow(self) -> tuple[Any, ...]:
+        """Which buffers it shares and keeps, whatever their sizes."""
+        grads = (self.passed_grads, self.recycled_grads, self.weight_grad.calls > 0)
+        return self.views, self.saved, *grads
 
 
 class Site(NamedTuple):
@@ -80,13 +90,19 @@ class Site(NamedTuple):
 
 Pricer = Callable[[Site, OpCost], None]
 PRICERS: dict[Any, Pricer] = {}
+UNPROBED: set[Any] = set()
 
 
-def prices(op: Any) -> Callable[[Pricer], Pricer]:
-    """Correct an op's probed cost, where its shapes matter or a GPU runs another kernel."""
+def prices(op: Any, probed: bool = True) -> Callable[[Pricer], Pricer]:
+    """Correct an op's probed cost, where its shapes matter or a GPU runs another kernel.
+
+    Unless `probed`, the function states all of it.
+    """
 
     def register(pricer: Pricer) -> Pricer:
         PRICERS[op] = pricer
+        if not probed:
+            UNPROBED.add(op)
         return pricer
 
     return register

@@ -134,7 +134,7 @@ def experts_rule(x: Value, ids: Value, weights: Value, form: ExpertForm, *matric
     )
 
 
-@prices(experts)
+@prices(experts, probed=False)
 def experts_cost(site: Site, cost: OpCost) -> None:
     """With balanced routing, a rank's experts get as many rows as it has tokens times choices."""
     x, _, _, up_weight = site.node.inputs[:4]
@@ -154,7 +154,6 @@ def experts_cost(site: Site, cost: OpCost) -> None:
         cost.forward = cost.forward._replace(device_s=waited)
     weights = cost.sizes[3] + cost.sizes[4]
     narrow = weights // up_weight.dtype.itemsize * size if up_weight.dtype != x.dtype else 0
-    cost.flops = 2 * rows * width * (wide + hidden) * (2 + up_weight.requires_grad)
     cost.saved, cost.saved_bytes = (
         frozenset([1, 2]),
         2 * routed + rows * wide * size + 2 * inner + narrow,

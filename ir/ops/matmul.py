@@ -201,7 +201,6 @@ def linear_cost(site: Site, cost: OpCost) -> None:
     cost.forward_scratch = cost.backward_scratch = narrow if cast.calls else 0
     cost.saved = frozenset([0] * weight.requires_grad + [1] * (not site.direct))
     cost.saved_bytes = 0
-    cost.flops = 2 * m * n * k * (1 + x.requires_grad + weight.requires_grad)
     if x.requires_grad:
         cost.backward = cost.backward.plus(site.matmul(m, k, n, x.dtype)).plus(cast)
     if bias and bias[0].requires_grad:

@@ -23,7 +23,7 @@ from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.completion import complete, feature_options, mesh_attrs, tp_choices
 from autopar.ir.sharding.data_axes import split_sequence
-from autopar.ir.sharding.dist_attr import AxisAttrs, DistAttrs, WeightAttr, resolve, weight_attrs
+from autopar.ir.sharding.dist_attr import AxisAttrs, DistAttrs, WeightAttr, WeightAttrs, resolve
 
 FORMAT = 1
 KIND = "autopar dist context"
@@ -75,7 +75,7 @@ class DistContext:
         stages = tuple(
             tuple(b.name for b in graph.blocks[i:j]) for i, j in itertools.pairwise(bounds)
         )
-        weights = weight_attrs(graph, resolved, dtypes)
+        weights = dict(WeightAttrs(graph, resolved, dtypes))
         return cls(mesh, strategy, weights, stages, list(groups.values()), graph.fingerprint)
 
     def attrs_for(self, graph: Graph) -> DistAttrs:

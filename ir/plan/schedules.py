@@ -63,30 +63,27 @@ class Schedule(NamedTuple):
     def chunks_on(self, stage: int) -> list[int]:
         return [chunk for chunk, home in enumerate(self.homes) if home == stage]
 
-    def order(self, count: int) -> Table:
-        """Each stage's compute actions, for `count` micro-batches."""
-        return _table(self, count)
+    def row(self, stage: int, count: int) -> Iterator[Action]:
+        """One stage's compute actions, for `count` micro-batches."""
+        name, pp, virtual, trains = self
+        if not trains:
+            chunks = self.chunks_on(stage)
+            return (Action("F", c, m) for run in _rounds(pp, count) for c in chunks for m in run)
+        # With no bubble to fill, the least memory is best.
+        order = SCHEDULES[name][0] if pp > 1 else one_forward_one_backward
+        return order(stage, pp, virtual, count)
+
+    @property
+    def kinds(self) -> set[str]:
+        return {action.kind for action in self.row(0, 1)}
 
 
 @functools.cache
 def _homes(name: str, pp: int, virtual: int) -> tuple[int, ...]:
-    rows = enumerate(Schedule(name, pp, virtual).order(1))
+    rows = ((stage, Schedule(name, pp, virtual).row(stage, 1)) for stage in range(pp))
     homes = sorted({(action.chunk, stage) for stage, row in rows for action in row})
     assert [chunk for chunk, _ in homes] == [*range(pp * virtual)], "each chunk needs one stage"
     return tuple(stage for _, stage in homes)
-
-
-@functools.lru_cache(maxsize=64)
-def _table(schedule: Schedule, count: int) -> Table:
-    name, pp, virtual, trains = schedule
-    if not trains:
-        return tuple(
-            tuple(Action("F", c, m) for run in _rounds(pp, count) for c in chunks for m in run)
-            for chunks in map(schedule.chunks_on, range(pp))
-        )
-    # With no bubble to fill, the least memory is best.
-    order = SCHEDULES[name][0] if pp > 1 else one_forward_one_backward
-    return tuple(tuple(order(stage, pp, virtual, count)) for stage in range(pp))
 
 
 @register_schedule("1f1b")

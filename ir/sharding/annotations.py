@@ -135,14 +135,16 @@ def check_annotations(model: nn.Module, annotations: Annotations) -> list[tuple[
 
 def pins_of(graph: Graph, model: nn.Module, annotations: Annotations | None = None) -> Pins:
     """What `annotations` and the model's own `shard_tensor` calls ask of tp."""
+    marked = [(n, getattr(p, _MARK)) for n, p in model.named_parameters() if hasattr(p, _MARK)]
+    nodes = [node for node in graph.nodes() if node.op is placed]
+    if not (marked or nodes or annotations):
+        return {}
     pinner = _Pinner(graph, model)
-    for name, parameter in model.named_parameters():
-        if hasattr(parameter, _MARK):
-            pinner.apply(name, getattr(parameter, _MARK))
-    for node in graph.nodes():
-        if node.op is placed:
-            dim = node.args[1]
-            pinner.pins[node.outputs[0]] = placement.REPLICATE if dim is None else dim
+    for name, annotation in marked:
+        pinner.apply(name, annotation)
+    for node in nodes:
+        dim = node.args[1]
+        pinner.pins[node.outputs[0]] = placement.REPLICATE if dim is None else dim
     for name, annotation in check_annotations(model, annotations or {}):
         pinner.apply(name, annotation)
     return pinner.pins

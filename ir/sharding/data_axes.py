@@ -1,5 +1,6 @@
 """Completion for the axes that split data: the inputs' rows, or their sequence, spread forwards."""
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -47,12 +48,12 @@ def split_rows(graph: Graph) -> AxisAttrs:
 @derived
 def route_rows(graph: Graph) -> AxisAttrs:
     """Those of ep: as `split_rows`, with weights split too where an op routes rows to them."""
-    return tuple(
-        tuple(
-            o and node.rule.routed(o) for node, o in zip(graph.blocks[block.pattern].nodes, options)
-        )
-        for block, options in zip(graph.blocks, split_rows(graph))
-    )
+
+    @functools.cache
+    def routed(pattern: int, options: BlockOptions) -> BlockOptions:
+        return tuple(o and n.rule.routed(o) for n, o in zip(graph.blocks[pattern].nodes, options))
+
+    return tuple(routed(b.pattern, options) for b, options in zip(graph.blocks, split_rows(graph)))
 
 
 @derived

@@ -1,6 +1,7 @@
 """Dist attrs: the factor that each op splits on each axis, and the layouts that follow."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,8 +36,8 @@ class BlockAttrs:
 
     ops: tuple[OpAttr, ...]
     outputs: tuple[tuple[Layout, Layout], ...]  # Each block output's layout, and its gradient's.
-    # For each weight: its position among the inputs, its shards, and if tp leaves it a partial sum.
-    weights: tuple[tuple[int, Layout, bool], ...]
+    # For each weight among the inputs: its shards, and whether tp leaves it a partial sum.
+    weights: tuple[tuple[Layout, bool], ...]
 
 
 class WeightAttr(NamedTuple):
@@ -56,10 +57,14 @@ def _gradient(placement: Placement, of_replica: Placement) -> Placement:
 
 
 def resolve(graph: Graph, attrs: DistAttrs) -> list[BlockAttrs]:
-    return [
-        _resolve_block(graph, block.pattern, tuple([(axis, a[index]) for axis, a in attrs.items()]))
-        for index, block in enumerate(graph.blocks)
-    ]
+    known: dict[tuple[int, ...], BlockAttrs] = {}
+    resolved = []
+    for block, *options in zip(graph.blocks, *attrs.values()):
+        key = (block.pattern, *map(id, options))  # Hashing them would cost as much as a block has.
+        if key not in known:
+            known[key] = _resolve_block(graph, block.pattern, tuple(zip(attrs, options)))
+        resolved.append(known[key])
+    return resolved
 
 
 @derived
@@ -98,8 +103,8 @@ def _resolve_block(
     for op in reversed(ops):
         wanted.update(zip(op.node.inputs, op.inputs))
     weights = tuple(
-        (position, _storable(wanted[value]), (value, "tp") in partial_grads)
-        for position, value in enumerate(block.inputs)
+        (_storable(wanted[value]), (value, "tp") in partial_grads)
+        for value in block.inputs
         if value.kind == "parameter"
     )
     return BlockAttrs(tuple(ops), tuple((made[v][0], made[v][1]) for v in block.outputs), weights)
@@ -128,22 +133,44 @@ def _storable(layout: Layout) -> Layout:
     return tuple(pair for pair in layout if pair[0] in WEIGHT_AXES and isinstance(pair[1], Shard))
 
 
-def weight_attrs(
-    graph: Graph, resolved: list[BlockAttrs], dtypes: Mapping[str, torch.dtype]
-) -> dict[str, WeightAttr]:
+class Readers(NamedTuple):
+    # By name, in the order of first use: each block that reads it, and which of its weights it is.
+    of: dict[str, list[tuple[int, int]]]
+    unread: list[str]
+
+
+@derived
+def weight_readers(graph: Graph) -> Readers:
+    readers: dict[str, list[tuple[int, int]]] = {}
+    for at, block in enumerate(graph.blocks):
+        for ordinal, value in enumerate(v for v in block.inputs if v.kind == "parameter"):
+            readers.setdefault(value.name, []).append((at, ordinal))
+    return Readers(readers, [name for name in graph.parameters if name not in readers])
+
+
+class WeightAttrs(Mapping[str, WeightAttr]):
     """Each weight is stored as its first reader wants it. They come in the order of first use."""
-    table: dict[str, WeightAttr] = {}
-    for block, attrs in zip(graph.blocks, resolved):
-        for position, layout, partial in attrs.weights:
-            value = block.inputs[position]
-            first = table.get(value.name)
-            if first is not None:
-                layout, partial = first.layout, partial or first.tp_partial
-            partial = partial and all(axis != "tp" for axis, _ in layout)
-            readers = (*first.blocks, block.name) if first else (block.name,)
-            shape = concrete(value.shape, {})
-            table[value.name] = WeightAttr(shape, dtypes[value.name], layout, partial, readers)
-    for name, value in graph.parameters.items():
-        if name not in table:
-            table[name] = WeightAttr(concrete(value.shape, {}), dtypes[name], (), False, ())
-    return table
+
+    def __init__(
+        self, graph: Graph, resolved: Sequence[BlockAttrs], dtypes: Mapping[str, torch.dtype]
+    ) -> None:
+        self.graph, self.resolved, self.dtypes = graph, resolved, dtypes
+        self.readers = weight_readers(graph)
+        self._known: dict[str, WeightAttr] = {}
+
+    def __getitem__(self, name: str) -> WeightAttr:
+        if name not in self._known:
+            readers = self.readers.of.get(name, ())
+            wishes = [self.resolved[at].weights[ordinal] for at, ordinal in readers]
+            layout = wishes[0][0] if wishes else ()
+            partial = any(wish[1] for wish in wishes) and "tp" not in dict(layout)
+            blocks = tuple([self.graph.blocks[at].name for at, _ in readers])
+            shape = concrete(self.graph.parameters[name].shape, {})
+            self._known[name] = WeightAttr(shape, self.dtypes[name], layout, partial, blocks)
+        return self._known[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain(*self.readers)
+
+    def __len__(self) -> int:
+        return len(self.graph.parameters)

@@ -106,14 +106,14 @@ def _not_simulated(
     if search.get("sampler") == "random":
         reason = "No random draw fell on it."
     elif search.get("stopped_early"):
-        reason = "It was screened out, or the time limit came before it."
+        reason = "Its lower bound ruled it out, or the search was stopped before it."
     elif on_mesh:
         reason = (
             f"None of the {plural(on_mesh, 'plan')} simulated on this mesh had these settings: "
-            "they were screened out by a quick estimate, or are of no use on this mesh."
+            "their lower bounds ranked them behind, or they are of no use on this mesh."
         )
     else:
-        reason = "It was screened out: a quick estimate ranked it behind the plans simulated."
+        reason = "Its lower bound was above the winner's time, or ranked it behind the trials."
     return "screened_out", f"It was never simulated. {reason}"
 
 

@@ -92,7 +92,8 @@ def headline(summary: Mapping[str, Any]) -> str:
 def search_text(summary: Mapping[str, Any]) -> str:
     search = summary["search"]
     text = f"Simulated {plural(search['evaluations'], 'plan')} in {search['seconds']:.1f} s"
-    text += ", until the time limit." if search.get("stopped_early") else "."
+    ending = "it was interrupted" if search.get("interrupted") else "the time limit"
+    text += f", until {ending}." if search.get("stopped_early") else "."
     if bound := search["lower_bound_s"]:
         ratio = summary["best"]["predicted"]["step_time_s"] / bound
         if ratio < _LOOSEST_BOUND:

@@ -1,5 +1,6 @@
 """Gathers what a search found: the front, each plan's prediction, and the facts for reports."""
 
+import math
 import shlex
 import time
 from collections import Counter, defaultdict
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from autopar.costmodel.simulate.step import Prediction, block_costs
+from autopar.costmodel.simulate.step import Prediction, pricer_for
 from autopar.errors import CheckFailed
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.context import DistContext
@@ -16,7 +17,6 @@ from autopar.ir.plan.strategy import Strategy
 from autopar.planner.report.phrases import describe
 from autopar.planner.results.rank_mapping import rank_mapping
 from autopar.planner.results.result import FORMAT, Result
-from autopar.planner.search import bound
 from autopar.planner.search.score import Scored, Scorer
 from autopar.planner.search.space import (
     DEGREE,
@@ -28,7 +28,7 @@ from autopar.planner.search.space import (
     VIRTUAL,
     Candidate,
 )
-from autopar.runtime.lower.collectives import step_collectives
+from autopar.runtime.lower.collectives import count_collectives
 from autopar.runtime.lower.partition import Call
 from autopar.units import format_bytes
 
@@ -37,18 +37,21 @@ _MAX_TRACED_ACTIONS = 6000
 
 
 def pareto_front(scored: Iterable[Scored]) -> list[Scored]:
-    """Fastest first. A point must save 2% of memory, and at most MAX_FRONT are kept."""
-    front: list[Scored] = []
-    for one in sorted(scored, key=lambda s: (s.time_s, s.memory_bytes)):
-        if not front or one.memory_bytes < 0.98 * front[-1].memory_bytes:
+    """Fastest first. A point must save 2% of memory, unless it is the smallest of all."""
+    ranked = sorted(scored, key=lambda s: (s.time_s, s.memory_bytes))
+    front, smallest = ranked[:1], min(ranked, key=lambda s: s.memory_bytes)
+    for one in ranked:
+        if one.memory_bytes < 0.98 * front[-1].memory_bytes or (one is smallest is not front[0]):
             front.append(one)
+
+    def gain(at: int) -> float:
+        before, one, after = front[at - 1 : at + 2]
+        return math.log(before.memory_bytes / one.memory_bytes) * math.log(
+            after.time_s / one.time_s
+        )
+
     while len(front) > MAX_FRONT:
-        del front[
-            max(
-                range(1, len(front) - 1),
-                key=lambda k: front[k].memory_bytes / front[k - 1].memory_bytes,
-            )
-        ]
+        del front[min(range(1, len(front) - 1), key=gain)]
     return front
 
 
@@ -58,10 +61,10 @@ def plan_of(scorer: Scorer, scored: Scored) -> DistContext:
         "cluster": space.cluster.name,
         "memory_cap_bytes": scorer.memory_cap,
     }
-    program = scorer.program(scored.candidate)
+    program = scorer.program(scored.candidate, folded=False)
     counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     rank, device_type = plan.mesh.rank_at({}), space.cluster.device_type
-    sent = Counter(step_collectives(program, program.graph.example, rank, device_type))
+    sent = count_collectives(program, rank, device_type)
     for (op, group, size), count in sent.items():
         counts[op, str(group)] += count
         sizes[op, str(group)] += count * size
@@ -81,7 +84,7 @@ def _plain(scorer: Scorer, mesh: ProcessMesh) -> Candidate:
 def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
     """Ops without a rule, and the time that they and the moves into them take in a step."""
     program = scorer.program(best.candidate)
-    pricer = block_costs(program, scorer.space.cluster)[0]
+    pricer = pricer_for(program, scorer.space.cluster)
     seconds: dict[str, float] = defaultdict(float)
     places: dict[str, str] = {}
     for (kind, lowered), repeats in Counter(
@@ -109,9 +112,12 @@ def _timeline(scorer: Scorer, scored: Scored) -> dict[str, Any]:
     """A long schedule is cut short, since its middle only repeats."""
     candidate, count = scored.candidate, scored.candidate.settings[MICRO_BATCHES]
     events = scorer.predict(candidate, trace=True).timeline
-    kept = max(_MAX_TRACED_ACTIONS * count // len(events) // 2, 1)
+    played = len({event[3] for event in events})
+    kept = max(_MAX_TRACED_ACTIONS * played // len(events) // 2, 1)
+    kept = kept if played == count else min(kept, played // 2 - 1)
     shown = [e for e in events if e[3] < kept or e[3] >= count - kept]
-    return {"micro_batches": count, "complete": len(shown) == len(events), "events": shown}
+    complete = played == count and len(shown) == len(events)
+    return {"micro_batches": count, "complete": complete, "events": shown}
 
 
 def _without_stages(scorer: Scorer, prediction: Prediction) -> dict[str, Any]:
@@ -149,8 +155,6 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     sizes = [f"--{name} {size}" for name, size in zip(("batch", "seq"), job.sizes) if size]
     facts: dict[str, Any] = {
         "search": {
-            "lower_bound_s": bound.lower_bound_s(scorer.program(alone), cluster),
-            "lower_bound_assumes": bound.ASSUMPTIONS,
             "evaluations": len(scorer.scored),
             "pinned": {"mesh": space.degrees, "strategy": space.pinned},
             **search,

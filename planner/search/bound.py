@@ -1,20 +1,294 @@
-"""A step time that no plan in the space can beat."""
+"""Lower bounds on a step's time, from the simulator's own prices.
 
-from autopar.costmodel.hardware.cluster import Cluster
-from autopar.costmodel.simulate.step import block_costs
-from autopar.ir.ops.cost import dtype_name
-from autopar.runtime.lower.program import Program
+Those of `Floors` hold for every plan that fits. The others hold for the plans that `solve` returns.
+"""
 
-ASSUMPTIONS = (
-    "The matmuls with weights are shared evenly by all devices, and run at the profile's peak "
-    "rate; attention, other ops, communication, bubbles and the optimizer are free."
+import itertools
+import math
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.ir.graph import derived
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.plan.schedules import Schedule
+from autopar.planner.search.lumps import Weights
+from autopar.planner.search.prices import Prices, Stages, Times, in_flight, room
+from autopar.planner.search.solve import Solver
+from autopar.planner.search.space import (
+    DEGREE,
+    LAYERS,
+    LEVEL,
+    MICRO_BATCHES,
+    MODE,
+    SCHEDULE,
+    SEQUENCE,
+    STAGE,
+    VIRTUAL,
+    Candidate,
+    Settings,
 )
 
+ASSUMPTIONS = (
+    "All ops run at the profile's best rates, with no launches. Each mesh adds the collectives of "
+    "its cheapest dist attrs, the least bubble of any cuts, and the traffic, update and recompute "
+    "of its cheapest sharding that could fit. The bound is that of the best mesh."
+)
+Sharding = tuple[int, int | None]
 
-def lower_bound_s(one_device: Program, cluster: Cluster) -> float | None:
-    """No plan does fewer of those FLOPs than one device, and no matmul is priced above the peak."""
-    flops = sum(cost.flops for cost in block_costs(one_device, cluster)[1])
-    dtypes = {
-        dtype_name(value.dtype) for node in one_device.graph.nodes() for value in node.outputs
-    }
-    return flops / (cluster.devices * max(map(cluster.peak_flops, dtypes))) or None
+
+class Work(NamedTuple):
+    """Of one micro-batch through all blocks."""
+
+    total_s: float
+    forward_s: float
+    layer_s: float  # Of the quickest layer.
+    message_s: float = 0.0
+
+    @classmethod
+    def of(cls, prices: Prices, times: Times) -> "Work":
+        layer_s = times.total_s[prices.lowered.is_layer].min()
+        return cls(
+            *map(float, (times.total_s.sum(), times.forward_s.sum(), layer_s, prices.message_s))
+        )
+
+
+@derived
+def priced(prices: Prices) -> Work:
+    return Work.of(prices, prices.times("none", False))
+
+
+def _lost_s(weights: Weights, count: int, overlap: float) -> float:
+    """What the weights' collectives take from all stages' compute, even if they are well hidden."""
+    return (1 - overlap) * (weights.hideable_s + count * weights.each_s) + weights.finish_s
+
+
+def _streamed_s(weights: Weights, count: int) -> float:
+    return weights.hideable_s + count * weights.each_s + weights.finish_s
+
+
+class _Pipeline(NamedTuple):
+    """Of an average stage."""
+
+    held: float  # Micro-batches.
+    chunks: int
+    waited: float  # The share of all blocks that it waits for,
+    split: bool  # or only for their forwards.
+
+
+class Floors:
+    """They need one device's prices, of which a mesh has its share at the least."""
+
+    def __init__(self, solver: Solver, level: str) -> None:
+        self.solver, self.space, self.level = solver, solver.space, level
+        settings = {MICRO_BATCHES: 1, LEVEL: level, SEQUENCE: False}
+        self.whole = whole = Prices(solver.scorer, ProcessMesh(), settings, None)
+        self.work, self.layers = (
+            Work.of(whole, whole.best_times()),
+            int(whole.lowered.is_layer.sum()),
+        )
+        kept, spike, _ = whole.bytes("none", False)
+        self.kept, self.spike = float(kept.sum()), float(spike[-1])
+        # What each recompute mode saves at the most, and the least work that a byte of that takes.
+        scale = self.work.total_s / priced(whole).total_s
+        self.modes = [
+            (
+                self.kept - float(whole.bytes(mode, False).kept.sum()),
+                _cheapest_rate(whole, "none", mode, False) * scale,
+            )
+            for mode in self.space.values(MODE, whole.mesh, {})
+        ]
+
+    def _share(self, mesh: ProcessMesh, count: int) -> float:
+        """A rank's part of the batch's activations and work in one micro-batch, over all stages."""
+        rows, parts = self.space.rows, mesh.row_parts
+        return -(-rows // (parts * count)) / rows * parts * mesh.pp / mesh.world_size
+
+    @derived
+    def _pipeline(self, schedule: Schedule, count: int) -> _Pipeline:
+        held, split = in_flight(schedule, count)
+        pp, blocks = schedule.pp, len(self.whole.lowered.places)
+        # Cuts may shift work to early stages. With several chunks, the first may be tiny.
+        waited = (pp - 1) / pp if schedule.virtual == 1 else max(pp - 3, 0) / blocks
+        return _Pipeline(float(held.mean()), schedule.virtual, waited / 2, split)
+
+    @derived
+    def _pipelines(self, pp: int, count: int) -> list[_Pipeline]:
+        """For each schedule, the best of what its numbers of chunks give."""
+        found, mesh = [], ProcessMesh(pp=pp)
+        for name in self.space.values(SCHEDULE, mesh, {}):
+            counts = self.space.values(VIRTUAL, mesh, {SCHEDULE: name}) if pp > 1 else [1]
+            most = self._pipeline(Schedule(name, pp, max(counts)), count)
+            found.append(most._replace(chunks=min(counts)))
+        return found
+
+    def _step_s(
+        self,
+        mesh: ProcessMesh,
+        count: int,
+        one: Work,
+        free: float,
+        lost_s: float,
+        schedule: Schedule | None = None,
+    ) -> float:
+        """An average stage has `free` bytes for activations, and loses `lost_s` to its weights."""
+        pp, share, least_s = mesh.pp, self._share(mesh, count), math.inf
+        sends_s = 2 * (1 - self.space.cluster.overlap) * one.message_s * count
+        pipelines = [self._pipeline(schedule, count)] if schedule else self._pipelines(pp, count)
+        for held, chunks, waited, split in pipelines:
+            held *= share / pp
+            excess, extra = held * self.kept + share * self.spike / pp - free, 0.0
+            if excess > 0:
+                rates = (rate for saved, rate in self.modes if held * saved >= excess)
+                extra = min(rates, default=math.inf) * excess / held * share
+            wait_s = waited * (one.forward_s if split else one.total_s)
+            step_s = (
+                count * (one.total_s + extra) / pp + wait_s + lost_s + sends_s * (chunks - 1 / pp)
+            )
+            least_s = min(least_s, step_s)
+        # Some stage has its share of the layers, rounded up. dX takes as long as a forward.
+        return max(
+            least_s, count * -(-self.layers // pp) * one.layer_s, 2 * one.forward_s * (pp > 1)
+        )
+
+    @derived
+    def shared_s(self, mesh: ProcessMesh, count: int, cap: int) -> float:
+        """It needs nothing of the mesh but its degrees."""
+        share, weights = self._share(mesh, count), self.whole.weights(0, None)
+        # Sharding can do without a second copy of the weights, which is under half of the state.
+        free = room(self.solver.scorer, mesh, cap) - weights.bytes / 2 / mesh.world_size
+        return self._step_s(mesh, count, Work(*(share * s for s in self.work)), free, 0.0)
+
+    @derived
+    def with_collectives(self, prices: Prices) -> Work:
+        share, (forward_s, backward_s) = self._share(prices.mesh, prices.count), prices.exposed_s
+        total_s, own_s, layer_s, _ = (share * seconds for seconds in self.work)
+        return Work(total_s + forward_s + backward_s, own_s + forward_s, layer_s, prices.message_s)
+
+    def sharded_s(
+        self,
+        prices: Prices,
+        one: Work,
+        shardings: Iterable[Sharding],
+        cap: int,
+        schedule: Schedule | None = None,
+    ) -> float:
+        mesh, count, pp = prices.mesh, prices.count, prices.mesh.pp
+        free, least_s = prices.room(cap), math.inf
+        for weights in itertools.starmap(prices.weights, shardings):
+            if (weights.bytes + weights.update_scratch) / pp <= free:
+                left = free - (weights.bytes + weights.buffers[-1]) / pp
+                lost_s = _lost_s(weights, count, self.space.cluster.overlap) / pp
+                step_s = max(
+                    self._step_s(mesh, count, one, left, lost_s, schedule),
+                    _streamed_s(weights, count) / pp,
+                )
+                least_s = min(least_s, step_s + weights.update_s / pp)
+        return float(least_s)
+
+    def _hopeful(self, prices: Prices, cap: int, limit_s: float) -> Iterator[Sharding]:
+        """The shardings that may come under `limit_s`. Degrees come largest first."""
+        mesh, rough = prices.mesh, self.with_collectives(prices)
+        for stage in self.space.values(STAGE, mesh, {}):
+            for degree in self.space.values(DEGREE, mesh, {STAGE: stage}):
+                free = prices.room(cap) - prices.weights(stage, degree).bytes / mesh.pp
+                if self._step_s(mesh, prices.count, rough, free, 0.0) >= limit_s:
+                    break
+                if self.sharded_s(prices, rough, [(stage, degree)], cap) < limit_s:
+                    yield stage, degree
+
+    def any_plan_s(self, cap: int, start: Candidate) -> float:
+        """The bound of `start`, a good plan, rules out most others at once."""
+        space, least_s = self.space, math.inf
+        shapes = [(m, toggles) for m in space.meshes for toggles in space.shapings(m, self.level)]
+        shapes.sort(key=lambda shape: shape[0].degrees != start.mesh.degrees)
+        for mesh, toggles in shapes:
+            if self.shared_s(mesh, toggles[MICRO_BATCHES], cap) >= least_s:
+                continue
+            with self.solver.unless_refused():
+                prices = self.solver.prices(mesh, toggles)
+                rough = self.with_collectives(prices)
+                if self._step_s(mesh, prices.count, rough, prices.room(cap), 0.0) >= least_s:
+                    continue
+                if hopeful := list(self._hopeful(prices, cap, least_s)):
+                    one = Work.of(prices, prices.best_times())
+                    least_s = min(least_s, self.sharded_s(prices, one, hopeful, cap))
+        return least_s
+
+
+class _Timeline(NamedTuple):
+    stage_s: np.ndarray  # From the step's start, until each stage's last gradient is back.
+    path_s: float
+
+
+@derived
+def _timeline(stages: Stages, mode: str) -> _Timeline:
+    times, prices, (_, pp, virtual, _) = stages.times(mode), stages.prices, stages.schedule
+    # A stage waits for the forwards of the chunks before its own, and they wait for its backward.
+    around = np.cumsum([0, *(times.forward_s if stages.split else times.total_s)])
+    sends = np.full(pp, 2 * virtual)
+    np.subtract.at(sends, [stages.schedule.homes[end] for end in (0, -1)], 1)
+    each_s = (
+        stages.sum(times.total_s) + sends * (1 - prices.space.cluster.overlap) * prices.message_s
+    )
+    one_s = (times.forward_s + times.backward_s if stages.split else times.total_s).sum()
+    slowest_s = np.add.reduceat(times.forward_s, stages.bounds[:-1]).max()
+    return _Timeline(
+        around[stages.bounds[stages.chunks[:, 0]]] + prices.count * each_s,
+        one_s + (prices.count - 1) * slowest_s,
+    )
+
+
+@derived
+def _cheapest_rate(prices: Prices, base: str, mode: str, split: bool) -> float:
+    """The least time that recompute adds for each byte that it saves, in any layer."""
+    saved = prices.bytes(base, split).kept - prices.bytes(mode, split).kept
+    extra_s = prices.times(mode, split).total_s - prices.times(base, split).total_s
+    return float(min(extra_s[saved > 0] / saved[saved > 0], default=0.0))
+
+
+def _solved_s(stages: Stages, weights: Weights, mode: str, cap: int) -> float:
+    prices, space = stages.prices, stages.prices.space
+    base = "none" if space.chooses_layers or LAYERS in space.pinned else mode
+    pp, count, overlap = prices.mesh.pp, prices.count, space.cluster.overlap
+    timeline, shares = _timeline(stages, base), stages.sum(weights.shares)
+    excess = stages.peaks(weights, base) - prices.room(cap)
+    stage_s = timeline.stage_s + shares * _lost_s(weights, count, overlap)
+    # Nothing within a chunk hides the collectives of the block at which it starts.
+    edges = np.minimum(weights.shares[stages.bounds[:-1]], weights.shares[stages.bounds[1:] - 1])
+    stage_s += count * overlap * weights.each_s * edges[stages.chunks].sum(axis=1) * (pp > 1)
+    step_s = stage_s.max()
+    if not prices.lowered.has_one_kind_of_layer:
+        # Other cuts may deal these more evenly, though none makes the slowest chunk quicker.
+        chunks_s = np.add.reduceat(stages.times("none").total_s, stages.bounds[:-1])
+        step_s = max(stage_s.mean(), count * chunks_s.max())
+    if excess.max() > 0:  # The cuts may move, so only averages hold for the recompute.
+        if (stages.peaks(weights, mode) - prices.room(cap)).mean() > 0:
+            return math.inf
+        needed = np.minimum(excess, stages.sum(stages.kept(base) - stages.kept(mode))).clip(0)
+        if not prices.lowered.has_one_kind_of_layer and pp > 1:  # A roomy stage may take them.
+            needed = np.full(pp, max(excess.mean(), 0)) * stages.held / stages.held.max()
+        extra_s = count * _cheapest_rate(prices, base, mode, stages.split) * needed / stages.held
+        step_s = max(step_s, (stage_s + extra_s).mean())
+    if pp == 1:  # A gather hides behind one forward at most, and a reduction behind one backward.
+        one = priced(prices)
+        backward_s = one.total_s - one.forward_s * (mode == "none")
+        step_s += max(overlap * weights.gather_s - one.forward_s, 0)
+        step_s += max(overlap * (weights.hideable_s - weights.gather_s) - backward_s, 0)
+    return max(step_s, timeline.path_s, _streamed_s(weights, count) / pp) + weights.update_s / pp
+
+
+def best_mode(
+    prices: Prices, toggles: Settings, cap: int, without: Collection[str] = ()
+) -> tuple[str | None, float]:
+    """The recompute mode with the least bound, and that bound. None if none can fit."""
+    stages = prices.stages(toggles[SCHEDULE], toggles[VIRTUAL])
+    weights = prices.weights(toggles[STAGE], toggles[DEGREE])
+    modes = [mode for mode in prices.space.values(MODE, prices.mesh, {}) if mode not in without]
+    if modes[1:] and modes[0] == "none":
+        fits = (stages.peaks(weights, "none") <= prices.room(cap)).all()
+        modes = modes[:1] if fits else modes[1:]
+    bounds = {mode: _solved_s(stages, weights, mode, cap) for mode in modes}
+    bound_s = min(bounds.values(), default=math.inf)
+    return min(bounds, key=bounds.__getitem__) if bound_s < math.inf else None, float(bound_s)

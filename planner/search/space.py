@@ -12,7 +12,7 @@ from autopar.costmodel.simulate.state import OptimizerModel
 from autopar.errors import PlanError
 from autopar.frontend.capture_cache import cached_capture
 from autopar.frontend.job import Job
-from autopar.ir.graph import Graph
+from autopar.ir.graph import Graph, derived
 from autopar.ir.mesh import AXES, WEIGHT_AXES, ProcessMesh
 from autopar.ir.plan.cuts import Cuts, pinned_cuts
 from autopar.ir.plan.precision import Precision
@@ -62,6 +62,7 @@ class Candidate:
         return self.mesh, repr(sorted(self.settings.items())), self.tp, self.cuts
 
 
+@functools.cache
 def divisors(number: int) -> list[int]:
     low = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
     return sorted({*low, *(number // n for n in low)})
@@ -103,18 +104,23 @@ class Space:
     def _pins(self, level: str) -> Pins:
         return pins_of(self.graph(level), self.job.model, self.annotations)
 
-    def choices(self, settings: Settings, split_weights: bool = True) -> list[Choices]:
+    def choices(self, settings: Settings) -> list[Choices]:
         level = settings[LEVEL]
-        return tp_choices(
-            self.graph(level), settings[SEQUENCE], self.pins(level), split_weights=split_weights
-        )
+        return tp_choices(self.graph(level), settings[SEQUENCE], self.pins(level))
 
     def mesh(self, degrees: Mapping[str, int]) -> ProcessMesh:
         """Neighbouring positions of the mesh share a node, however the launcher numbers ranks."""
-        ranks = tuple(rank for host in self.cluster.hosts for rank in host.ranks)
         mesh = ProcessMesh(**degrees)  # type: ignore[arg-type]
-        scattered = mesh.world_size == len(ranks) and ranks != tuple(range(len(ranks)))
-        return ProcessMesh(**degrees, ranks=ranks) if scattered else mesh  # type: ignore[arg-type]
+        return (
+            replace(mesh, ranks=self._scattered)
+            if mesh.world_size == len(self._scattered)
+            else mesh
+        )
+
+    @functools.cached_property
+    def _scattered(self) -> tuple[int, ...]:
+        ranks = tuple(rank for host in self.cluster.hosts for rank in host.ranks)
+        return ranks if ranks != tuple(range(len(ranks))) else ()
 
     def _check_product(self) -> None:
         devices, product = self.cluster.devices, ProcessMesh(**self.degrees).world_size  # type: ignore[arg-type]
@@ -216,6 +222,10 @@ class Space:
             found = list(filter(wish, found)) or found
         return found
 
+    @functools.cached_property
+    def mesh_names(self) -> set[str]:
+        return set(map(str, self.meshes))
+
     def _suits_strategy(self, mesh: ProcessMesh) -> bool:
         layers, spec = self.strategy.recompute.layers, self.strategy.pipeline.split_spec
         if isinstance(layers, list) and len(layers) != mesh.pp and "pp" not in self.degrees:
@@ -253,20 +263,46 @@ class Space:
         if toggle == SCHEDULE:
             if mesh.pp == 1:
                 return ["1f1b"]
-            return [name for name in SCHEDULES if self._virtual(mesh, name)]
+            # One that could have several chunks on a stage is of no use with one.
+            counts = {name: self._virtual(mesh.pp, name) for name in SCHEDULES}
+            return [n for n, c in counts.items() if c and (c != [1] or 2 not in SCHEDULES[n][1])]
         if toggle == VIRTUAL:
-            return self._virtual(mesh, chosen[SCHEDULE]) or [1]
+            return self._virtual(mesh.pp, chosen[SCHEDULE]) or [1]
         tried = FIELDS[toggle].tried
         assert tried is not None
         return list(tried(mesh, chosen))
 
-    def _virtual(self, mesh: ProcessMesh, schedule: str) -> list[int]:
+    @derived
+    def _virtual(self, pp: int, schedule: str) -> list[int]:
         """The numbers of chunks on a stage. One, only where the schedule can have no more."""
         blocks = self.example_graph.blocks
-        most = min(len(blocks), sum(block.is_layer for block in blocks) + 2) // mesh.pp
+        most = min(len(blocks), sum(block.is_layer for block in blocks) + 2) // pp
         counts = [self.pinned[VIRTUAL]] if VIRTUAL in self.pinned else range(1, max(most, 1) + 1)
         fitting = [n for n in counts[:_MAX_VIRTUAL_STAGES] if n in SCHEDULES[schedule][1]]
-        return (fitting[1:] if fitting[:2] == [1, 2] else fitting) if mesh.pp > 1 else []
+        return (fitting[1:] if fitting[:2] == [1, 2] else fitting) if pp > 1 else []
+
+    def shapings(self, mesh: ProcessMesh, level: str) -> list[dict[str, Any]]:
+        """The settings of the toggles that decide a rank's ops and their shapes, at one level."""
+        counts, sequences = (self.values(name, mesh, {}) for name in (MICRO_BATCHES, SEQUENCE))
+        if mesh.sep > 1 and not {"dp", "sep"} & self.degrees.keys():
+            # Where a micro-batch's rows divide, dp splits the same tokens with less traffic.
+            parts = mesh.row_parts * divisors(mesh.sep)[1]
+            counts = [n for n in counts if self.rows % (parts * n) or n == counts[-1]]
+        return [
+            {MICRO_BATCHES: count, LEVEL: level, SEQUENCE: sequence}
+            for count, sequence in itertools.product(counts, sequences)
+        ]
+
+    @derived
+    def shardings(self, mesh: ProcessMesh) -> list[tuple[int, int | None]]:
+        """Each stage over all replicas, and over those of a node. Moves reach the other degrees."""
+        in_a_node = self.cluster.devices_per_node // mesh.tp
+        return [
+            (stage, degree)
+            for stage in self.values(STAGE, mesh, {})
+            for at, degree in enumerate(self.values(DEGREE, mesh, {STAGE: stage}))
+            if at == 0 or (degree == in_a_node and stage >= 2)
+        ]
 
     def settle(self, mesh: ProcessMesh, wanted: Settings) -> dict[str, Any]:
         """All toggles: those `wanted` where they are valid, else the likeliest values."""

@@ -1,63 +1,110 @@
-"""The Optuna study over meshes and pass toggles. It is stored, so it resumes and can be shared."""
+"""The Optuna study: each mesh and set of toggles that is scored is one of its trials.
+
+A parameter is a degree, a count or a toggle's value, and so means the same in every trial.
+"""
 
 import hashlib
+import itertools
+import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
 from optuna.storages.journal import JournalFileBackend, JournalStorage
-from optuna.trial import TrialState
+from optuna.trial import FrozenTrial, TrialState
 
 from autopar.errors import AutoparError
-from autopar.ir.mesh import ProcessMesh
+from autopar.ir.mesh import AXES
+from autopar.ir.plan.strategy import FIELDS
+from autopar.planner.search.best_first import Proposal
 from autopar.planner.search.score import Scored
-from autopar.planner.search.space import BUCKET_MB, DEGREE, MICRO_BATCHES, VIRTUAL, Settings, Space
+from autopar.planner.search.solve import Solver
+from autopar.planner.search.space import DEGREE, MICRO_BATCHES, STAGE, VIRTUAL, Space
 
-Objective = Callable[[ProcessMesh, Settings], Scored | None]  # None prunes the trial.
-_ORDERED = (MICRO_BATCHES, DEGREE, VIRTUAL, BUCKET_MB)
-
-
-def study_name(*inputs: Any) -> str:
-    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
+NO_CAP = 1 << 60
+_CAP, _BY = "memory_cap_bytes", "proposed_by"
+_DIRECTIONS = [optuna.study.StudyDirection.MINIMIZE] * 2
 
 
-def _ordered(toggle: str, values: list[Any]) -> list[Any]:
-    return sorted(values, key=lambda v: v or 1 << 30) if toggle in _ORDERED else values
-
-
-def _propose(space: Space, trial: optuna.Trial) -> tuple[ProcessMesh, dict[str, Any]]:
-    """Valid values differ from mesh to mesh, so a toggle is proposed as a place among them."""
-    meshes = {str(mesh): mesh for mesh in space.meshes}
-    mesh = meshes[str(trial.suggest_categorical("mesh", list(meshes)))]
-    chosen: dict[str, Any] = {}
-    for toggle in space.toggles:
-        values = _ordered(toggle, space.values(toggle, mesh, chosen))
-        place = trial.suggest_float(toggle, 0, 1) if toggle not in space.pinned else 0
-        chosen[toggle] = values[min(int(place * len(values)), len(values) - 1)]
-    return mesh, chosen
-
-
-def _parameters(space: Space, scored: Scored) -> dict[str, Any]:
-    mesh, settings = scored.candidate.mesh, scored.candidate.settings
-    parameters: dict[str, Any] = {"mesh": str(mesh)}
+def _distributions(space: Space) -> dict[str, BaseDistribution]:
+    devices = IntDistribution(1, space.cluster.devices, log=True)
+    ordered = {
+        MICRO_BATCHES: IntDistribution(1, space.rows, log=True),
+        VIRTUAL: IntDistribution(1, len(space.example_graph.blocks), log=True),
+        STAGE: IntDistribution(0, 3),
+        DEGREE: devices,
+    }
+    found: dict[str, BaseDistribution] = dict.fromkeys(AXES, devices)
     for toggle in (toggle for toggle in space.toggles if toggle not in space.pinned):
-        values = _ordered(toggle, space.values(toggle, mesh, settings))
-        parameters[toggle] = (values.index(settings[toggle]) + 0.5) / len(values)
-    return parameters
+        field = FIELDS[toggle]
+        options = [False, True] if isinstance(field.default, bool) else [*field.options]
+        found[toggle] = ordered.get(toggle) or (
+            CategoricalDistribution(options)
+            if options
+            else FloatDistribution(field.default / 1024, field.default * 1024, log=True)
+        )
+    return found | {_CAP: IntDistribution(1, NO_CAP, log=True)}
 
 
-def _open(path: Path | None, name: str) -> optuna.Study:
+class _Sampler(optuna.samplers.BaseSampler):
+    """Gives the proposal that is set; without one, the valid plan nearest to TPE's draw."""
+
+    def __init__(self, space: Space, cap: int) -> None:
+        self.space, self.cap, self.distributions = space, cap, _distributions(space)
+        self.proposal: Proposal | None = None
+        self.seed = 0
+
+    def infer_relative_search_space(self, study: Any, trial: Any) -> dict[str, BaseDistribution]:
+        return {name: one for name, one in self.distributions.items() if not one.single()}
+
+    def sample_relative(self, study: Any, trial: Any, search_space: Any) -> dict[str, Any]:
+        if self.proposal:
+            return self.parameters(self.proposal)
+        tpe = optuna.samplers.TPESampler(seed=self.seed, n_startup_trials=0, multivariate=True)
+        drawn = tpe.sample_relative(study, trial, search_space)
+        return self.parameters(self.nearest(drawn | {_CAP: self.cap}))
+
+    def sample_independent(self, study: Any, trial: Any, name: str, distribution: Any) -> Any:
+        raise AssertionError(f"{name} is sampled with the others")
+
+    def parameters(self, proposal: Proposal) -> dict[str, Any]:
+        mesh, toggles, cap = proposal
+        toggles = self.space.settle(mesh, toggles)
+        whole = mesh.replicas if toggles[STAGE] else 1
+        given = mesh.degrees | toggles | {DEGREE: toggles[DEGREE] or whole, _CAP: cap}
+        return {name: given[name] for name in self.distributions}
+
+    def nearest(self, parameters: dict[str, Any]) -> Proposal:
+        def distance(name: str, value: Any) -> float:
+            wanted = parameters.get(name, value)
+            if isinstance(self.distributions.get(name), IntDistribution | FloatDistribution):
+                return abs(math.log(value / wanted) if name != STAGE else value - wanted)
+            return value != wanted
+
+        space, toggles = self.space, dict[str, Any]()
+        mesh = min(space.meshes, key=lambda m: sum(distance(*pair) for pair in m.degrees.items()))
+        for name in space.toggles:
+            toggles[name] = min(
+                space.values(name, mesh, toggles),
+                key=lambda value: distance(name, mesh.replicas if value is None else value),
+            )
+        return Proposal(mesh, toggles, parameters[_CAP])
+
+
+def _open(path: Path, name: str) -> optuna.Study:
     try:
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        storage = JournalStorage(JournalFileBackend(str(path))) if path else None
+        path.parent.mkdir(parents=True, exist_ok=True)
+        storage = JournalStorage(JournalFileBackend(str(path)))
         return optuna.create_study(
-            storage=storage,
-            study_name=name,
-            directions=["minimize", "minimize"],
-            load_if_exists=True,
+            storage=storage, study_name=name, directions=_DIRECTIONS, load_if_exists=True
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise AutoparError(
@@ -65,64 +112,91 @@ def _open(path: Path | None, name: str) -> optuna.Study:
         ) from None
 
 
-def _has_trial(study: optuna.Study, parameters: dict[str, Any]) -> bool:
-    """One that was interrupted does not count."""
-    trials = study.get_trials(deepcopy=False)
-    asked = (t.system_attrs.get("fixed_params") for t in trials if t.state != TrialState.FAIL)
-    return parameters in asked
+class Study:
+    """It runs in memory. A file gets each finished trial as one record, unless it has it."""
 
+    def __init__(self, solver: Solver, seed: int, path: Path | None) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.solver, self.seed = solver, seed
+        self.sampler = _Sampler(solver.space, solver.scorer.memory_cap)
+        self.study = optuna.create_study(directions=_DIRECTIONS, sampler=self.sampler)
+        self.stored = _open(path, self._name()) if path else None
+        self.resumed = sum(
+            t.user_attrs.get(_BY) in ("best first", "tpe") for t in self._stored_trials()
+        )
+        self.trials = 0  # Those that Optuna proposed.
+        self._sets: set[tuple[Any, ...]] = set()
+        self._recorded = 0
 
-def _run_trial(study: optuna.Study, space: Space, objective: Objective) -> None:
-    trial = study.ask()
-    try:
-        mesh, toggles = _propose(space, trial)
-        trial.set_user_attr("toggles", toggles)
-        scored = objective(mesh, toggles)
-    except KeyboardInterrupt:
-        study.tell(trial, state=TrialState.FAIL)
-        raise
-    if scored is None:
-        study.tell(trial, state=TrialState.PRUNED)
-    else:
-        study.tell(trial, [scored.time_s, scored.memory_bytes])
+    def _name(self) -> str:
+        scorer, space = self.solver.scorer, self.solver.space
+        inputs = (
+            space.example_graph.fingerprint,
+            space.example_graph.signature.example_shapes,
+            sorted(space.frozen),
+            space.optimizer,
+            space.cluster.fingerprint,
+            [str(mesh) for mesh in space.meshes],
+            sorted(space.pinned.items()),
+            sorted(map(str, space.pins(space.first_level).items())),
+            (scorer.memory_cap, self.seed, self.solver.textbook, self.sampler.distributions),
+        )
+        return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
+    def _stored_trials(self) -> list[FrozenTrial]:
+        return self.stored.get_trials(deepcopy=False) if self.stored else []
 
-def run_study(
-    space: Space,
-    objective: Objective,
-    starts: Iterable[Scored],
-    trials: int,
-    seed: int,
-    path: Path | None,
-    name: str,
-    stop: Callable[[], bool],
-) -> tuple[int, int]:
-    """Run until the study holds `trials` finished ones. Returns that count, and how many it had."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = _open(path, name)
-    meshes = {str(mesh): mesh for mesh in space.meshes}
+    def _store(self, trial: FrozenTrial) -> None:
+        self._sets.add(tuple(v for name, v in trial.params.items() if name != _CAP))
+        # TPE may draw a plan again, which still counts as a trial.
+        repeats = (
+            old.params == trial.params and old.user_attrs == trial.user_attrs
+            for old in self._stored_trials()
+        )
+        if self.stored and not any(repeats):
+            self.stored.add_trial(trial)
 
-    def finished() -> list[optuna.trial.FrozenTrial]:
-        return study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
+    def run(self, proposal: Proposal | None, **notes: Any) -> Scored | None:
+        """One trial: of `proposal`, or of TPE's. None if the pins refuse it."""
+        self.sampler.proposal, scored = proposal, None
+        with warnings.catch_warnings(
+            action="ignore", category=optuna.exceptions.ExperimentalWarning
+        ):
+            trial = self.study.ask(self.sampler.distributions)
+        for name, note in ({_BY: "best first"} | notes).items():
+            trial.set_user_attr(name, note)
+        mesh, toggles, cap = proposal or self.sampler.nearest(trial.params)
+        with self.solver.unless_refused():
+            scored = self.solver.solve(mesh, toggles, "optuna", cap)
+        values = [scored.time_s, scored.memory_bytes] if scored else None
+        self._store(self.study.tell(trial, values, None if scored else TrialState.PRUNED))
+        self.trials += 1
+        return scored
 
-    def replay_front() -> None:
-        for trial in study.best_trials:
-            objective(meshes[trial.params["mesh"]], trial.user_attrs["toggles"])
+    def fill(self, trials: int, stop: Callable[[], bool]) -> None:
+        """Lets TPE propose until there are `trials`. Draws that the file has are not made again."""
+        for draw in range(trials - self.trials):
+            if stop():
+                return
+            notes = {_BY: "tpe", "draw": draw}
+            stored = (t.params for t in self._stored_trials() if t.user_attrs == notes)
+            self.sampler.seed = hash((self.seed, draw)) % 2**32
+            self.run(next(map(self.sampler.nearest, stored), None), **notes)
 
-    resumed = len(finished())
-    replay_front()
-    queued = [_parameters(space, scored) for scored in starts]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-        while (done := len(finished())) < trials and not stop():
-            if done < len(queued) and not _has_trial(study, queued[done]):
-                study.enqueue_trial(queued[done])
-            # Seeded by its place, so that a resumed study goes on as an unbroken one, and
-            # processes that share it draw different trials.
-            running = len(study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)))
-            study.sampler = optuna.samplers.TPESampler(
-                seed=hash((seed, done + running)) % 2**32, n_startup_trials=16, multivariate=True
-            )
-            _run_trial(study, space, objective)
-    replay_front()  # Other processes may have added to it.
-    return len(finished()), resumed
+    def record(self) -> None:
+        """Adds the sets that were scored outside its trials, each with its best plan."""
+        scorer = self.solver.scorer
+        new = itertools.islice(scorer.scored.values(), self._recorded, None)
+        for scored in sorted(new, key=scorer.order):
+            plan = Proposal(scored.candidate.mesh, scored.candidate.settings, scorer.memory_cap)
+            parameters = self.sampler.parameters(plan)
+            if tuple(v for name, v in parameters.items() if name != _CAP) not in self._sets:
+                trial = optuna.trial.create_trial(
+                    params=parameters,
+                    distributions=self.sampler.distributions,
+                    values=[scored.time_s, scored.memory_bytes],
+                    user_attrs={_BY: "mcmc" if scored.source == "mcmc" else "solve"},
+                )
+                self.study.add_trial(trial)
+                self._store(trial)
+        self._recorded = len(scorer.scored)

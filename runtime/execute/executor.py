@@ -20,9 +20,8 @@ from autopar.runtime.lower.collectives import own_groups
 from autopar.runtime.lower.groups import BACKWARDS, ONWARDS
 from autopar.runtime.lower.hoisting import inputs_read_whole, is_own_rows
 from autopar.runtime.lower.partition import BlockProgram, joined_layout, result_layout
-from autopar.runtime.lower.passes.partition import result_roles, results_by_block
 from autopar.runtime.lower.passes.pipeline import last_readers
-from autopar.runtime.lower.program import Program, Task
+from autopar.runtime.lower.program import Program, Task, result_roles, results_by_block
 from autopar.runtime.lower.reshard import reshard_steps
 from autopar.runtime.ranks.links import Communicator, Link, Wait
 from autopar.runtime.ranks.watchdog import PROGRESS
@@ -286,7 +285,7 @@ class Executor:
         return [value for value in values if value.requires_grad], self.links[BACKWARDS], peer
 
     def _new(self, value: Value, place: Place) -> Tensor:
-        shape = window(value.shape, self.program.layouts[value][0], place).local_shape
+        shape = window(value.shape, self.program.layout(value), place).local_shape
         return torch.empty(shape, dtype=value.dtype, device=self.device)
 
     def _send(self, kind: str, index: int, flight: _InFlight) -> None:
@@ -338,7 +337,7 @@ def join(
     device: torch.device,
 ) -> Tensor:
     """`parts` are this rank's, by micro-batch. A loss stays this rank's share."""
-    made = program.layouts[value][0]
+    made = program.layout(value)
     layout = dict(made)
     whole = torch.zeros(concrete(value.shape, env), dtype=value.dtype, device=device)
     in_time = layout.get(MICRO) if role != "update" else None

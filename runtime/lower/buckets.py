@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -35,6 +36,9 @@ class Bucket:
     traits: Traits
     offsets: dict[str, int]  # Each weight has room for its largest shard, so all ranks agree.
     numel: int
+    tensors: int
+    largest: int  # Of the rooms.
+    repeats: int  # How many buckets it stands for, in a folded Program.
     holders: tuple[int, ...]  # Stages.
     sharding: int  # The Strategy's sharding.stage, or 0 where there is one shard.
     weight_dtype: torch.dtype
@@ -109,6 +113,15 @@ def _room_and_axes(
     return max(-(-largest // _ALIGNMENT), 1) * _ALIGNMENT, axes
 
 
+@dataclass
+class _Members:
+    traits: Traits
+    repeats: int
+    rooms: dict[str, tuple[int, int]]  # A weight's room, and how many weights it stands for.
+    latest: tuple[str, ...] = ()
+    filled: int = 0
+
+
 def plan_buckets(
     weights: Mapping[str, WeightAttr],
     chunks: Sequence[Sequence[str]],
@@ -116,45 +129,75 @@ def plan_buckets(
     mesh: ProcessMesh,
     strategy: Strategy,
     thawed: Collection[str] = (),
+    repeats: Mapping[str, int] | None = None,
 ) -> list[Bucket]:
     """In the order of first use. A bucket ends only where a block does.
 
     One that holds a `thawed` weight keeps its members, so that no other bucket changes.
+    `repeats` says how many blocks each one stands for.
     """
     chunk_of = {name: index for index, names in enumerate(chunks) for name in names}
     fusing, sharding = strategy.dp_optimization, strategy.sharding.stage
     fuse, cap_bytes = fusing.fuse_all_reduce_ops, fusing.fuse_grad_size_in_MB * 2**20
-    open_lists: dict[object, tuple[dict[str, int], tuple[str, ...], int]] = {}
-    members: list[tuple[Traits, dict[str, int]]] = []
-
-    @functools.cache
-    def traits_of(blocks: tuple[str, ...], axes: tuple[str, ...], *others: Any) -> Traits:
-        return Traits(tuple(sorted({chunk_of[block] for block in blocks})) or (0,), axes, *others)
-
+    unfinished: dict[object, _Members] = {}
+    found: list[_Members] = []
+    known: dict[Any, Traits] = {}
     degrees = tuple(mesh[axis] for axis in WEIGHT_AXES)
     # In the order in which gradients arrive.
     for name, (shape, dtype, layout, partial, blocks) in reversed(list(weights.items())):
         room, axes = _room_and_axes(shape, layout, degrees)
-        traits = traits_of(blocks, axes, partial, dtype, name not in frozen)
+        alike = (blocks, axes, partial, dtype, name not in frozen)
+        if alike not in known:
+            readers = tuple(sorted({chunk_of[block] for block in blocks})) or (0,)
+            known[alike] = Traits(readers, *alike[1:])
+        traits, times = known[alike], repeats[blocks[0]] if repeats and blocks else 1
         # A shared weight is done last, and must not hold up its neighbours.
         alone = sharding >= 2 or len(blocks) != 1
         key = (traits, name if not fuse else blocks if alone else None)
-        rooms, latest, filled = open_lists.get(key) or ({}, (), 0)
-        if not rooms or (latest != blocks and filled >= cap_bytes):
-            rooms, filled = {}, 0
-            members.append((traits, rooms))
-        rooms[name] = room
-        open_lists[key] = rooms, blocks, filled + room * dtype.itemsize
+        members = unfinished.get(key)
+        if not members or (members.latest != blocks and members.filled >= cap_bytes):
+            found.append(members := _Members(traits, times, {}))
+            unfinished[key] = members
+        times //= members.repeats
+        members.rooms[name], members.latest = (room, times), blocks
+        members.filled += room * times * dtype.itemsize
     precision, master_grad = Precision.of(strategy.amp), strategy.amp.master_grad
     degree = sharding_degree(mesh, strategy)
     homes = Schedule.of(strategy.pipeline.schedule, mesh.pp, len(chunks)).homes
-    for at, (traits, rooms) in enumerate(members) if thawed else ():
-        if not rooms.keys().isdisjoint(thawed):
-            members[at] = traits._replace(trained=True), rooms
-    return [
-        _bucket(traits, rooms, homes, mesh, sharding, degree, precision, master_grad)
-        for traits, rooms in reversed(members)
-    ]
+    for members in found if thawed else ():
+        if not members.rooms.keys().isdisjoint(thawed):
+            members.traits = members.traits._replace(trained=True)
+    return [_bucket(m, homes, mesh, sharding, degree, precision, master_grad) for m in found[::-1]]
+
+
+def bucket_ends(
+    blocks: Sequence[Mapping[str, WeightAttr]],
+    frozen: Collection[str],
+    mesh: ProcessMesh,
+    strategy: Strategy,
+) -> list[tuple[int, ...]]:
+    """For the weights of each block of a chunk: the classes whose bucket ends with that block."""
+    fusing = strategy.dp_optimization
+    if strategy.sharding.stage >= 2 or not fusing.fuse_all_reduce_ops:
+        return [()] * len(blocks)
+    cap_bytes, degrees = fusing.fuse_grad_size_in_MB * 2**20, tuple(mesh[a] for a in WEIGHT_AXES)
+    classes: dict[Any, int] = {}
+    loads = {}
+    for weights in {id(weights): weights for weights in blocks}.values():
+        loads[id(weights)] = Counter[int]()
+        for name, (shape, dtype, layout, partial, readers) in weights.items():
+            room, axes = _room_and_axes(shape, layout, degrees)
+            kind = classes.setdefault((axes, partial, dtype, name in frozen), len(classes))
+            loads[id(weights)][kind] += room * dtype.itemsize * (len(readers) == 1)
+    filled, ends = [cap_bytes] * len(classes), []
+    for weights in reversed(blocks):
+        ending: tuple[int, ...] = ()
+        for kind, size in loads[id(weights)].items():
+            if size and filled[kind] >= cap_bytes:
+                ending, filled[kind] = (*ending, kind), 0
+            filled[kind] += size
+        ends.append(ending)
+    return ends[::-1]
 
 
 def sharding_degree(mesh: ProcessMesh, strategy: Strategy) -> int:
@@ -169,8 +212,7 @@ def sharding_degree(mesh: ProcessMesh, strategy: Strategy) -> int:
 
 
 def _bucket(
-    traits: Traits,
-    rooms: dict[str, int],
+    members: _Members,
     homes: tuple[int, ...],
     mesh: ProcessMesh,
     sharding: int,
@@ -178,6 +220,7 @@ def _bucket(
     precision: Precision,
     master_grad: bool,
 ) -> Bucket:
+    traits, rooms = members.traits, members.rooms
     holders = tuple(sorted({homes[chunk] for chunk in traits.chunks}))
     # A frozen weight has no gradient and no state, so only sharding 3 has anything to shard.
     sharded = sharding == 3 or (sharding and traits.trained)
@@ -186,8 +229,8 @@ def _bucket(
         mesh, traits.split_axes, traits.tp_partial, degree if sharded else 1, tied
     )
     offsets, numel = {}, 0
-    for name, room in reversed(rooms.items()):
-        offsets[name], numel = numel, numel + room
+    for name, (room, times) in reversed(rooms.items()):
+        offsets[name], numel = numel, numel + room * times
     unit = shards * _ALIGNMENT
     master = precision.master_dtype(traits.dtype) if traits.trained else traits.dtype
     weight_dtype = precision.weight_dtype(traits.dtype)
@@ -195,6 +238,9 @@ def _bucket(
         traits,
         offsets,
         -(-numel // unit) * unit,
+        sum([times for _, times in rooms.values()]),
+        max(rooms.values())[0],
+        members.repeats,
         holders,
         sharding if shards > 1 else 0,
         weight_dtype,

@@ -3,7 +3,9 @@
 import bisect
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from autopar.ir.graph import Value
 from autopar.ir.mesh import ROW_AXES
@@ -14,8 +16,7 @@ from autopar.runtime.lower.actions import action_table
 from autopar.runtime.lower.groups import WORLD, Collective, Group, count_communicators, wire_op
 from autopar.runtime.lower.local import local_bytes, local_value, own_factor
 from autopar.runtime.lower.partition import BlockProgram, Call, Move, joined_layout
-from autopar.runtime.lower.passes.partition import result_roles
-from autopar.runtime.lower.program import Program, Task
+from autopar.runtime.lower.program import Program, Task, result_roles
 from autopar.runtime.lower.reshard import collective_of, reshard_steps
 
 AGREEMENT_BYTES = 40  # Each step starts by checking that all ranks hold the same batch.
@@ -73,9 +74,10 @@ def task_collectives(program: Program, task: Task) -> list[Collective]:
     return program.buckets[task.target].collectives(task.kind, program.mesh)
 
 
-def _action_collectives(program: Program, action: Action, place: Place) -> Iterator[Collective]:
+def _action_collectives(
+    program: Program, action: Action, place: Place, of_block: Callable[..., list[Collective]]
+) -> Iterator[Collective]:
     chunk, homes = program.chunks[action.chunk], program.schedule.homes
-    of_block = functools.cache(lambda block, kind: list(_block_collectives(block, kind, place)))
     for task in chunk.tasks.get(action.kind, ()):
         if task.kind not in ("forward", "backward", "weight_grads"):
             if not task.last_only or action.micro == program.micro_batches - 1:
@@ -84,12 +86,12 @@ def _action_collectives(program: Program, action: Action, place: Place) -> Itera
             task.kind == "backward"
             and any(value.requires_grad for value in program.graph.blocks[task.target].outputs)
         ):
-            yield from of_block(program.blocks[task.target], task.kind)
+            yield from of_block(program.blocks[task.target], task.kind, action.micro)
     sent, step = {"SEND_F": (chunk.sends, 1), "SEND_B": (chunk.receives, -1)}.get(
         action.kind, ((), 0)
     )
     for value in sent if homes[action.chunk + step] != homes[action.chunk] else ():
-        size = local_bytes(value, program.layouts[value][0], place)
+        size = local_bytes(value, program.layout(value), place)
         if size and (action.kind == "SEND_F" or value.requires_grad):
             yield Collective("sendrecv", Group(("pp",)), size)
 
@@ -101,6 +103,28 @@ def _size_steps(program: Program, place: Place) -> set[int]:
     for axis in ROW_AXES:
         sizes |= {portion(n, place.degrees[axis], place.coordinates[axis])[1] for n in sizes}
     return {size % program.micro_batches for size in sizes}
+
+
+def _unordered_row(program: Program, stage: int) -> tuple[Action, ...]:
+    last = len(program.chunks) - 1
+    return tuple(
+        Action(kind, at, micro)
+        for at in program.schedule.chunks_on(stage)
+        for kind in [*program.chunks[at].tasks, *["SEND_F"] * (at < last), *["SEND_B"] * (at > 0)]
+        for micro in range(program.micro_batches)
+    )
+
+
+def count_collectives(program: Program, rank: int, device_type: str) -> Counter[Collective]:
+    """Those of `step_collectives` on the example batch, without the work of ordering them."""
+    row = _unordered_row(program, program.mesh.coordinates(rank)["pp"])
+    runs = _runs(program, program.graph.example, rank, row, ())
+    times, counts = Counter(map(id, runs)), Counter[Collective]()
+    for run in {id(run): run for run in runs}.values():
+        for one, count in Counter(run).items():
+            if one.group.ranks(program.mesh) > 1:
+                counts[one._replace(op=wire_op(one.op, device_type))] += count * times[id(run)]
+    return counts
 
 
 def step_collectives(
@@ -116,10 +140,22 @@ def step_collectives(
     `table` replaces the actions of the program's schedule. `gathered` are the inputs that a rank
     needs whole, where a dataloader gives it only its own rows.
     """
+    mesh = program.mesh
+    table = table or action_table(program.schedule, program.micro_batches)
+    row = table[mesh.coordinates(rank)["pp"]]
+    found = [one for run in _runs(program, env, rank, row, gathered) for one in run]
+    wired = {c: c._replace(op=wire_op(c.op, device_type)) for c in set(found)}
+    real = {c for c in wired if c.group.ranks(mesh) > 1}
+    return [wired[c] for c in found if c in real]
+
+
+def _runs(
+    program: Program, env: Env, rank: int, row: Iterable[Action], gathered: Collection[Value]
+) -> list[list[Collective]]:
+    """Before the schedule, in each action, and after it. Actions that send alike share a list."""
     mesh, graph, count = program.mesh, program.graph, program.micro_batches
     first = program.place(env, rank)
     stage, steps = first.coordinates["pp"], sorted({0, count - 1, *_size_steps(program, first)})
-    table = table or action_table(program.schedule, count)
     found = [Collective("allreduce", WORLD, AGREEMENT_BYTES)]
     for value in gathered:
         rows: Layout = tuple((axis, Shard(0, 1, value.shape[0])) for axis in ROW_AXES)
@@ -129,20 +165,25 @@ def step_collectives(
             found.append(Collective("allgather", Group((axis,)), size))
     for task in program.held(program.before, stage):
         found += task_collectives(program, task)
-    known: dict[Action, list[Collective]] = {}
-    for action in table[stage]:
-        alike = action._replace(micro=steps[bisect.bisect(steps, action.micro) - 1])
-        if alike not in known:
-            place = program.place(env, rank, alike.micro)
-            known[alike] = list(_action_collectives(program, alike, place))
-        found += known[alike]
+    runs, found = [found], []
+
+    @functools.cache
+    def of_block(block: BlockProgram, kind: str, micro: int) -> list[Collective]:
+        return list(_block_collectives(block, kind, program.place(env, rank, micro)))
+
+    @functools.cache
+    def of_action(*action: Any) -> list[Collective]:
+        place = program.place(env, rank, action[-1])
+        return list(_action_collectives(program, Action(*action), place, of_block))
+
+    runs += [of_action(*a[:2], steps[bisect.bisect(steps, a.micro) - 1]) for a in row]
     for task in program.held(program.after, stage):
         found += task_collectives(program, task)
     roles = result_roles(graph)
     for value in graph.results[graph.has_loss :]:
         if not value.hoisted:
             if program.owner(value) == stage:
-                rows = joined_layout(roles[value], program.layouts[value][0])
+                rows = joined_layout(roles[value], program.layout(value))
                 gathers = (collective_of(s, value, first) for s in reshard_steps(rows, ()))
                 found += filter(None, gathers)
             found.append(
@@ -150,6 +191,4 @@ def step_collectives(
             )
     for task in program.held(program.update, stage):
         found += task_collectives(program, task)
-    wired = {c: c._replace(op=wire_op(c.op, device_type)) for c in set(found)}
-    real = {c for c in wired if c.group.ranks(mesh) > 1}
-    return [wired[c] for c in found if c in real]
+    return [*runs, found]

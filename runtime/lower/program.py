@@ -1,8 +1,9 @@
 """The Program: all that a training step does. The executor runs it, and the simulator times it."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from autopar.ir.graph import Graph, Value
@@ -11,10 +12,10 @@ from autopar.ir.placement import MICRO, Layout, Place
 from autopar.ir.plan.cuts import Cuts
 from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Strategy
-from autopar.ir.sharding.dist_attr import DistAttrs, WeightAttr
+from autopar.ir.sharding.dist_attr import BlockAttrs, DistAttrs, WeightAttr
 from autopar.ir.sizes import Env
 from autopar.runtime.lower.buckets import Bucket
-from autopar.runtime.lower.partition import BlockProgram
+from autopar.runtime.lower.partition import BlockProgram, Returned
 
 
 class Task(NamedTuple):
@@ -38,15 +39,17 @@ class Task(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
-class Chunk:
+Tasks = tuple[Task, ...]
+
+
+class Chunk(NamedTuple):
     """A run of blocks, which the schedule gives to one stage."""
 
-    blocks: range
+    blocks: Sequence[int]  # Those that are lowered.
     receives: tuple[Value, ...]
     sends: tuple[Value, ...]
-    # By the kind of the schedule's action: F, then B, or BX and BW.
-    tasks: Mapping[str, tuple[Task, ...]]
+    tasks: Mapping[str, Tasks]  # By the kind of the schedule's action: F, then B, or BX and BW.
+    original: int  # Itself, or in a folded Program an equal chunk whose blocks stand for its own.
 
 
 @dataclass(frozen=True)
@@ -57,25 +60,19 @@ class Program:
     attrs: DistAttrs
     weights: Mapping[str, WeightAttr]
     cuts: Cuts
-    buckets: tuple[Bucket, ...]
-    uses: tuple[list[int], ...] = ()  # For each block, the buckets that it reads.
+    buckets: tuple[Bucket, ...] = ()
+    frozen: Collection[str] = ()
+    kinds: tuple[int, ...] = ()  # With `block_kinds` here, the passes make a folded Program.
     micro_batches: int = 1
+    resolved: Sequence[BlockAttrs] = ()
     blocks: tuple[BlockProgram, ...] = ()
-    # Each value that leaves a block: its layout, and its gradient's.
-    layouts: Mapping[Value, tuple[Layout, Layout]] = field(default_factory=dict)
+    # For each block that is lowered: how many it stands for, and the buckets that it reads.
+    repeats: Mapping[int, int] = field(default_factory=dict)
+    uses: Mapping[int, list[int]] = field(default_factory=dict)
     chunks: tuple[Chunk, ...] = ()
-    before: tuple[Task, ...] = ()  # A stage runs those on the buckets that it holds.
-    after: tuple[Task, ...] = ()
-    update: tuple[Task, ...] = ()  # Once the gradients of one or more batches are there.
-
-    def __post_init__(self) -> None:
-        if not self.uses:
-            home = {name: at for at, bucket in enumerate(self.buckets) for name in bucket.offsets}
-            uses = tuple(
-                sorted({home[v.name] for v in block.inputs if v.kind == "parameter"})
-                for block in self.graph.blocks
-            )
-            object.__setattr__(self, "uses", uses)
+    before: Tasks = ()  # A stage runs those on the buckets that it holds.
+    after: Tasks = ()
+    update: Tasks = ()  # Once the gradients of one or more batches are there.
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -89,6 +86,24 @@ class Program:
     def chunks_on(self, stage: int) -> list[Chunk]:
         return [self.chunks[at] for at in self.schedule.chunks_on(stage)]
 
+    def with_tasks(self, change: Callable[[str, Tasks], Tasks]) -> "Program":
+        """`change` gets the kind of an action, and its tasks in one chunk."""
+        changed = {
+            at: {kind: change(kind, tasks) for kind, tasks in self.chunks[at].tasks.items()}
+            for at in {chunk.original for chunk in self.chunks}
+        }
+        chunks = tuple([Chunk(*c[:3], changed[c.original], c.original) for c in self.chunks])
+        return replace(self, chunks=chunks)
+
+    def weights_of(self, blocks: Iterable[int]) -> dict[str, WeightAttr]:
+        read = (value for at in blocks for value in self.graph.blocks[at].inputs)
+        return {v.name: self.weights[v.name] for v in read if v.kind == "parameter"}
+
+    def layout(self, value: Value) -> Layout:
+        """Of a value that leaves its block."""
+        block, position = self.graph.producers[value]
+        return self.resolved[block].outputs[position][0]
+
     def place(self, env: Env, rank: int | None = None, micro: int = 0) -> Place:
         """Without a rank, the place that holds the largest shards."""
         coordinates = {} if rank is None else self.mesh.coordinates(rank)
@@ -99,7 +114,7 @@ class Program:
         block = self.graph.producers[value][0]
         return self.schedule.homes[sum(cut <= block for cut in self.cuts)]
 
-    def held(self, tasks: tuple[Task, ...], stage: int) -> Iterator[Task]:
+    def held(self, tasks: Tasks, stage: int) -> Iterator[Task]:
         return (t for t in tasks if t.target < 0 or stage in self.buckets[t.target].holders)
 
     def __str__(self) -> str:
@@ -112,3 +127,17 @@ class Program:
         for lowered, block in dict(zip(self.blocks[::-1], self.graph.blocks[::-1])).items():
             lines += [f"{block.name}:", *(f"  {line}" for line in lowered.body)]
         return "\n".join(lines)
+
+
+def result_roles(graph: Graph) -> dict[Value, str]:
+    roles = dict.fromkeys(graph.outputs, "output") | dict.fromkeys(graph.updates.values(), "update")
+    return roles | ({graph.outputs[0]: "loss"} if graph.has_loss else {})
+
+
+def results_by_block(graph: Graph) -> dict[int, list[Returned]]:
+    found = defaultdict(list)
+    for value, role in result_roles(graph).items():
+        if not value.hoisted:
+            block, position = graph.producers[value]
+            found[block].append((position, role))
+    return found

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from autopar.runtime.lower.passes.dp_optimization import reduce_gradients
 from autopar.runtime.lower.passes.gradient_merge import split_in_time
 from autopar.runtime.lower.passes.matmul_overlap import overlap_input_grad
+from autopar.runtime.lower.passes.packing import pack_weights
 from autopar.runtime.lower.passes.partition import partition_blocks
 from autopar.runtime.lower.passes.pipeline import cut_into_chunks
 from autopar.runtime.lower.passes.recompute import recompute_layers
@@ -18,9 +19,10 @@ Pass = Callable[[Program], Program]
 PASSES: list[Pass] = [  # In the order in which they run.
     split_in_time,
     partition_blocks,
-    cut_into_chunks,
     recompute_layers,
     overlap_input_grad,
+    cut_into_chunks,  # It folds, so passes that change blocks come before it.
+    pack_weights,
     gather_weights,
     reduce_gradients,
     update_weights,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autopar.runtime.lower.program import Program, Task
+from autopar.runtime.lower.program import Program, Task, Tasks
 
 
 def reduce_gradients(program: Program) -> Program:
@@ -14,7 +14,7 @@ def reduce_gradients(program: Program) -> Program:
     uses = program.uses
     active = {
         at
-        for at in {at for used in uses for at in used}
+        for at in {at for used in uses.values() for at in used}
         if any(parameters[name].requires_grad for name in buckets[at].offsets)
     }
 
@@ -25,7 +25,8 @@ def reduce_gradients(program: Program) -> Program:
 
     early = set(filter(during_backward, active))
 
-    def with_reductions(tasks: tuple[Task, ...], kind: str) -> tuple[Task, ...]:
+    def with_reductions(action: str, tasks: Tasks) -> Tasks:
+        kind = {"B": "backward", "BW": "weight_grads"}.get(action)
         final = {
             at: task
             for task in tasks
@@ -49,18 +50,8 @@ def reduce_gradients(program: Program) -> Program:
                 under_way = []
         return (*listed, *(Task("settle", at) for at in under_way))
 
-    writers = {"B": "backward", "BW": "weight_grads"}
-    chunks = [
-        replace(
-            c,
-            tasks={
-                k: with_reductions(t, writers[k]) if k in writers else t for k, t in c.tasks.items()
-            },
-        )
-        for c in program.chunks
-    ]
     order = sorted(active, reverse=True)
     after = [Task(kind, at) for at in order if at not in early for kind in ("reduce", "settle")]
     after += [Task("settle", at) for at in order if at in early and buckets[at].sharding < 2]
     after += [Task("finish", at) for at in order]
-    return replace(program, chunks=tuple(chunks), after=tuple(after))
+    return replace(program.with_tasks(with_reductions), after=tuple(after))

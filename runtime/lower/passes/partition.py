@@ -1,15 +1,14 @@
 """Partitions every block, and inserts the moves between layouts."""
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from autopar.errors import PlanError
-from autopar.ir.graph import Block, Graph, Value, derived
+from autopar.ir.graph import Block, Value, derived
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement, layout_of
 from autopar.ir.sharding.dist_attr import WeightAttr, resolve
-from autopar.runtime.lower.partition import BlockProgram, Call, Move, Returned, partition
-from autopar.runtime.lower.program import Program
+from autopar.runtime.lower.partition import BlockProgram, Call, Move, partition
+from autopar.runtime.lower.program import Program, results_by_block
 from autopar.runtime.lower.reshard import LOCAL
 
 
@@ -19,47 +18,32 @@ class RowsCoupled(PlanError):
 
 def partition_blocks(program: Program) -> Program:
     graph, axes = program.graph, tuple(program.attrs)
-    results = results_by_block(graph)
-    layouts: dict[Value, tuple[Layout, Layout]] = {}
+    results, resolved = results_by_block(graph), resolve(graph, program.attrs)
+    direct = not program.strategy.compile.enable  # torch.compile must see each matmul's weight.
     stored: dict[tuple[Layout, bool], tuple[Layout, Layout]] = {}
 
     def arrival(value: Value) -> tuple[Layout, Layout] | None:
         if value.kind != "parameter":
-            return layouts.get(value)
+            made = graph.producers.get(value)
+            return resolved[made[0]].outputs[made[1]] if made else None
         weight = program.weights[value.name]
         key = (weight.layout, weight.tp_partial)
         if key not in stored:
             stored[key] = weight.layout, _gradient_layout(weight, axes)
         return stored[key]
 
-    blocks = []
-    for index, (block, attrs) in enumerate(zip(graph.blocks, resolve(graph, program.attrs))):
-        # torch.compile must see each matmul, so there weights are plain tensors.
-        key = (
-            attrs,
-            tuple(map(arrival, block.inputs)),
-            tuple(results[index]),
-            not program.strategy.compile.enable,
-        )
-        blocks.append(_lowered(graph.blocks[block.pattern], *key))
-        if MICRO in axes and (reason := _coupling(blocks[-1])):
+    def lowered(at: int) -> BlockProgram:
+        block = graph.blocks[at]
+        how = (resolved[at], tuple(map(arrival, block.inputs)), tuple(results[at]), direct)
+        found = _lowered(graph.blocks[block.pattern], *how)
+        if MICRO in axes and (reason := _coupling(found)):
             raise RowsCoupled(f"micro-batches would change the result: {reason}")
-        layouts.update(zip(block.outputs, attrs.outputs))
-    return replace(program, blocks=tuple(blocks), layouts=layouts)
+        return found
 
-
-def result_roles(graph: Graph) -> dict[Value, str]:
-    roles = dict.fromkeys(graph.outputs, "output") | dict.fromkeys(graph.updates.values(), "update")
-    return roles | ({graph.outputs[0]: "loss"} if graph.has_loss else {})
-
-
-def results_by_block(graph: Graph) -> dict[int, list[Returned]]:
-    found = defaultdict(list)
-    for value, role in result_roles(graph).items():
-        if not value.hoisted:
-            block, position = graph.producers[value]
-            found[block].append((position, role))
-    return found
+    # A block of a known kind is lowered as the first was, if it and the one before are split so.
+    marks = list(zip(program.kinds or range(len(resolved)), resolved, [None, *resolved]))
+    known = {mark: lowered(at) for mark, at in dict(zip(marks, range(len(marks)))).items()}
+    return replace(program, resolved=resolved, blocks=tuple(map(known.__getitem__, marks)))
 
 
 def _gradient_layout(weight: WeightAttr, axes: tuple[str, ...]) -> Layout:

@@ -4,7 +4,10 @@ import itertools
 from dataclasses import replace
 
 from autopar.ir.graph import Graph, Value, derived
+from autopar.runtime.lower.folding import fold
 from autopar.runtime.lower.program import Chunk, Program, Task
+
+_BLOCK_TASKS = {"F": "forward", "B": "backward", "BX": "backward", "BW": "weight_grads"}
 
 
 @derived
@@ -14,24 +17,33 @@ def last_readers(graph: Graph) -> dict[Value, int]:
     return {value: at for value, at in read if value in graph.producers}
 
 
+@derived
+def crossing(graph: Graph) -> list[tuple[Value, ...]]:
+    """For a cut before each block. A value that skips chunks is handed on by each of them."""
+    values: list[tuple[Value, ...]] = [()] * (len(graph.blocks) + 1)
+    for value, last in last_readers(graph).items():
+        for cut in range(graph.producers[value][0] + 1, last + 1):
+            values[cut] += (value,)
+    return values
+
+
 def cut_into_chunks(program: Program) -> Program:
-    graph = program.graph
-    kinds = {action.kind for action in program.schedule.order(1)[0]}
-    bounds = [0, *program.cuts, len(graph.blocks)]
-    # A value that skips chunks is handed on by each of them.
-    crossing = [
-        tuple(v for v, last in last_readers(graph).items() if graph.producers[v][0] < cut <= last)
-        for cut in bounds
-    ]
-    chunks = []
-    for index, (first, end) in enumerate(itertools.pairwise(bounds)):
-        backwards = range(end - 1, first - 1, -1)
-        tasks = {
-            "F": [Task("forward", block) for block in range(first, end)],
-            "B": [Task("backward", block) for block in backwards],
-            "BX": [Task("backward", block) for block in backwards],
-            "BW": [Task("weight_grads", block) for block in backwards],
+    across = crossing(program.graph)
+    used = program.schedule.kinds
+    bounds = [0, *program.cuts, len(program.blocks)]
+    spans = [range(*pair) for pair in itertools.pairwise(bounds)]
+    originals, repeats = fold(program, spans)
+    lowered = {at: [block for block in spans[at] if block in repeats] for at in set(originals)}
+    tasks = {
+        at: {
+            kind: tuple([Task(task, block) for block in blocks[:: 1 if kind == "F" else -1]])
+            for kind, task in _BLOCK_TASKS.items()
+            if kind in used
         }
-        kept = {kind: tuple(listed) for kind, listed in tasks.items() if kind in kinds}
-        chunks.append(Chunk(range(first, end), crossing[index], crossing[index + 1], kept))
-    return replace(program, chunks=tuple(chunks))
+        for at, blocks in lowered.items()
+    }
+    chunks = tuple(
+        Chunk(lowered[at], across[span.start], across[span.stop], tasks[at], at)
+        for at, span in zip(originals, spans)
+    )
+    return replace(program, chunks=chunks, repeats=repeats)

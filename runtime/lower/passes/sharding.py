@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autopar.runtime.lower.program import Program, Task
+from autopar.runtime.lower.program import Program, Task, Tasks
 
 
 def gather_weights(program: Program) -> Program:
@@ -11,7 +11,7 @@ def gather_weights(program: Program) -> Program:
     uses, buckets = program.uses, program.buckets
     refreshed = {
         at
-        for used in uses
+        for used in uses.values()
         for at in used
         if buckets[at].sharding < 3 and (buckets[at].sharding or buckets[at].has_master)
     }
@@ -21,7 +21,7 @@ def gather_weights(program: Program) -> Program:
     if not refreshed and all(bucket.sharding < 3 for bucket in buckets):
         return program
 
-    def around(tasks: tuple[Task, ...]) -> tuple[Task, ...]:
+    def around(action: str, tasks: Tasks) -> Tasks:
         needs = [
             [at for at in uses[t.target] if buckets[at].sharding == 3 and reads(t)] for t in tasks
         ]
@@ -44,7 +44,4 @@ def gather_weights(program: Program) -> Program:
             task.kind == "backward" and any(v.requires_grad for v in outputs)
         )
 
-    chunks = [
-        replace(c, tasks={kind: around(t) for kind, t in c.tasks.items()}) for c in program.chunks
-    ]
-    return replace(program, before=tuple(before), chunks=tuple(chunks))
+    return replace(program.with_tasks(around), before=tuple(before))

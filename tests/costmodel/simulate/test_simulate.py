@@ -1,3 +1,6 @@
+from unittest import mock
+
+import numpy as np
 import pytest
 import small_models
 from hypothesis import given
@@ -5,12 +8,13 @@ from hypothesis import strategies as st
 
 import autopar
 from autopar.costmodel.profiles import load_cluster
+from autopar.costmodel.simulate import step
 from autopar.costmodel.simulate.schedule import run_schedule
 from autopar.costmodel.simulate.tasks import Stretch
 from autopar.ir.plan.schedules import Schedule
 from autopar.planner.predict import hand_layout
 from autopar.planner.search.score import make_scorer
-from autopar.planner.search.screen import Screen
+from autopar.runtime.lower.actions import KINDS
 
 SECONDS = {"F": 1.0, "B": 2.0, "BX": 1.0, "BW": 1.0}
 
@@ -23,12 +27,8 @@ SECONDS = {"F": 1.0, "B": 2.0, "BX": 1.0, "BW": 1.0}
 )
 def test_bubbles_equal_their_closed_forms(schedule, pp, rounds, virtual):
     virtual, count = virtual if schedule == "interleaved" else 1, rounds * pp
-    stretches = {
-        (kind, chunk, special): Stretch(seconds / virtual, 0, 0, 0, 0)
-        for kind, seconds in SECONDS.items()
-        for chunk in range(pp * virtual)
-        for special in (False, True)
-    }
+    stretches = np.zeros((pp * virtual, len(KINDS), 2, len(Stretch._fields)))
+    stretches[..., 0] = [[SECONDS[kind] / virtual] for kind in KINDS]
     run = run_schedule(Schedule(schedule, pp, virtual), count, stretches, [0.0] * pp * virtual)
     bubble = (pp - 1) * (1 if schedule == "zero_bubble" else 3 / virtual)
     assert max(run.ends) == pytest.approx(3 * count + bubble)
@@ -43,7 +43,7 @@ def scorer():
 
 
 def layout(scorer, strategy):
-    return hand_layout(Screen(scorer), scorer.space.meshes[0], autopar.Strategy(strategy))
+    return hand_layout(scorer, scorer.space.meshes[0], autopar.Strategy(strategy))
 
 
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero_bubble"])
@@ -56,7 +56,12 @@ def test_a_long_schedule_is_extrapolated_faithfully(scorer, schedule):
             "gradient_merge.micro_batches": 64,
         },
     )
-    quick, played = scorer.predict(candidate), scorer.predict(candidate, trace=True)
+    quick = scorer.predict(candidate, trace=True)
+    with mock.patch.object(step, "extrapolate_schedule", run_schedule):
+        played = scorer.predict(candidate, trace=True)
+    exact = {event[:4]: event[4:] for event in played.timeline}
+    for event in quick.timeline:
+        assert event[4:] == pytest.approx(exact[event[:4]], abs=0.01 * played.step_time_s)
     assert quick.step_time_s == pytest.approx(played.step_time_s, rel=0.01)
     assert quick.peak_memory_bytes == played.peak_memory_bytes
     assert max(end for *_, end in played.timeline) == pytest.approx(played.step_time_s)

@@ -2,15 +2,12 @@ import itertools
 import json
 from dataclasses import replace
 
-import optuna
 import pytest
 import small_models
 import torch
 from cpu_profile import cpu_cluster, with_slower_links
 from exactness import check_plans
-from hypothesis import given
-from hypothesis import strategies as st
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from planning_jobs import mean_output, wide_llama
 from torch import nn
 
 import autopar
@@ -19,22 +16,11 @@ from autopar.costmodel.profiles import load_cluster
 from autopar.errors import CheckFailed, PlanError
 from autopar.ir.mesh import AXES
 from autopar.planner.predict import hand_layout
-from autopar.planner.search.balance import balanced_cuts
 from autopar.planner.search.score import make_scorer
-from autopar.planner.search.screen import Screen
-from autopar.planner.search.study import run_study
 from autopar.runtime.ranks.launch import run_ranks
 from autopar.units import parse_bytes
 
 MICRO = "gradient_merge.micro_batches"
-
-
-def wide_llama(rows, length, layers=4, hidden=4096):
-    with autopar.lazy_init():
-        model = small_models.llama(
-            layers, 32, hidden_size=hidden, intermediate_size=4 * hidden, num_attention_heads=32
-        )
-    return autopar.Job(model, small_models.tokens(rows=rows, length=length, mask=False))
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +70,6 @@ def test_a_large_batch_picks_dp():
     assert times == sorted(times) and sizes == sorted(sizes, reverse=True)
 
 
-def mean_output(model, batch):
-    return model(batch).mean()
-
-
 @pytest.mark.parametrize(
     ("rows", "widths"), [(8, (2048, 8192, 2048, 512)), (4096, (4096, 64, 4096, 64))]
 )
@@ -103,7 +85,7 @@ def test_finds_the_optimum_of_a_small_graph(rows, widths):
         "mp_optimization.allreduce_matmul_grad_overlapping": False,
     }
     scorer = make_scorer(job, load_cluster("2xa100-80g"), {"tp": 2}, pins)
-    start = hand_layout(Screen(scorer), scorer.space.meshes[0], scorer.space.strategy)
+    start = hand_layout(scorer, scorer.space.meshes[0], scorer.space.strategy)
     per_block = [
         list(itertools.product(*block.allowed)) for block in scorer.space.choices(start.settings)
     ]
@@ -119,7 +101,7 @@ def test_never_worse_than_a_hand_layout():
     job, cap = wide_llama(16, 1024, layers=8, hidden=2048), "6GiB"
     best_s = autopar.tune(job, "4xa100-40g", memory=cap, trials=8).best.predicted["step_time_s"]
     scorer = make_scorer(job, load_cluster("4xa100-40g"), None, None, memory=cap)
-    screen, fitting = Screen(scorer), []
+    fitting = []
     for mesh in (mesh for mesh in scorer.space.meshes if mesh.sep == 1):
         for stage, mode, micro in itertools.product(
             range(4), ("none", "selective", "full"), (1, 2, 4)
@@ -127,19 +109,18 @@ def test_never_worse_than_a_hand_layout():
             strategy = autopar.Strategy(
                 {"sharding.stage": stage, "recompute.mode": mode, MICRO: micro}
             )
-            scored = scorer.score(hand_layout(screen, mesh, strategy), "hand")
+            scored = scorer.score(hand_layout(scorer, mesh, strategy), "hand")
             fitting += [scored.time_s] * scorer.fits(scored)
     assert 0 < len(fitting) < len(scorer.scored)
     assert best_s <= min(fitting)
 
 
-def test_depth_adds_no_distinct_blocks():
-    results = [
-        autopar.tune(wide_llama(8, 128, layers, 512), "4xh100", time_limit=0.01)
-        for layers in (4, 80)
-    ]
-    assert len({result.facts["model"]["distinct_blocks"] for result in results}) == 1
-    assert all(r.facts["search"]["stopped_early"] and r.best.predicted["fits"] for r in results)
+def test_the_time_limit_keeps_the_best_so_far():
+    job = wide_llama(8, 128, 4, 512)
+    hurried, whole = (autopar.tune(job, "4xh100", time_limit=s) for s in (0.001, None))
+    assert [r.facts["search"]["stopped_early"] for r in (hurried, whole)] == [True, False]
+    assert 3 * hurried.facts["search"]["evaluations"] < whole.facts["search"]["evaluations"]
+    assert hurried.best.predicted["fits"]
 
 
 def test_any_device_count_is_filled():
@@ -157,67 +138,6 @@ def test_cuts_are_uneven_when_the_head_is_heavy():
     ).best.stages
     first, last = (sum(".layers." in name for name in stage) for stage in stages)
     assert first >= last + 2
-
-
-def test_a_study_resumes_only_with_the_same_inputs(tmp_path):
-    job, path = wide_llama(8, 128, 2, 512), tmp_path / "study.log"
-    first = autopar.tune(job, "2xh100", trials=10, study=path)
-    resumed = autopar.tune(job, "2xh100", trials=20, study=path)
-    other = autopar.tune(job, "2xh100", trials=4, study=path, memory="20GiB")
-    searches = [result.facts["search"] for result in (first, resumed, other)]
-    assert [(s["resumed_trials"], s["trials"]) for s in searches] == [(0, 10), (10, 20), (0, 4)]
-    assert resumed.best.fingerprint == autopar.tune(job, "2xh100", trials=20).best.fingerprint
-    path.write_text("not a study\nat all\n")
-    with pytest.raises(autopar.AutoparError, match="Delete it"):
-        autopar.tune(job, "2xh100", trials=4, study=path)
-
-
-def test_an_interrupted_start_is_tried_again(tmp_path):
-    scorer = make_scorer(wide_llama(8, 128, 2, 512), load_cluster("2xh100"), None, None)
-    screen, asked = Screen(scorer), []
-    start = scorer.score(screen.sketches(scorer.space.meshes[0])[0].candidate({}), "hand")
-
-    def objective(mesh, toggles):
-        asked.append((mesh, toggles))
-        if len(asked) == 1:
-            raise KeyboardInterrupt
-
-    arguments = (scorer.space, objective, [start], 1, 0, tmp_path / "study.log", "one", bool)
-    with pytest.raises(KeyboardInterrupt):
-        run_study(*arguments)
-    run_study(*arguments)
-    assert asked == [(start.candidate.mesh, start.candidate.settings)] * 2
-
-
-def tune_into(path):
-    torch.distributed.barrier()
-    result = autopar.tune(wide_llama(8, 128, 2, 512), "4xh100", trials=40, study=path)
-    return result.facts["search"]["trials"]
-
-
-def test_processes_share_a_study(tmp_path):
-    path = tmp_path / "study.log"
-    counts = run_ranks(tune_into, 2, path)
-    storage = JournalStorage(JournalFileBackend(str(path)))
-    (name,) = optuna.get_all_study_names(storage)
-    trials = optuna.load_study(study_name=name, storage=storage).trials
-    assert min(counts) >= 40 and len(trials) < 50  # Each on its own would make 80.
-    assert len({str(trial.params) for trial in trials}) >= 30
-
-
-def test_an_interrupted_study_resumes_to_the_same_plan(tmp_path):
-    job, path, seen = wide_llama(8, 128, 2, 512), tmp_path / "study.log", []
-
-    def interrupt(phase, best_s):
-        seen.append(phase)
-        if seen.count("optuna") == 8:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        autopar.tune(job, "2xh100", trials=30, study=path, progress=interrupt)
-    resumed = autopar.tune(job, "2xh100", trials=30, study=path)
-    assert 0 < resumed.facts["search"]["resumed_trials"] < resumed.facts["search"]["trials"] == 30
-    assert resumed.best.fingerprint == autopar.tune(job, "2xh100", trials=30).best.fingerprint
 
 
 def test_heavy_traffic_stays_within_a_node():
@@ -283,18 +203,6 @@ def test_when_nothing_fits_it_says_that_the_loss_rules_out_micro_batches():
     job = autopar.Job(small_models.mixtral(), small_models.tokens())
     with pytest.raises(CheckFailed, match=r"(?s)one micro-batch.*load-balancing.*a sum over rows"):
         autopar.tune(job, "2xh100", memory="1MiB")
-
-
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=9), st.integers(1, 5))
-def test_balanced_cuts_minimise_the_slowest_stage(seconds, stages):
-    def slowest(cuts):
-        return max(sum(seconds[a:b]) for a, b in itertools.pairwise([0, *cuts, len(seconds)]))
-
-    stages = min(stages, len(seconds))
-    every = list(itertools.combinations(range(1, len(seconds)), stages - 1))
-    cuts = balanced_cuts(seconds, stages)
-    assert cuts in every
-    assert slowest(cuts) == min(map(slowest, every))
 
 
 def test_amounts_of_memory():

@@ -22,7 +22,7 @@ def scheduled(name, pp, virtual):
 
 
 def compute_order(name, pp, virtual, count):
-    return scheduled(name, pp, virtual).order(count)
+    return tuple(tuple(scheduled(name, pp, virtual).row(stage, count)) for stage in range(pp))
 
 
 def action_table(name, pp, virtual, count):

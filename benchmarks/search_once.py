@@ -1,0 +1,51 @@
+"""One cold search, as JSON. It uses only public names, so that any release can run it.
+
+python benchmarks/search_once.py CONFIG DEVICES BATCH SEQUENCE [MEMORY]
+"""
+
+import gc
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+import autopar
+
+
+def import_everything(config):
+    """By a search of a toy, and by looking up the model's class."""
+    toy = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    job = autopar.Job(toy, torch.ones(4, 8), lambda model, x: model(x).mean())
+    autopar.tune(job, "2xh100", mesh={"tp": 2}, trials=1)
+    getattr(transformers, json.loads(Path(config).read_text())["architectures"][0])
+
+
+def main(config, devices, batch, sequence, memory=None):
+    gc.set_threshold(100_000, 20, 100)  # As the command does.
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["AUTOPAR_CACHE"] = folder
+        import_everything(config)
+        started = time.process_time()
+        job = autopar.Job.from_file(f"hf:{config}", int(batch), int(sequence))
+        built = time.process_time()
+        options = {"strategy": {"amp.dtype": "bf16"}, "memory": memory, "study": f"{folder}/s.log"}
+        result = autopar.tune(job, f"{devices}xh100", **options)
+        searched = time.process_time()
+    summary = result.summary()
+    return {
+        "model_s": built - started,
+        "search_s": searched - built,
+        "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+        "search": summary["search"],
+        "front": summary["pareto"],
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(*sys.argv[1:])))

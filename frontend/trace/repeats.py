@@ -1,0 +1,220 @@
+"""For planning, leaves out the calls of layers that would provably trace as the one before did.
+
+A call is left out only if its layer differs from a traced one in nothing that was read, it gets the
+same arguments, and the traced call changed no state and left no tensor behind. Each stack's first
+and last two layers are always traced, and `unrolled` checks that they agree.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, cast
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from autopar.frontend.guards.python_state import PLAIN, same
+from autopar.frontend.guards.reach import public_fields
+from autopar.frontend.guards.watcher import Watcher, at_full_speed
+from autopar.frontend.tidy.unroll import Skipped
+from autopar.frontend.trace.tracer import Tracer
+from autopar.ir.graph import leaves
+from autopar.ir.ops.base import is_traced
+from autopar.ir.sizes import SYMBOLIC
+
+_MOST_MISSES = 6  # Looking for changes takes a while, so it ends where layers keep differing.
+_FAKES_OWN = (
+    "tracked",
+    "fake_mode",
+    "fake_device",
+    "constant",
+    "real_tensor",
+    "pytype",
+    "dispatch_keys",
+)
+
+
+class _Seat(NamedTuple):
+    path: str
+    stack: list[nn.Module]
+    at: int
+
+
+class _Traced(NamedTuple):
+    seat: _Seat
+    arguments: Any  # Each leaf, or its place in the result of the call before.
+    result: Any
+    nodes: int  # How many the tracer had at its end.
+    changes: Callable[[], list[str]] | None  # Since its start. None if it cannot be repeated.
+    run: Skipped
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self.skipped: list[Skipped] = []
+
+    @contextlib.contextmanager
+    def skipping(
+        self, model: nn.Module, layers: Collection[str], tracer: Tracer, watcher: Watcher
+    ) -> Iterator[None]:
+        self.skipped, self._tracer, self._watcher = [], tracer, watcher
+        self._last: _Traced | None = None
+        self._misses = 0
+        self._seats: dict[int, _Seat] = {}
+        for path, holder in model.named_modules():
+            paths = [f"{path}.{name}".lstrip(".") for name in holder._modules]
+            stack: list[Any] = [*holder._modules.values()]
+            if all(one in layers for one in paths) and len(set(map(id, stack))) == len(stack):
+                self._seats |= {id(m): _Seat(paths[at], stack, at) for at, m in enumerate(stack)}
+        original = nn.Module._call_impl
+
+        def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            seat = self._seats.get(id(module))
+            if tracer.unit or not seat or self._misses > _MOST_MISSES:
+                return original(module, *args, **kwargs)
+            started = self._start(seat, (args, kwargs))
+            if started:
+                self._finish(seat, (args, kwargs), original(module, *args, **kwargs), *started)
+            return cast(_Traced, self._last).result
+
+        with mock.patch.object(nn.Module, "_call_impl", call):
+            yield
+
+    @at_full_speed
+    def _start(self, seat: _Seat, given: Any) -> tuple[Any, ...] | None:
+        """None if the call is left out."""
+        last, tracer = self._last, self._tracer
+        earlier = leaves(last.result) if last and last.nodes == len(tracer.nodes) else ()
+        arguments = _described(given, {id(x): at for at, x in enumerate(earlier)}), _modes(tracer)
+        with self._watcher.unwatched():
+            if last and last.changes and last.arguments == arguments and self._repeats(last, seat):
+                self.skipped += [last.run] * (not last.run.paths)
+                last.run.paths.append(seat.path)
+                return None
+            changes = None
+            if earlier and len(seat.stack) - seat.at > 3:
+                later = [self._seats[id(layer)].path for layer in seat.stack[seat.at + 1 :]]
+                changes = self._watcher.changes_from_now(later)
+                self._misses += 1
+        tracer.made = []
+        return arguments, self._effects(given), changes
+
+    def _repeats(self, last: _Traced, seat: _Seat) -> bool:
+        template, left_out = last.seat, len(last.run.paths)
+        if template.stack is not seat.stack or seat.at != template.at + 1 + left_out:
+            return False
+        # Two more of its kind are still to be traced.
+        ahead = seat.stack[seat.at : seat.at + 3]
+        checked = (self._seats[id(one)] for one in ahead[2 * bool(left_out) :])
+        repeats = len(ahead) == 3 and all(self._alike(template, one) for one in checked)
+        if repeats and last.changes and not last.changes():
+            self._misses = 0
+            return True
+        return False
+
+    def _effects(self, given: Any) -> Any:
+        tracer = self._tracer
+        written = [x.tracked.root.version for x in leaves(given) if is_traced(x)]
+        others = (tracer.known.reads, len(tracer.assertions), len(tracer.selections.by_mask))
+        return written, tracer.updates(), others, _described(given, {}), _modes(tracer)
+
+    @at_full_speed
+    def _finish(
+        self, seat: _Seat, given: Any, result: Any, arguments: Any, before: Any, changes: Any
+    ) -> None:
+        tracer, returned = self._tracer, leaves(result)
+        alive = {id(ref()) for ref in tracer.made or () if ref() is not None}
+        is_pure = before == self._effects(given) and alive <= set(map(id, returned))
+        if not (is_pure and all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in returned)):
+            changes = None
+        self._last = _Traced(
+            seat, arguments, result, len(tracer.nodes), changes, Skipped(seat.path)
+        )
+        tracer.made = None
+
+    def _alike(self, template: _Seat, other: _Seat) -> bool:
+        """In all that the template's call has read."""
+        pairs: list[tuple[Any, Any]] = [(template.stack[template.at], other.stack[other.at])]
+        seen = set()
+        for ours, theirs in pairs:
+            if is_traced(ours):
+                if _form(ours, template.path) != _form(theirs, other.path):
+                    return False
+            elif ours is not theirs and (id(ours), id(theirs)) not in seen:
+                seen.add((id(ours), id(theirs)))
+                mine, yours = _parts(ours), _parts(theirs)
+                if mine is None or yours is None or type(ours) is not type(theirs):
+                    if not same(ours, theirs):
+                        return False
+                elif [*mine] != [*yours]:
+                    return False
+                else:
+                    whole = not isinstance(ours, nn.Module)
+                    read = (key for key in mine if whole or self._watcher.has_read(mine, key))
+                    pairs += [(mine[key], yours[key]) for key in read]
+        return True
+
+
+def _parts(thing: Any) -> dict[Any, Any] | None:
+    if isinstance(thing, nn.Module) or (
+        dataclasses.is_dataclass(thing) and hasattr(thing, "__dict__")
+    ):
+        return vars(thing)
+    if type(thing) in (list, tuple):
+        return dict(enumerate(thing))
+    if type(thing) is functools.partial:
+        return dict(enumerate((thing.func, thing.args, thing.keywords)))
+    return (
+        dict.fromkeys(thing)
+        if type(thing) is set
+        else thing
+        if type(thing) in (dict, OrderedDict)
+        else None
+    )
+
+
+class _Same:
+    """Equal only for the same object, which it keeps alive."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and self.thing is other.thing
+
+
+def _described(tree: Any, carried: dict[int, int]) -> Any:
+    """An object that could change unseen is equal to nothing."""
+    if type(tree) in (list, tuple):
+        return type(tree), [_described(item, carried) for item in tree]
+    if type(tree) is dict:
+        return [(key, _described(item, carried)) for key, item in tree.items()]
+    if is_traced(tree):
+        tracked = tree.tracked
+        return (carried[id(tree)], tracked.meta) if id(tree) in carried else _Same(tracked.value)
+    if issubclass(type(tree), Tensor):
+        return _Same(tree)
+    if isinstance(tree, SYMBOLIC):
+        return str(tree)
+    return (type(tree), tree) if isinstance(tree, PLAIN) else object()
+
+
+def _modes(tracer: Tracer) -> Any:
+    device = tracer.device_type
+    return (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled(device),
+        torch.get_autocast_dtype(device),
+    )
+
+
+def _form(tensor: Any, layer: str) -> Any:
+    """Its name tells a tensor of the layer's own from one that it shares."""
+    if not is_traced(tensor):
+        return None
+    settings = {k: v for k, v in public_fields(tensor).items() if k not in _FAKES_OWN}
+    name = tensor.tracked.value.name.removeprefix(f"{layer}.")
+    return name, tensor.tracked.meta, tensor.requires_grad, _described(settings, {})

@@ -1,0 +1,168 @@
+"""Proposes meshes and toggles in the order of their lower bounds, and none that a bound rules out.
+
+The space is a tree: a mesh with the toggles that shape its ops, then a sharding, then a schedule. A
+branch is priced only when its bound comes first. Bounds rise as the cap falls, so one heap serves
+all the caps of a front.
+"""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from autopar.ir.mesh import ProcessMesh
+from autopar.ir.plan.schedules import Schedule
+from autopar.planner.search import bound
+from autopar.planner.search.score import Scored
+from autopar.planner.search.space import (
+    DEGREE,
+    MICRO_BATCHES,
+    MODE,
+    SCHEDULE,
+    STAGE,
+    VIRTUAL,
+    Settings,
+)
+
+# What a branch's bound is known from.
+_DEGREES, _COLLECTIVES, _PRICES, _SHARDING, _SCHEDULE, _CUTS = range(6)
+
+
+class Proposal(NamedTuple):
+    mesh: ProcessMesh
+    toggles: Settings
+    cap: int
+
+
+@dataclass(eq=False)
+class _Branch:
+    mesh: ProcessMesh
+    toggles: dict[str, Any]
+    depth: int
+    cap: int = 0  # Under which its bound was last worked out.
+    bound_s: float = 0.0
+    plans: list[Scored] = field(default_factory=list)
+    tried: dict[str, tuple[int, int]] = field(default_factory=dict)  # By mode: cap, and bytes.
+
+    @property
+    def likenesses(self) -> list[Any]:
+        """The closest first."""
+        toggles, pp = self.toggles, self.mesh.pp
+        layout = (pp > 1, toggles[MODE] == "none", toggles[SCHEDULE], toggles[STAGE] >= 2)
+        return [self, (*layout, pp, toggles[VIRTUAL]), (*layout, pp), layout, pp]
+
+
+class BestFirst:
+    def __init__(self, floors: bound.Floors) -> None:
+        self.solver, self.space, self.floors = floors.solver, floors.space, floors
+        # By pp, since the longer a pipeline, the further its plans are from their bounds.
+        self._heaps: dict[int, list[tuple[float, int, _Branch]]] = defaultdict(list)
+        self._ties = itertools.count()
+        self._leaves: list[_Branch] = []  # Those that have left a heap under the present cap.
+        self._gaps: dict[Any, float] = {}  # The least of like plans' times, over their bounds.
+        self._asked: _Branch | None = None
+        for mesh in self.space.meshes:
+            for toggles in self.space.shapings(mesh, floors.level):
+                self._push(0.0, _Branch(mesh, toggles, _DEGREES))
+
+    def __bool__(self) -> bool:
+        return bool(self._leaves) or any(self._heaps.values())
+
+    def _push(self, bound_s: float, branch: _Branch) -> None:
+        branch.bound_s = bound_s
+        if bound_s < math.inf:
+            heapq.heappush(self._heaps[branch.mesh.pp], (bound_s, next(self._ties), branch))
+
+    def _expected_s(self, leaf: _Branch) -> float:
+        return leaf.bound_s * next((self._gaps[k] for k in leaf.likenesses if k in self._gaps), 1)
+
+    def propose(
+        self, cap: int, limit_s: float, sure: bool, stop: Callable[[], bool]
+    ) -> Proposal | None:
+        """The likeliest of those that may fit in `cap` and beat `limit_s`. Caps must only fall.
+
+        Unless `sure`, it must also be expected to.
+        """
+        leaves = self._leaves
+        while leaves and leaves[0].cap != cap:
+            self._push(leaves[-1].bound_s, leaves.pop())
+        ranked = [(self._expected_s(leaf), leaf) for leaf in leaves if leaf.bound_s < limit_s]
+        unlikely = (math.inf if sure else limit_s, None)
+        best_s, self._asked = min([unlikely, *ranked], key=lambda pair: pair[0])
+        while not stop():
+            tops = [
+                (h[0][0] * self._gaps.get(pp, 1), pp)
+                for pp, h in self._heaps.items()
+                if h and h[0][0] < limit_s
+            ]
+            if not tops or min(tops)[0] >= best_s:
+                break
+            bound_s, _, branch = heapq.heappop(self._heaps[min(tops)[1]])
+            with self.solver.unless_refused():
+                if branch.cap != cap:
+                    branch.cap = cap
+                    self._push(max(bound_s, self._bound_s(branch)), branch)
+                elif branch.depth < _CUTS:
+                    for child in self._children(branch):
+                        self._push(bound_s, child)
+                else:
+                    leaves.append(branch)
+                    if (expected_s := self._expected_s(branch)) < best_s:
+                        best_s, self._asked = expected_s, branch
+        leaf = self._asked
+        return Proposal(leaf.mesh, dict(leaf.toggles), cap) if leaf else None
+
+    def tell(self, scored: Scored | None) -> None:
+        """What became of the last proposal."""
+        leaf = self._asked
+        assert leaf is not None
+        self._leaves.remove(leaf)
+        if scored is None:
+            return
+        over = max(scored.memory_bytes / leaf.cap, 1)
+        for key in leaf.likenesses:
+            gap = max(scored.time_s / leaf.bound_s, 1) * over
+            self._gaps[key] = min(self._gaps.get(key, gap), gap)
+        leaf.plans.append(scored)
+        leaf.tried[leaf.toggles[MODE]] = leaf.cap, scored.memory_bytes
+        self._push(max(leaf.bound_s, self._bound_s(leaf)), leaf)
+
+    def _children(self, branch: _Branch) -> Iterator[_Branch]:
+        space, mesh = self.space, branch.mesh
+        changes: list[Settings] = [{}]
+        if branch.depth == _SHARDING:
+            changes = [
+                {SCHEDULE: schedule, VIRTUAL: virtual}
+                for schedule in space.values(SCHEDULE, mesh, {})
+                for virtual in space.values(VIRTUAL, mesh, {SCHEDULE: schedule})
+            ]
+        elif branch.depth == _PRICES:
+            changes = [{STAGE: stage, DEGREE: degree} for stage, degree in space.shardings(mesh)]
+        return (_Branch(mesh, {**branch.toggles, **more}, branch.depth + 1) for more in changes)
+
+    def _bound_s(self, branch: _Branch) -> float:
+        mesh, toggles, cap = branch.mesh, branch.toggles, branch.cap
+        floors, depth = self.floors, branch.depth
+        if depth == _DEGREES:
+            return floors.shared_s(mesh, toggles[MICRO_BATCHES], cap)
+        prices = self.solver.prices(mesh, toggles)
+        one = floors.with_collectives(prices) if depth == _COLLECTIVES else bound.priced(prices)
+        own = depth >= _SHARDING
+        shardings = [(toggles[STAGE], toggles[DEGREE])] if own else self.space.shardings(mesh)
+        schedule = None
+        if depth >= _SCHEDULE:
+            schedule = Schedule.of(toggles[SCHEDULE], mesh.pp, mesh.chunks(toggles[VIRTUAL]))
+        least_s = floors.sharded_s(prices, one, shardings, cap, schedule)
+        if depth < _CUTS or least_s == math.inf:
+            return least_s
+        # A mode is done with if it has been tried under this cap, or cannot come under it.
+        done = {mode for mode, (at, size) in branch.tried.items() if at == cap or size > at}
+        fitting = [plan for plan in branch.plans if plan.memory_bytes <= cap]
+        if any(plan.candidate.settings[MODE] == "none" for plan in fitting):
+            done = {*self.space.values(MODE, mesh, {})}
+        mode, bound_s = bound.best_mode(prices, toggles, cap, done)
+        toggles[MODE] = mode or toggles.get(MODE)
+        return min([bound_s, *(plan.time_s for plan in fitting)])

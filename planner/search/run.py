@@ -1,0 +1,189 @@
+"""The search: an Optuna study finds the winner and the front, and MCMC refines the winner."""
+
+import math
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from autopar.errors import PlanError
+from autopar.ir.graph import derived
+from autopar.planner.search.anneal import Chain
+from autopar.planner.search.best_first import BestFirst, Proposal
+from autopar.planner.search.bound import ASSUMPTIONS, Floors
+from autopar.planner.search.score import Scored, Scorer
+from autopar.planner.search.solve import Solver
+from autopar.planner.search.space import (
+    DEGREE,
+    LEVEL,
+    MICRO_BATCHES,
+    MODE,
+    STAGE,
+    random_candidate,
+)
+from autopar.planner.search.study import NO_CAP, Study
+
+_WINNER_TRIALS, _FRONT_TRIALS = 24, 42  # At most, unless more are asked for.
+_FRONT_STEP, _FRONT_STEPS = 0.85, 14  # Each point is looked for under this share of the last.
+_FINALISTS, _FINAL = 3, 1.03  # The best meshes are polished if they come within this.
+_CHAIN_STEPS = 48
+OnProgress = Callable[[str, float | None], None]  # The phase, and the best time so far.
+
+
+class Search:
+    def __init__(
+        self,
+        scorer: Scorer,
+        seed: int = 0,
+        textbook: bool = True,
+        time_limit: float | None = None,
+        progress: OnProgress | None = None,
+    ) -> None:
+        self.scorer, self.space, self.solver = scorer, scorer.space, Solver(scorer, textbook)
+        self.seed, self.time_limit, self.phase = seed, time_limit or math.inf, "optuna"
+        self.facts: dict[str, Any] = {"trials": 0, "stopped_early": False, "found_by": "optuna"}
+        self.levels = [self.space.first_level]  # Those that have been searched.
+        if progress:
+            scorer.on_score = lambda: progress(
+                self.phase, scorer.best.time_s if scorer.best else None
+            )
+
+    @derived
+    def _floors(self, level: str) -> Floors:
+        return Floors(self.solver, level)
+
+    def _stop(self) -> bool:
+        """The time limit waits for one plan that fits, unless none seems to."""
+        has_plan = self.scorer.best is not None or len(self.scorer.scored) > _WINNER_TRIALS
+        late = has_plan and time.monotonic() - self.scorer.started > self.time_limit
+        self.facts["stopped_early"] |= late
+        return late
+
+    def _require_a_plan(self) -> None:
+        if not self.scorer.scored:
+            raise self.solver.refusal or PlanError("no valid plan was found. Pin less.")
+
+    def draw(self, trials: int) -> None:
+        """Random whole plans, with random dist attrs and cuts."""
+        self.phase, chance = "random", random.Random(self.seed)
+        self.facts["found_by"] = "random"
+        self.space.meshes  # noqa: B018 (Its errors are for the user, not for one draw.)
+        while self.facts["trials"] < trials and not self._stop():
+            self.facts["trials"] += 1
+            with self.solver.unless_refused():
+                self.scorer.score(random_candidate(self.space, chance), "random")
+        self._require_a_plan()
+
+    def run(self, trials: int | None, path: Path | None) -> None:
+        self.study = study = Study(self.solver, self.seed, path)
+        self.facts["resumed_trials"] = study.resumed
+        try:
+            self.propose(trials)
+            study.record()
+            self._require_a_plan()
+            self.refine()
+        finally:
+            self.facts["trials"] = study.trials
+            study.record()
+
+    def propose(self, trials: int | None) -> None:
+        scorer, study, cap = self.scorer, self.study, self.scorer.memory_cap
+        most = -(-trials // 2) if trials else _WINNER_TRIALS
+        queue = BestFirst(self._floors(self.levels[0]))
+        self._descend(queue, cap, most)
+        if not scorer.best:  # The first trials may miss the cap by what no bound sees.
+            self._descend(queue, cap, _WINNER_TRIALS, until_one_fits=True)
+        if not scorer.best:
+            queue = BestFirst(self._floors(self.levels[0]))
+            self._descend(queue, NO_CAP, _WINNER_TRIALS, until_one_fits=True)
+            self._front(queue, _FRONT_TRIALS // 3)
+        self._require_a_plan()
+        if self._wants_other_level():
+            self.levels.append(self.space.values(LEVEL, self.space.meshes[0], {})[1])
+            left = trials - study.trials if trials and scorer.best else _WINNER_TRIALS // 3
+            self._descend(BestFirst(self._floors(self.levels[1])), cap, min(left, most))
+        if scorer.best:
+            self._front(
+                queue, min(trials - study.trials, 3 * _FRONT_TRIALS) if trials else _FRONT_TRIALS
+            )
+        study.fill(trials or 0, self._stop)
+
+    def _descend(
+        self, queue: BestFirst, cap: int, most: int, until_one_fits: bool = False, sure: bool = True
+    ) -> Scored | None:
+        """The best plan under `cap`. Unless `sure`, it ends when no trial is expected to gain."""
+
+        def best() -> Scored | None:
+            fitting = (one for one in self.scorer.scored.values() if one.memory_bytes <= cap)
+            return min(fitting, key=lambda one: (one.time_s, one.memory_bytes), default=None)
+
+        for _ in range(most):
+            found = best()
+            if (found and until_one_fits) or self._stop():
+                break
+            proposal = queue.propose(cap, found.time_s if found else math.inf, sure, self._stop)
+            if proposal is None:
+                break
+            queue.tell(self.study.run(proposal))
+        return best()
+
+    def _front(self, queue: BestFirst, trials: int) -> None:
+        """Under lower and lower caps, and then as small as the last plan can be made."""
+        if trials < 1 or not self.scorer.scored:
+            return
+        end, each = self.study.trials + trials - 1, min(max(trials // _FRONT_STEPS, 1), 3)
+        step, cap = min(_FRONT_STEP ** (_FRONT_STEPS * each / trials), _FRONT_STEP), NO_CAP
+        found: Scored | None = min(self.scorer.scored.values(), key=self.scorer.order)
+        while queue and self.study.trials < end and not self._stop():
+            cap = int(step * (found.memory_bytes if found else cap))
+            found = self._descend(queue, cap, min(each, end - self.study.trials), sure=False)
+        smallest = min(self.scorer.scored.values(), key=lambda one: one.memory_bytes).candidate
+        least = {
+            t: self.space.values(t, smallest.mesh, {})[-1] for t in (MICRO_BATCHES, MODE, STAGE)
+        }
+        if not self._stop():
+            self.study.run(Proposal(smallest.mesh, {**smallest.settings, **least, DEGREE: None}, 1))
+
+    def _wants_other_level(self) -> bool:
+        """Without O2's second copy of the weights, a plan that hardly shards them is smaller.
+
+        With one micro-batch it also casts them no more often.
+        """
+        leader = min(self.scorer.scored.values(), key=self.scorer.order)
+        mesh, settings = leader.candidate.mesh, leader.candidate.settings
+        shards = (settings[DEGREE] or mesh.replicas) if settings[STAGE] else 1
+        gains = settings[MODE] != "none" or not self.scorer.best or settings[MICRO_BATCHES] == 1
+        is_open = len(self.space.values(LEVEL, mesh, {})) > 1
+        return is_open and shards <= 2 and gains and not self._stop()
+
+    def refine(self) -> None:
+        self.phase, scorer = "mcmc", self.scorer
+        ranked = sorted(scorer.scored.values(), key=scorer.order)
+        firsts = {str(scored.candidate.mesh): scored for scored in reversed(ranked)}
+        chain, best = Chain(self.solver, self.seed, self._stop), ranked[0]
+        for finalist in sorted(firsts.values(), key=scorer.order)[:_FINALISTS]:
+            if finalist is ranked[0] or (
+                scorer.fits(finalist) and finalist.time_s <= _FINAL * best.time_s
+            ):
+                best = min(best, chain.polish(finalist), key=scorer.order)
+        if (annealed := chain.anneal(best, _CHAIN_STEPS)) is not best:
+            best = chain.polish(annealed)
+        self.facts["mcmc"] = {
+            "start_s": ranked[0].time_s,
+            "end_s": best.time_s,
+            "steps": _CHAIN_STEPS,
+        }
+
+    def conclusions(self) -> dict[str, Any]:
+        scorer, best = self.scorer, self.scorer.best
+        assert best is not None
+        floors = [
+            self._floors(level).any_plan_s(scorer.memory_cap, best.candidate)
+            for level in self.levels
+        ]
+        # The floors count on the cap, so a plan that does not fit may be under them.
+        too_large = [one.time_s for one in scorer.scored.values() if not scorer.fits(one)]
+        bound_s = min(floors + too_large)
+        facts = {"lower_bound_s": bound_s or None, "lower_bound_assumes": ASSUMPTIONS}
+        return self.facts | facts | ({"found_by": "mcmc"} if best.source == "mcmc" else {})

@@ -1,0 +1,122 @@
+"""The planner's capture leaves out repeated layers only where that gives the same graph."""
+
+import types
+
+import pytest
+import small_models
+import torch
+from planning_jobs import experts, wide_llama
+from torch import nn
+
+import autopar
+from autopar.frontend.capture import capture
+from autopar.frontend.capture_cache import cached_capture
+from autopar.frontend.trace.repeats import Repeats
+from autopar.ir.plan.precision import Precision
+
+
+def outline(graph):
+    """All that planning reads: ops, modules, weights, and which block feeds which."""
+
+    def source(value):
+        return graph.producers.get(value) or (value.kind == "parameter" and value.name)
+
+    blocks = [
+        (b.name, b.pattern, [(n.op_name, n.module) for n in b.nodes], [*map(source, b.inputs)])
+        for b in graph.blocks
+    ]
+    return blocks, {name: value.requires_grad for name, value in graph.parameters.items()}
+
+
+def left_out(job):
+    parts, repeats = (job.model, job.compute_loss, job.batch), Repeats()
+    planned, whole = cached_capture(job, Precision(), "cpu"), capture(*parts)
+    assert outline(planned) == outline(whole) and planned.fingerprint == whole.fingerprint
+    capture(*parts, repeats=repeats)
+    return [int(path.split(".")[-1]) for run in repeats.skipped for path in run.paths]
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: wide_llama(2, 8, 8, 64), lambda: experts(2, 8, 8)], ids=["llama", "mixtral"]
+)
+def test_the_middle_of_a_stack_is_left_out(build):
+    assert left_out(build()) == [2, 3, 4, 5]
+
+
+def test_a_load_balancing_loss_needs_every_layer():
+    job = experts(2, 8, 6)
+    job.model.config.output_router_logits = True
+    assert left_out(autopar.Job(job.model, small_models.tokens())) == []
+
+
+class Layer(nn.Module):
+    def __init__(self, index, shared, quirk):
+        super().__init__()
+        self.index, self.shared, self.quirk = index, shared, quirk
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, **given):
+        x = self.linear(x)
+        return x.tanh() if self.quirk(self, x, **given) else x.sin()
+
+
+class Stack(nn.Module):
+    def __init__(self, quirk=lambda *_, **__: False, before=lambda *_: {}, read=()):
+        super().__init__()
+        self.shared = types.SimpleNamespace(calls=0, flag=False, kept=[])
+        self.before, self.read = before, read
+        self.layers = nn.ModuleList(Layer(at, self.shared, quirk) for at in range(10))
+
+    def forward(self, x):
+        states = []
+        for at, layer in enumerate(self.layers):
+            states.append(x := layer(x, **self.before(self, at)))
+        loss = sum(t.mean() for t in [x, *self.shared.kept, *(states[at] for at in self.read)])
+        self.shared.calls, self.shared.flag = 0, False
+        self.shared.kept.clear()
+        return loss
+
+
+def counts(layer, x):
+    layer.shared.calls += 1
+    return layer.shared.calls == 6
+
+
+def sets_a_flag(stack, at):
+    stack.shared.flag = at == 5
+    return {}
+
+
+def changed(change):
+    stack = Stack()
+    change(stack.layers)
+    return stack
+
+
+STACKS = {
+    "reads its index": lambda: Stack(lambda layer, x: layer.index == 5),
+    "counts its calls": lambda: Stack(counts),
+    "keeps a tensor": lambda: Stack(lambda layer, x: layer.shared.kept.append(x * 2)),
+    "gets an argument": lambda: Stack(lambda *_, on: on, lambda _, at: {"on": at == 5}),
+    "gets an object": lambda: Stack(
+        lambda *_, on: on.now, lambda _, at: {"on": types.SimpleNamespace(now=at == 5)}
+    ),
+    "reads a flag of its parent's": lambda: Stack(lambda layer, x: layer.shared.flag, sets_a_flag),
+    "is read later": lambda: Stack(read=[5]),
+    "is frozen": lambda: changed(lambda layers: layers[5].requires_grad_(False)),
+    "is tied": lambda: changed(lambda layers: setattr(layers[5], "linear", layers[4].linear)),
+    "has a hook": lambda: changed(lambda ls: ls[5].register_forward_hook(lambda m, a, y: y * 2)),
+    "has another child": lambda: changed(
+        lambda layers: setattr(layers[5], "linear", nn.Linear(4, 4, bias=False))
+    ),
+}
+
+
+def test_an_index_that_is_not_read_does_not_count():
+    assert left_out(autopar.Job(Stack(), torch.ones(3, 4))) == [2, 3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_a_layer_that_differs_is_traced(name):
+    skipped = left_out(autopar.Job(STACKS[name](), torch.ones(3, 4)))
+    assert 5 not in skipped or name == "is read later"  # That shows only once the pass has ended.

@@ -1,0 +1,107 @@
+"""The search beside every plan of a small job, and what its chain adds."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+from planning_jobs import mlp, wide_llama
+
+import autopar
+from autopar.costmodel.presets import preset
+from autopar.planner.results.collect import pareto_front
+from autopar.planner.search.run import Search
+from autopar.planner.search.score import Scorer, make_scorer
+from autopar.planner.search.solve import Solver
+from autopar.planner.search.space import LAYERS, MODE, VIRTUAL, Candidate
+
+# These leave some thousand plans.
+PINS = {
+    "dp_optimization": {
+        "fuse_all_reduce_ops": True,
+        "fuse_grad_size_in_MB": 32,
+        "overlap_comm_calc": True,
+    },
+    "mp_optimization.allreduce_matmul_grad_overlapping": True,
+}
+SLOW_NODES = preset("a100-40g", 4, devices_per_node=2, network_gbps_per_node=100)
+CASES = {
+    "two devices": (lambda: mlp(4, 2048, [8192, 8192, 2048, 8192]), preset("a100-40g", 2), {}),
+    "two nodes": (lambda: mlp(4, 1024, [4096] * 3, 32000), SLOW_NODES, {}),
+    "llama": (
+        lambda: wide_llama(4, 4096, 4, 1024, vocab_size=32000),
+        SLOW_NODES,
+        {"amp.dtype": "bf16"},
+    ),
+}
+
+
+def toggle_sets(space, mesh, chosen):
+    if len(chosen) == len(space.toggles):
+        yield chosen
+        return
+    name = space.toggles[len(chosen)]
+    for value in space.values(name, mesh, chosen):
+        yield from toggle_sets(space, mesh, chosen | {name: value})
+
+
+def every_plan(scorer):
+    """All meshes, toggles, cuts and recomputed layers, with textbook and with relaxed attrs."""
+    space, solver, blocks = scorer.space, Solver(scorer), len(scorer.space.example_graph.blocks)
+    for mesh in space.meshes:
+        for toggles in toggle_sets(space, mesh, {}):
+            attrs = {scorer.textbook(mesh, toggles), mesh.tp > 1 and solver.relaxed(mesh, toggles)}
+            cuts = itertools.combinations(range(1, blocks), mesh.chunks(toggles[VIRTUAL]) - 1)
+            for tp, at in itertools.product(attrs - {False}, cuts):
+                plan = Candidate(mesh, toggles, tp, at)
+                counts = [range(most + 1) for most in scorer.layer_counts(plan)]
+                some = [] if toggles[MODE] == "none" else filter(any, itertools.product(*counts))
+                yield from [plan.changed({LAYERS: [*layers]}) for layers in some] or [plan]
+
+
+@pytest.mark.parametrize(
+    "name", ["two devices", *(pytest.param(n, marks=pytest.mark.slow) for n in [*CASES][1:])]
+)
+def test_each_of_20_seeds_comes_within_1_percent_of_the_optimum(name):
+    build, cluster, pins = CASES[name]
+    scorer = make_scorer(build(), cluster, None, PINS | pins)
+    plans = [scorer.score(plan, "all") for plan in every_plan(scorer)]
+    front = pareto_front(plans)
+    assert len(plans) > 1000 and len(front) > 3
+    caps = [cluster.memory_bytes, *(int(0.99 * plan.memory_bytes) for plan in front[:-2])]
+    misses = []
+    for seed, cap in zip(range(20), itertools.cycle(caps)):
+        found = Scorer(scorer.space, cap)
+        Search(found, seed).run(None, None)
+        optimum = min((plan for plan in plans if plan.memory_bytes <= cap), key=found.order)
+        if found.best.time_s > 1.01 * optimum.time_s:
+            misses.append(
+                (
+                    seed,
+                    found.best.time_s / optimum.time_s,
+                    str(optimum.candidate.mesh),
+                    [*optimum.candidate.settings.values()],
+                    optimum.candidate.cuts,
+                    str(found.best.candidate.mesh),
+                    [*found.best.candidate.settings.values()],
+                    found.best.candidate.cuts,
+                )
+            )
+    assert not misses, "\n".join(map(str, misses))
+
+
+def test_mcmc_improves_on_the_studys_best():
+    """Trials nest the axes in the usual order, which here puts the pipeline on the slow link."""
+    cluster = preset("a100-40g", 4, devices_per_node=2, network_gbps_per_node=25)
+    job = mlp(512, 512, [512] * 8, 64)
+    result = autopar.tune(job, cluster, mesh="dp=2,pp=2")
+    search = result.facts["search"]
+    studied = [p["predicted"] for p in result.details["tried"] if p["source"] == "optuna"]
+    assert search["mcmc"]["start_s"] == min(p["step_time_s"] for p in studied if p["fits"])
+    assert search["found_by"] == "mcmc"
+    assert result.best.predicted["step_time_s"] < 0.9 * search["mcmc"]["start_s"]
+
+
+def test_the_front_drops_small_savings_and_keeps_both_ends():
+    points = [(1, 100), (2, 99), (3, 90), (3.5, 95), (4, 89), (5, 50), (9, 49.9)]
+    front = pareto_front([SimpleNamespace(time_s=t, memory_bytes=m) for t, m in points])
+    assert [plan.time_s for plan in front] == [1, 3, 5, 9]
