@@ -19,13 +19,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from autopar.planner.search.screen import Screen
+
 import autopar
 from autopar.costmodel.profiles import load_cluster
 from autopar.files import write_atomically
 from autopar.planner.predict import hand_layout
 from autopar.planner.report.phrases import describe
 from autopar.planner.search.score import make_scorer
-from autopar.planner.search.screen import Screen
 from autopar.planner.search.space import LEVEL, MICRO_BATCHES, MODE, SEQUENCE, STAGE
 from autopar.runtime.checks.dry_run import dry_run
 

@@ -68,25 +68,11 @@ def test_each_of_20_seeds_comes_within_1_percent_of_the_optimum(name):
     front = pareto_front(plans)
     assert len(plans) > 1000 and len(front) > 3
     caps = [cluster.memory_bytes, *(int(0.99 * plan.memory_bytes) for plan in front[:-2])]
-    misses = []
     for seed, cap in zip(range(20), itertools.cycle(caps)):
         found = Scorer(scorer.space, cap)
         Search(found, seed).run(None, None)
         optimum = min((plan for plan in plans if plan.memory_bytes <= cap), key=found.order)
-        if found.best.time_s > 1.01 * optimum.time_s:
-            misses.append(
-                (
-                    seed,
-                    found.best.time_s / optimum.time_s,
-                    str(optimum.candidate.mesh),
-                    [*optimum.candidate.settings.values()],
-                    optimum.candidate.cuts,
-                    str(found.best.candidate.mesh),
-                    [*found.best.candidate.settings.values()],
-                    found.best.candidate.cuts,
-                )
-            )
-    assert not misses, "\n".join(map(str, misses))
+        assert found.best.time_s <= 1.01 * optimum.time_s, (seed, cap, optimum.candidate)
 
 
 def test_mcmc_improves_on_the_studys_best():
