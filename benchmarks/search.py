@@ -1,35 +1,44 @@
 """How quick and how good the search is on large models, with no GPU.
 
-    python benchmarks/search.py [speed] [scaling] [quality] [mcmc] [--out results/search.json]
+    python benchmarks/search.py [PART ...] [--out results/search.json]
 
-speed:   the whole command from a cold start, and its peak memory.
-scaling: ten times the layers, and ten times the devices.
-quality: against a grid of hand layouts, the bound, other seeds, random search and a dry run.
-mcmc:    what the chain gains over its start, under tight memory caps.
+speed:     the whole command from a cold start, and its peak memory.
+release:   the search alone, beside that of release 0.1.0.
+scaling:   ten times the layers, and ten times the devices.
+screening: winners and fronts, beside the last search that screened with a cost model of its own.
+quality:   against a grid of hand layouts, the bound, other seeds, random draws and a dry run.
+mcmc:      what the chain gains over the study's best, under tight memory caps.
 """
 
 import argparse
+import contextlib
 import gc
 import itertools
 import json
+import math
 import os
+import random
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from autopar.planner.search.screen import Screen
-
 import autopar
 from autopar.costmodel.profiles import load_cluster
 from autopar.files import write_atomically
 from autopar.planner.predict import hand_layout
 from autopar.planner.report.phrases import describe
+from autopar.planner.search.best_first import Proposal
+from autopar.planner.search.run import Search
 from autopar.planner.search.score import make_scorer
-from autopar.planner.search.space import LEVEL, MICRO_BATCHES, MODE, SEQUENCE, STAGE
+from autopar.planner.search.space import LEVEL, MICRO_BATCHES, MODE, STAGE, random_candidate
+from autopar.planner.search.study import Study
 from autopar.runtime.checks.dry_run import dry_run
 
+ROOT = Path(__file__).resolve().parent.parent
+RELEASE, SCREENING = "d06a85d", "51a02da"  # The second has today's cost model.
 CONFIGS = Path(__file__).parent / "configs"
 CASES = {  # devices, batch, sequence
     "llama-3-8b": (64, 512, 4096),
@@ -37,6 +46,14 @@ CASES = {  # devices, batch, sequence
     "llama-405b": (8192, 2048, 8192),
     "mixtral-8x7b": (128, 512, 4096),
 }
+SHAPES = {name: (name, *case) for name, case in CASES.items()} | {
+    "qwen3-30b-a3b": ("qwen3-30b-a3b", 64, 512, 4096),
+    "llama-3-8b at 128K": ("llama-3-8b", 64, 16, 131072),
+    "flan-t5-xxl": ("flan-t5-xxl", 32, 256, 512),
+    "llama-70b in 50 GiB": ("llama-70b", 32, 64, 4096, "50GiB"),
+    "deepseek-v3": ("deepseek-v3", 1024, 4096, 4096),
+}
+ROUNDS = 3
 TIGHT = [  # model, cluster, batch, cap, mesh, pinned schedule; the sequence is 4096
     ("llama-3-8b", "8xh100", 64, "30GiB", "pp=8", "1f1b"),
     ("llama-3-8b", "8xh100", 64, "30GiB", "pp=8", None),
@@ -46,12 +63,12 @@ TIGHT = [  # model, cluster, batch, cap, mesh, pinned schedule; the sequence is 
 BF16 = {"amp.dtype": "bf16"}
 
 
-def cold_command(config, devices, batch, seq, again=False):
-    """With `again`, also a second run that finds the capture cached, and no study."""
+def cold_command(config, devices, batch, seq):
+    """And a second run that finds the capture cached, and no study."""
     flags = f"--batch {batch} --seq {seq} --cluster {devices}xh100 --precision bf16 --json".split()
     command, figures = [sys.executable, "-m", "autopar", "tune", f"hf:{config}", *flags], {}
     with tempfile.TemporaryDirectory() as folder:
-        for run in ("cold", "cached")[: 1 + again]:
+        for run in ("cold", "cached"):
             started = time.perf_counter()
             process = subprocess.Popen(
                 [*command, "--out", f"{folder}/{run}"],
@@ -68,9 +85,48 @@ def cold_command(config, devices, batch, seq, again=False):
 
 
 def speed(names):
+    return {n: cold_command(CONFIGS / f"{n}.json", *CASES[n]) for n in names if n in CASES}
+
+
+@contextlib.contextmanager
+def tree_of(commit):
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.run(
+            ["git", "archive", commit], cwd=ROOT, capture_output=True, check=True
+        )
+        subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
+        yield folder
+
+
+def search_once(tree, config, *sizes):
+    config = config if isinstance(config, Path) else CONFIGS / f"{config}.json"
+    command = [sys.executable, ROOT / "benchmarks" / "search_once.py", config, *map(str, sizes)]
+    environment = os.environ | {"PYTHONPATH": str(tree)}
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def interleaved(runs):
+    """For each run's arguments: its median time, also over the first run's of the same round."""
+    rounds = [[search_once(*run) for run in runs.values()] for _ in range(ROUNDS)]
     return {
-        name: cold_command(CONFIGS / f"{name}.json", *CASES[name], again=True) for name in names
+        name: {
+            "search_s": round(statistics.median(r[at]["search_s"] for r in rounds), 2),
+            "over_first": round(
+                statistics.median(r[at]["search_s"] / r[0]["search_s"] for r in rounds), 2
+            ),
+            "peak_rss_mib": max(r[at]["peak_rss_mib"] for r in rounds),
+        }
+        for at, name in enumerate(runs)
     }
+
+
+def release(names):
+    with tree_of(RELEASE) as old:
+        return {
+            name: interleaved({"now": (ROOT, *SHAPES[name]), RELEASE: (old, *SHAPES[name])})
+            for name in ("llama-3-8b", "llama-405b", "deepseek-v3")
+            if name in names
+        }
 
 
 def scaling(names):
@@ -79,34 +135,80 @@ def scaling(names):
         for layers, devices in ((16, 64), (160, 64), (16, 640)):
             path = Path(folder, f"{layers}.json")
             path.write_text(json.dumps(config | {"num_hidden_layers": layers}))
-            runs[f"{layers} layers on {devices}"] = cold_command(path, devices, 8 * devices, 4096)
-    return runs
+            runs[f"{layers} layers on {devices}"] = (ROOT, path, devices, 8 * devices, 4096)
+        return interleaved(runs)
+
+
+def hypervolume(points, corner):
+    tops = [corner[1], *(memory for _, memory in points)]
+    return sum((corner[0] - s) * (top - memory) for (s, memory), top in zip(points, tops))
+
+
+def screening(names):
+    figures = {}
+    with tree_of(SCREENING) as old:
+        for name in names:
+            runs = [search_once(tree, *SHAPES[name]) for tree in (ROOT, old)]
+            fronts = [[plan["predicted"] for plan in run["front"]] for run in runs]
+            new, before = ([(p["step_time_s"], p["peak_memory_bytes"]) for p in f] for f in fronts)
+            corner = [1.1 * max(column) for column in zip(*new, *before)]
+            figures[name] = {
+                "step_time_s": round(new[0][0], 4),
+                "winner_over_screening": round(new[0][0] / before[0][0], 4),
+                "hypervolume_over_screening": round(
+                    hypervolume(new, corner) / hypervolume(before, corner), 3
+                ),
+                "winner_over_bound": round(new[0][0] / runs[0]["search"]["lower_bound_s"], 3),
+                "found_by": runs[0]["search"]["found_by"],
+            }
+    return figures
 
 
 def best_hand_layout(job, cluster):
     """Every dp×tp×pp, sharding stage, recompute mode and micro-batch count, with tp up to 8.
 
-    One is skipped only if it cannot win: its busiest stage's blocks alone take too long, or the
-    same layout with full recompute does not fit.
+    One is skipped only if the same layout with full recompute does not fit, or if its bound, which
+    counts on neither sharding nor recompute, is above the best so far.
     """
     scorer = make_scorer(job, load_cluster(cluster), {"sep": 1, "ep": 1}, BF16 | {LEVEL: "O2"})
-    screen, total = Screen(scorer), 0
-    sketches = [s for mesh in scorer.space.meshes if mesh.tp <= 8 for s in screen.sketches(mesh)]
+    floors, space = Search(scorer).floors("O2"), scorer.space
+    shapes = [
+        (m, toggles) for m in space.meshes if m.tp <= 8 for toggles in space.shapings(m, "O2")
+    ]
 
-    def floor_s(sketch):
-        return sketch.row_s * sketch.rows * sketch.count / (sketch.mesh.tp * sketch.mesh.pp)
+    def floor_s(shape):
+        return floors.shared_s(shape[0], shape[1][MICRO_BATCHES], 1 << 60)
 
-    for sketch, stage in itertools.product(sorted(sketches, key=floor_s), range(4)):
-        total += 3
-        if scorer.best and floor_s(sketch) > scorer.best.time_s:
-            continue
+    for (mesh, toggles), stage in itertools.product(sorted(shapes, key=floor_s), range(4)):
+        if scorer.best and floor_s((mesh, toggles)) > scorer.best.time_s:
+            break
         for mode in ("full", "selective", "none"):
-            pins = {toggle: sketch.settings[toggle] for toggle in (MICRO_BATCHES, LEVEL, SEQUENCE)}
-            strategy = autopar.Strategy(pins | {STAGE: stage, MODE: mode})
-            if not scorer.fits(scorer.score(hand_layout(screen, sketch.mesh, strategy), "hand")):
+            strategy = autopar.Strategy(toggles | {STAGE: stage, MODE: mode})
+            if not scorer.fits(scorer.score(hand_layout(scorer, mesh, strategy), "hand")):
                 break
     best = scorer.best
-    return best.time_s, describe(best.candidate.mesh, scorer.strategy(best.candidate)), total
+    return (
+        best.time_s,
+        describe(best.candidate.mesh, scorer.strategy(best.candidate)),
+        12 * len(shapes),
+    )
+
+
+def with_random_sampler(job, cluster, result, seed):
+    """The best times of the study and of the chain after it, when meshes and toggles are drawn.
+
+    The draws get all of the study's simulations, also those that it spent on the front.
+    """
+    scorer = make_scorer(job, load_cluster(cluster), None, BF16)
+    search, chance = Search(scorer, seed), random.Random(seed)
+    study = Study(search.solver, seed, None)
+    while len(scorer.scored) < sum(p["source"] == "optuna" for p in result.details["tried"]):
+        with search.solver.unless_refused():
+            drawn = random_candidate(scorer.space, chance)
+            study.run(Proposal(drawn.mesh, drawn.settings, scorer.memory_cap))
+    drawn_s = scorer.best.time_s if scorer.best else math.inf
+    search.refine()
+    return drawn_s, scorer.best.time_s if scorer.best else math.inf
 
 
 def job_of(name, batch, seq):
@@ -138,13 +240,8 @@ def quality_of(name, seeds):
     best, search = results[0].best, results[0].facts["search"]
     times = [result.best.predicted["step_time_s"] for result in results]
     hand_s, hand, layouts = best_hand_layout(job, cluster)
-    try:
-        drawn = autopar.tune(
-            job, cluster, strategy=BF16, sampler="random", trials=search["evaluations"]
-        )
-        over_random = round(drawn.best.predicted["step_time_s"] / times[0], 3)
-    except autopar.AutoparError:
-        over_random = "no random plan fits"
+    drawn = [with_random_sampler(job, cluster, one, seed) for seed, one in enumerate(results)]
+    studied, refined = (sorted(round(s / times[0], 3) for s in part) for part in zip(*drawn))
     memory = best.predicted["memory_bytes"]
     tensors = max(
         s["peak_memory_bytes"] - s["memory_bytes"]["reserve"] for s in best.predicted["stages"]
@@ -160,7 +257,8 @@ def quality_of(name, seeds):
         "seeds": seeds,
         "seed_spread": round(max(times) / min(times) - 1, 4),
         "evaluations": search["evaluations"],
-        "random_over_winner": over_random,
+        "random_over_winner": [s if s < math.inf else None for s in studied],
+        "random_then_mcmc_over_winner": [s if s < math.inf else None for s in refined],
         "mcmc_gain": mcmc_gain(search),
         "tensor_bytes_over_dry_run": round(tensors / dry, 4),
         "with_reserve_over_dry_run": round(sum(memory.values()) / dry, 4),
@@ -171,18 +269,20 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", default=["speed", "scaling", "quality", "mcmc"])
-    parser.add_argument("--models", nargs="*", choices=CASES, default=list(CASES))
+    parts = {
+        "speed": speed,
+        "release": release,
+        "scaling": scaling,
+        "screening": screening,
+        "quality": lambda names: {n: quality_of(n, args.seeds) for n in names if n in CASES},
+        "mcmc": mcmc,
+    }
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--models", nargs="*", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--out", type=Path, help="parts that were not run keep their figures")
     args = parser.parse_args()
     gc.set_threshold(100_000, 20, 100)  # As the command does.
-    parts = {
-        "speed": speed,
-        "scaling": scaling,
-        "mcmc": mcmc,
-        "quality": lambda names: {n: quality_of(n, args.seeds) for n in names},
-    }
     for part in args.parts:
         figures = parts[part](args.models)
         print(part, json.dumps(figures, indent=1), flush=True)

@@ -77,7 +77,8 @@ def extrapolate_schedule(
     The timeline may then lack those rounds.
     """
     run, pp, homes = functools.partial(run_schedule, schedule), schedule.pp, schedule.homes
-    short = 2 * pp + count % pp + (pp == 1)
+    # Several chunks on a stage take longer to settle.
+    short = (2 if schedule.virtual == 1 else 3) * pp + count % pp + (pp == 1)
     if count <= 2 * short + pp:
         return run(count, stretches, message_s, timeline)
     events: list[Any] | None = None if timeline is None else []

@@ -50,7 +50,7 @@ class Search:
             )
 
     @derived
-    def _floors(self, level: str) -> Floors:
+    def floors(self, level: str) -> Floors:
         return Floors(self.solver, level)
 
     def _stop(self) -> bool:
@@ -90,19 +90,19 @@ class Search:
     def propose(self, trials: int | None) -> None:
         scorer, study, cap = self.scorer, self.study, self.scorer.memory_cap
         most = -(-trials // 2) if trials else _WINNER_TRIALS
-        queue = BestFirst(self._floors(self.levels[0]))
+        queue = BestFirst(self.floors(self.levels[0]))
         self._descend(queue, cap, most)
         if not scorer.best:  # The first trials may miss the cap by what no bound sees.
             self._descend(queue, cap, _WINNER_TRIALS, until_one_fits=True)
         if not scorer.best:
-            queue = BestFirst(self._floors(self.levels[0]))
+            queue = BestFirst(self.floors(self.levels[0]))
             self._descend(queue, NO_CAP, _WINNER_TRIALS, until_one_fits=True)
             self._front(queue, _FRONT_TRIALS // 3)
         self._require_a_plan()
         if self._wants_other_level():
             self.levels.append(self.space.values(LEVEL, self.space.meshes[0], {})[1])
             left = trials - study.trials if trials and scorer.best else _WINNER_TRIALS // 3
-            self._descend(BestFirst(self._floors(self.levels[1])), cap, min(left, most))
+            self._descend(BestFirst(self.floors(self.levels[1])), cap, min(left, most))
         if scorer.best:
             self._front(
                 queue, min(trials - study.trials, 3 * _FRONT_TRIALS) if trials else _FRONT_TRIALS
@@ -179,7 +179,7 @@ class Search:
         scorer, best = self.scorer, self.scorer.best
         assert best is not None
         floors = [
-            self._floors(level).any_plan_s(scorer.memory_cap, best.candidate)
+            self.floors(level).any_plan_s(scorer.memory_cap, best.candidate)
             for level in self.levels
         ]
         # The floors count on the cap, so a plan that does not fit may be under them.

@@ -69,7 +69,8 @@ class _Sampler(optuna.samplers.BaseSampler):
         if self.proposal:
             return self.parameters(self.proposal)
         tpe = optuna.samplers.TPESampler(seed=self.seed, n_startup_trials=0, multivariate=True)
-        drawn = tpe.sample_relative(study, trial, search_space)
+        free = {name: one for name, one in search_space.items() if name != _CAP}
+        drawn = tpe.sample_relative(study, trial, free)
         return self.parameters(self.nearest(drawn | {_CAP: self.cap}))
 
     def sample_independent(self, study: Any, trial: Any, name: str, distribution: Any) -> Any:
@@ -113,14 +114,15 @@ def _open(path: Path, name: str) -> optuna.Study:
 
 
 class Study:
-    """It runs in memory. A file gets each finished trial as one record, unless it has it."""
+    """It runs in memory. Once a plan fits, a file gets each finished trial that it lacks."""
 
     def __init__(self, solver: Solver, seed: int, path: Path | None) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.solver, self.seed = solver, seed
         self.sampler = _Sampler(solver.space, solver.scorer.memory_cap)
         self.study = optuna.create_study(directions=_DIRECTIONS, sampler=self.sampler)
-        self.stored = _open(path, self._name()) if path else None
+        self.path, self._unwritten = path, list[FrozenTrial]()
+        self.stored = _open(path, self._name()) if path and path.exists() else None
         self.resumed = sum(
             t.user_attrs.get(_BY) in ("best first", "tpe") for t in self._stored_trials()
         )
@@ -148,13 +150,15 @@ class Study:
 
     def _store(self, trial: FrozenTrial) -> None:
         self._sets.add(tuple(v for name, v in trial.params.items() if name != _CAP))
-        # TPE may draw a plan again, which still counts as a trial.
-        repeats = (
-            old.params == trial.params and old.user_attrs == trial.user_attrs
-            for old in self._stored_trials()
-        )
-        if self.stored and not any(repeats):
-            self.stored.add_trial(trial)
+        self._unwritten.append(trial)
+        self._write()
+
+    def _write(self) -> None:
+        while self.path and self._unwritten and self.solver.scorer.best:
+            self.stored = self.stored or _open(self.path, self._name())
+            new, old = self._unwritten.pop(0), self._stored_trials()
+            if not any((t.params, t.user_attrs) == (new.params, new.user_attrs) for t in old):
+                self.stored.add_trial(new)
 
     def run(self, proposal: Proposal | None, **notes: Any) -> Scored | None:
         """One trial: of `proposal`, or of TPE's. None if the pins refuse it."""
@@ -200,3 +204,4 @@ class Study:
                 self.study.add_trial(trial)
                 self._store(trial)
         self._recorded = len(scorer.scored)
+        self._write()

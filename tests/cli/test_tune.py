@@ -64,7 +64,9 @@ def test_the_summary_describes_the_saved_plans(tuned):
 
 
 def test_why_gives_a_line_that_scores_the_layout(tuned):
-    why = autopar("inspect", tuned[0], "--why", "pp=2", "--json").document
+    last = json.loads((tuned[0] / "details.json").read_text())["tried"][-1]["mesh"]
+    mesh = ",".join(f"{axis}={degree}" for axis, degree in last.items())
+    why = autopar("inspect", tuned[0], "--why", mesh, "--json").document
     scored = autopar(*shlex.split(why["predict"])[1:], "--json").document
     assert scored["mesh"] == why["tried"][0]["mesh"]
     assert scored["strategy"] == why["tried"][0]["strategy"]
