@@ -70,7 +70,13 @@ def tune(
         measure = None
     if scorer.best is None:
         raise nothing_fits(scorer)
-    result = collect(scorer, search.conclusions() | {"sampler": sampler, "seed": seed})
+    search.facts |= {"sampler": sampler, "seed": seed}
+    try:
+        result = collect(scorer, search.conclusions())
+    except KeyboardInterrupt:
+        if search.facts.get("interrupted"):
+            raise
+        result, measure = collect(scorer, search.conclusions() | {"interrupted": True}), None
     if measure:
         keep_fastest(job, result, measure)
     return result

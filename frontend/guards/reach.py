@@ -17,7 +17,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -76,6 +76,8 @@ class Reach:
     ) -> None:
         self.state = PythonState()
         self.sealed: dict[int, str] = {}  # Objects that show no state, as an open file, by id.
+        # The ids of modules, and numbers that may be such, with the names that they were met by.
+        self.referrers: dict[int, set[str]] = defaultdict(set)
         self._follow, self._refuse = follow, refuse
         # All that was met. This keeps each alive, and so its id.
         self._names = {id(x): ("", x) for x in [*class_registries(), *GLOBAL_GENERATORS]}
@@ -164,11 +166,36 @@ class Reach:
         tables = [
             (n, fields, dict(fields)) for n, fields, _ in filter(counts, self._fields.values())
         ]
+        states += self._made_by_the_pass([now for *_, now in states], counts)
         known = len(self._states), len(self._fields)
         return lambda: _changes(
             states + self._states[known[0] :],
             [*tables, *itertools.islice(self._fields.values(), known[1], None)],
         )
+
+    def _made_by_the_pass(self, held: list[Any], counts: Callable[[Any], bool]) -> list[Any]:
+        """The states of containers and iterators that it has put within reach."""
+        for entry in self._fields.values():
+            _, fields, was = entry
+            is_same = len(fields) == len(was) and all(
+                map(operator.is_, fields.values(), was.values())
+            )
+            if not is_same and counts(entry):
+                held += [now for key, now in fields.items() if now is not was.get(key)]
+        found: dict[int, Any] = {}
+        for value in held:
+            kind = type(value)
+            if id(value) in self._names or id(value) in found:
+                continue
+            if issubclass(kind, Iterator):
+                found[id(value)] = "an iterator", id, value, None  # Never as it was.
+            elif issubclass(kind, (dict, *_CONTAINERS)):
+                read: Any = _entries if issubclass(kind, dict) else _items
+                found[id(value)] = "a new container", read, value, read(value)
+                held += read(value)
+            elif kind is types.SimpleNamespace:
+                held.append(vars(value))
+        return [*found.values()]
 
     def replace_fields(self, real: Callable[[Any, Any], Any]) -> None:
         """Each field that the pass has set becomes `real(what it was, what it is)`."""
@@ -193,6 +220,8 @@ class Reach:
         return grown
 
     def _meet(self, name: str, value: Any) -> None:
+        if type(value) is int or issubclass(type(value), nn.Module):
+            self.referrers[value if type(value) is int else id(value)].add(name)
         if type(value) not in PLAIN and id(value) not in self._names:
             self._names[id(value)] = name, value
             self._queue.append((name, value))
@@ -407,6 +436,11 @@ def _changes(states: Iterable[tuple[Any, ...]], tables: Iterable[tuple[Any, ...]
             if not (_is_special(key) or imported or same(was.get(key, MISSING), now)):
                 found.append(f"{owner}.{key}" if owner else str(key))
     return found
+
+
+def slot_values(owner: Any) -> list[Any]:
+    kind: Any = type(owner)
+    return [_slot_reader(slot)(owner) for slot in _slots(kind)]
 
 
 def public_fields(tensor: Tensor) -> dict[str, Any]:

@@ -96,7 +96,7 @@ class Watcher:
             self._reach.add("an object in the batch", held)
         for hook in users_hooks():
             self._reach.add("a hook for all modules", hook)
-        for setting in (users_hooks, _autocast, _kernels, torch.get_default_dtype):
+        for setting in SETTINGS:
             self._reach.state.guard(operator.call, setting)
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -120,6 +120,11 @@ class Watcher:
 
     def changes_from_now(self, outside: Iterable[str]) -> Callable[[], list[str]]:
         return self._reach.changes_from_now(outside)
+
+    def referrers(self, module: nn.Module) -> set[str]:
+        """The names of what holds it or its id, apart from its parents."""
+        names = self._reach.referrers.get(id(module), ())
+        return {name for name in names if not name.endswith("._modules")}
 
     def has_read(self, fields: dict[str, Any], key: str) -> bool:
         return self._reach.state.guards_field(fields, key)
@@ -339,6 +344,9 @@ def _is_users(hook: Any) -> bool:
 
 def users_hooks() -> list[Any]:
     return [hook for name in _TABLES for hook in getattr(module, name).values() if _is_users(hook)]
+
+
+SETTINGS = (users_hooks, _autocast, _kernels, torch.get_default_dtype)  # Which decide the ops.
 
 
 @contextlib.contextmanager

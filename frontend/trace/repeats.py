@@ -1,8 +1,9 @@
-"""For planning, leaves out the calls of layers that would provably trace as the one before did.
+"""For planning, leaves out the calls of layers that would trace as the one before did.
 
-A call is left out only if its layer differs from a traced one in nothing that was read, it gets the
-same arguments, and the traced call changed no state and left no tensor behind. Each stack's first
-and last two layers are always traced, and `unrolled` checks that they agree.
+A call is left out only if its layer differs from a traced one in nothing that was read,
+nothing else refers to it, it gets the same arguments and settings, and the traced call changed no
+state, looked at no sibling and left no tensor behind. Each stack's first and last two layers are
+always traced, and `unrolled` checks that they agree.
 """
 
 import contextlib
@@ -17,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from autopar.frontend.guards.python_state import PLAIN, same
-from autopar.frontend.guards.reach import public_fields
-from autopar.frontend.guards.watcher import Watcher, at_full_speed
+from autopar.frontend.guards.reach import public_fields, slot_values
+from autopar.frontend.guards.watcher import SETTINGS, Watcher, at_full_speed
 from autopar.frontend.tidy.unroll import Skipped
 from autopar.frontend.trace.tracer import Tracer
 from autopar.ir.graph import leaves
@@ -62,7 +63,7 @@ class Repeats:
     ) -> Iterator[None]:
         self.skipped, self._tracer, self._watcher = [], tracer, watcher
         self._last: _Traced | None = None
-        self._misses = 0
+        self._misses = self._looks = 0
         self._seats: dict[int, _Seat] = {}
         for path, holder in model.named_modules():
             paths = [f"{path}.{name}".lstrip(".") for name in holder._modules]
@@ -80,7 +81,21 @@ class Repeats:
                 self._finish(seat, (args, kwargs), original(module, *args, **kwargs), *started)
             return cast(_Traced, self._last).result
 
-        with mock.patch.object(nn.Module, "_call_impl", call):
+        def noting(method: Callable[..., Any]) -> Callable[..., Any]:
+            def look(holder: nn.Module, *args: Any) -> Any:
+                first = id(next(iter(holder._modules.values()), None))
+                self._looks += bool(tracer.unit) and first in self._seats
+                return method(holder, *args)
+
+            return look
+
+        with contextlib.ExitStack() as patches:
+            patches.enter_context(mock.patch.object(nn.Module, "_call_impl", call))
+            for kind in (nn.ModuleList, nn.Sequential):
+                for name in ("__iter__", "__getitem__", "children"):
+                    patches.enter_context(
+                        mock.patch.object(kind, name, noting(getattr(kind, name)))
+                    )
             yield
 
     @at_full_speed
@@ -88,7 +103,7 @@ class Repeats:
         """None if the call is left out."""
         last, tracer = self._last, self._tracer
         earlier = leaves(last.result) if last and last.nodes == len(tracer.nodes) else ()
-        arguments = _described(given, {id(x): at for at, x in enumerate(earlier)}), _modes(tracer)
+        arguments = _described(given, {id(x): at for at, x in enumerate(earlier)}), _modes()
         with self._watcher.unwatched():
             if last and last.changes and last.arguments == arguments and self._repeats(last, seat):
                 self.skipped += [last.run] * (not last.run.paths)
@@ -119,7 +134,7 @@ class Repeats:
         tracer = self._tracer
         written = [x.tracked.root.version for x in leaves(given) if is_traced(x)]
         others = (tracer.known.reads, len(tracer.assertions), len(tracer.selections.by_mask))
-        return written, tracer.updates(), others, _described(given, {}), _modes(tracer)
+        return written, tracer.updates(), others, self._looks, _described(given, {}), _modes()
 
     @at_full_speed
     def _finish(
@@ -153,9 +168,20 @@ class Repeats:
                     return False
                 else:
                     whole = not isinstance(ours, nn.Module)
+                    if not whole and (
+                        self._singled_out(ours, template) or self._singled_out(theirs, other)
+                    ):
+                        return False
+                    pairs += zip(slot_values(ours), slot_values(theirs))
                     read = (key for key in mine if whole or self._watcher.has_read(mine, key))
                     pairs += [(mine[key], yours[key]) for key in read]
         return True
+
+    def _singled_out(self, module: nn.Module, seat: _Seat) -> bool:
+        """Code may tell it by its identity, as in `self in special`."""
+        return any(
+            not f"{name}.".startswith(f"{seat.path}.") for name in self._watcher.referrers(module)
+        )
 
 
 def _parts(thing: Any) -> dict[Any, Any] | None:
@@ -202,13 +228,8 @@ def _described(tree: Any, carried: dict[int, int]) -> Any:
     return (type(tree), tree) if isinstance(tree, PLAIN) else object()
 
 
-def _modes(tracer: Tracer) -> Any:
-    device = tracer.device_type
-    return (
-        torch.is_grad_enabled(),
-        torch.is_autocast_enabled(device),
-        torch.get_autocast_dtype(device),
-    )
+def _modes() -> Any:
+    return torch.is_grad_enabled(), [read() for read in SETTINGS]
 
 
 def _form(tensor: Any, layer: str) -> Any:

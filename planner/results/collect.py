@@ -230,7 +230,9 @@ def nothing_fits(scorer: Scorer) -> CheckFailed:
     why = f"       It has one micro-batch, since {space.coupling}\n" if space.coupling else ""
     return CheckFailed(
         f"no plan fits in {format_bytes(scorer.memory_cap)} on {space.cluster.name}. "
-        f"The smallest needs {format_bytes(smallest.memory_bytes)}\n       ({plan}; {parts}).\n"
+        f"The smallest needs {format_bytes(smallest.memory_bytes)}, "
+        f"{format_bytes(smallest.memory_bytes - scorer.memory_cap)} more\n"
+        f"       ({plan}; {parts}).\n"
         f"{why}"
         f"       Try {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."
     )

@@ -163,9 +163,8 @@ class Search:
         firsts = {str(scored.candidate.mesh): scored for scored in reversed(ranked)}
         chain, best = Chain(self.solver, self.seed, self._stop), ranked[0]
         for finalist in sorted(firsts.values(), key=scorer.order)[:_FINALISTS]:
-            if finalist is ranked[0] or (
-                scorer.fits(finalist) and finalist.time_s <= _FINAL * best.time_s
-            ):
+            is_close = scorer.fits(finalist) and finalist.time_s <= _FINAL * best.time_s
+            if is_close or not scorer.fits(best):
                 best = min(best, chain.polish(finalist), key=scorer.order)
         if (annealed := chain.anneal(best, _CHAIN_STEPS)) is not best:
             best = chain.polish(annealed)

@@ -3,11 +3,13 @@
 A parameter is a degree, a count or a toggle's value, and so means the same in every trial.
 """
 
+import contextlib
 import hashlib
 import itertools
 import math
+import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from optuna.distributions import (
     FloatDistribution,
     IntDistribution,
 )
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from autopar.errors import AutoparError
@@ -31,6 +33,7 @@ from autopar.planner.search.space import DEGREE, MICRO_BATCHES, STAGE, VIRTUAL, 
 
 NO_CAP = 1 << 60
 _CAP, _BY = "memory_cap_bytes", "proposed_by"
+_RECORD = b'{"op_code"'
 _DIRECTIONS = [optuna.study.StudyDirection.MINIMIZE] * 2
 
 
@@ -100,17 +103,35 @@ class _Sampler(optuna.samplers.BaseSampler):
         return Proposal(mesh, toggles, parameters[_CAP])
 
 
-def _open(path: Path, name: str) -> optuna.Study:
+@contextlib.contextmanager
+def _using(path: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        storage = JournalStorage(JournalFileBackend(str(path)))
-        return optuna.create_study(
-            storage=storage, study_name=name, directions=_DIRECTIONS, load_if_exists=True
-        )
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, AssertionError) as error:
         raise AutoparError(
-            f"cannot open the study {path} ({error}). Delete it, or choose another --out."
+            f"cannot use the study {path} ({error}). Delete it, or choose another --out."
         ) from None
+
+
+def _open(path: Path, name: str) -> optuna.Study:
+    """A run that was killed may have left its lock, and half a record."""
+    with _using(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = JournalFileSymlinkLock(str(path.absolute()), grace_period=3)
+        backend = JournalFileBackend(str(path), lock)
+        lock.acquire()
+        try:
+            whole, newline, last = path.read_bytes().rpartition(b"\n")
+            if last and _RECORD.startswith(last[: len(_RECORD)]):
+                os.truncate(path, len(whole + newline))
+        finally:
+            lock.release()
+        return optuna.create_study(
+            storage=JournalStorage(backend),
+            study_name=name,
+            directions=_DIRECTIONS,
+            load_if_exists=True,
+        )
 
 
 class Study:
@@ -146,7 +167,10 @@ class Study:
         return hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
 
     def _stored_trials(self) -> list[FrozenTrial]:
-        return self.stored.get_trials(deepcopy=False) if self.stored else []
+        if not (self.stored and self.path):
+            return []
+        with _using(self.path):
+            return self.stored.get_trials(deepcopy=False)
 
     def _store(self, trial: FrozenTrial) -> None:
         self._sets.add(tuple(v for name, v in trial.params.items() if name != _CAP))
@@ -158,7 +182,8 @@ class Study:
             self.stored = self.stored or _open(self.path, self._name())
             new, old = self._unwritten.pop(0), self._stored_trials()
             if not any((t.params, t.user_attrs) == (new.params, new.user_attrs) for t in old):
-                self.stored.add_trial(new)
+                with _using(self.path):
+                    self.stored.add_trial(new)
 
     def run(self, proposal: Proposal | None, **notes: Any) -> Scored | None:
         """One trial: of `proposal`, or of TPE's. None if the pins refuse it."""
@@ -179,10 +204,12 @@ class Study:
 
     def fill(self, trials: int, stop: Callable[[], bool]) -> None:
         """Lets TPE propose until there are `trials`. Draws that the file has are not made again."""
+        # A draw depends on all the trials before it.
+        after = hashlib.sha256(repr([t.params for t in self.study.trials]).encode()).hexdigest()[:8]
         for draw in range(trials - self.trials):
             if stop():
                 return
-            notes = {_BY: "tpe", "draw": draw}
+            notes = {_BY: "tpe", "draw": draw, "after": after}
             stored = (t.params for t in self._stored_trials() if t.user_attrs == notes)
             self.sampler.seed = hash((self.seed, draw)) % 2**32
             self.run(next(map(self.sampler.nearest, stored), None), **notes)

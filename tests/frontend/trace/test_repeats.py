@@ -1,5 +1,6 @@
 """The planner's capture leaves out repeated layers only where that gives the same graph."""
 
+import contextlib
 import types
 
 import pytest
@@ -7,6 +8,7 @@ import small_models
 import torch
 from planning_jobs import experts, wide_llama
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autopar
 from autopar.frontend.capture import capture
@@ -93,7 +95,48 @@ def changed(change):
     return stack
 
 
+def singled_out(quirk):
+    found = []
+    stack = Stack(lambda layer, x: quirk(layer, found[0]))
+    fifth = stack.layers[5]
+    found.append(types.SimpleNamespace(all=stack.layers, set={fifth.linear}, id=id(fifth)))
+    return stack
+
+
+def starts_a_count(stack, at):
+    stack.shared.flag = stack.shared.flag or iter(range(10))
+    return {}
+
+
+class Slotted(nn.Identity):
+    __slots__ = ("index",)
+
+
+def with_slots():
+    stack = Stack(lambda layer, x: layer.slotted.index == 5)
+    for at, layer in enumerate(stack.layers):
+        layer.slotted = Slotted()
+        layer.slotted.index = at
+    return stack
+
+
+class WithOneKernel(Stack):
+    def forward(self, x):
+        for at, layer in enumerate(self.layers):
+            with sdpa_kernel(SDPBackend.MATH) if at == 5 else contextlib.nullcontext():
+                x = layer(x)
+        return x.mean()
+
+
 STACKS = {
+    "is in a set": lambda: singled_out(lambda layer, known: layer.linear in known.set),
+    "is known by its id": lambda: singled_out(lambda layer, known: id(layer) == known.id),
+    "looks itself up": lambda: singled_out(lambda layer, known: [*known.all].index(layer) == 5),
+    "takes from an iterator": lambda: Stack(
+        lambda layer, x: next(layer.shared.flag) == 5, starts_a_count
+    ),
+    "reads a slot": with_slots,
+    "has a kernel of its own": WithOneKernel,
     "reads its index": lambda: Stack(lambda layer, x: layer.index == 5),
     "counts its calls": lambda: Stack(counts),
     "keeps a tensor": lambda: Stack(lambda layer, x: layer.shared.kept.append(x * 2)),

@@ -62,6 +62,25 @@ def test_a_study_resumes_only_with_the_same_inputs(tmp_path):
         autopar.tune(job, "2xh100", trials=4, study=path)
 
 
+def test_a_study_outlives_a_run_that_was_killed_as_it_wrote(tmp_path):
+    job, path = small_job(), tmp_path / "study.log"
+    autopar.tune(job, "2xh100", trials=10, study=path)
+    path.write_bytes(path.read_bytes()[:-30])
+    (tmp_path / "study.log.lock").symlink_to(path)
+    assert autopar.tune(job, "2xh100", trials=10, study=path).facts["search"]["resumed_trials"] > 8
+    path.write_bytes(path.read_bytes() + b'{"op_code":99,"worker_id":""}\n')
+    with pytest.raises(autopar.AutoparError, match="Delete it"):
+        autopar.tune(job, "2xh100", trials=10, study=path)
+
+
+def test_earlier_runs_into_a_study_do_not_change_a_search(tmp_path):
+    job, path = small_job(), tmp_path / "study.log"
+    autopar.tune(job, "4xh100", trials=30, study=path)
+    fresh, again = (autopar.tune(job, "4xh100", trials=45, study=one) for one in (None, path))
+    tried = [[(p["mesh"], p["strategy"]) for p in one.details["tried"]] for one in (fresh, again)]
+    assert tried[0] == tried[1]
+
+
 def tune_into(path):
     torch.distributed.barrier()
     return autopar.tune(small_job(), "4xh100", trials=30, study=path).best.fingerprint
