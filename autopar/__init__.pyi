@@ -1,5 +1,9 @@
 """The public names. `__init__.py` imports each on first use."""
 
+from .adapters.lightning import LightningStrategy as LightningStrategy
+from .adapters.script import engine_of as engine_of
+from .adapters.script import prepare as prepare
+from .adapters.trainer import attach as attach
 from .costmodel.calibration.perf import SlowCollectiveWarning as SlowCollectiveWarning
 from .costmodel.calibration.perf import collective_perf as collective_perf
 from .engine import Engine as Engine

@@ -86,28 +86,32 @@ class Engine(PlannedEngine):
 
     def _planner(self, batch: Any) -> Callable[[], DistContext]:
         """Called on every rank; its result runs on rank 0."""
-        job = Job(self.model, batch, self.compute_loss, self.optimizer)
         mesh, kind = ProcessMesh(**self._mesh), self.device.type  # type: ignore[arg-type]
         if not self._searches or (dist.get_world_size() == mesh.world_size == 1 and kind == "cpu"):
-            return lambda: hand_plan(job, mesh, self._strategy, kind, self._annotations)
+            return lambda: hand_plan(
+                self._job(batch), mesh, self._strategy, kind, self._annotations
+            )
 
         from autopar.costmodel.profiles import load_cluster
 
         cluster = load_cluster()
 
-        def search() -> DistContext:
-            from autopar.planner.tune import tune
+        return lambda: self._search(self._job(batch), cluster, self._strategy)
 
-            return tune(
-                job,
-                cluster,
-                mesh=self._mesh,
-                strategy=self._strategy,
-                annotations=self._annotations,
-                time_limit=group_timeout().total_seconds() / 2,  # The others are waiting.
-            ).best
+    def _job(self, batch: Any) -> Job:
+        return Job(self.model, batch, self.compute_loss, self.optimizer)
 
-        return search
+    def _search(self, job: Job, cluster: Any, strategy: Strategy) -> DistContext:
+        from autopar.planner.tune import tune
+
+        return tune(
+            job,
+            cluster,
+            mesh=self._mesh,
+            strategy=strategy,
+            annotations=self._annotations,
+            time_limit=group_timeout().total_seconds() / 2,  # The others are waiting.
+        ).best
 
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0, a state dict that loads into the plain model. All ranks must call."""

@@ -20,6 +20,7 @@ from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _DisableTorchDispatch as DisableTorchDispatch
 from torch._C import _dispatch_has_kernel as has_kernel
 from torch._C import _swap_tensor_impl as swap_tensor_impl
+from torch._C import _will_engine_execute_node as will_run_backward
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (

@@ -30,6 +30,7 @@ from autopar.frontend.guards.unread import LeafWasRead, Unread
 from autopar.frontend.guards.watcher import Watcher
 from autopar.frontend.hf.experts import experts_as_one_op
 from autopar.frontend.hf.flash import flash_as_torch_attention
+from autopar.frontend.hf.fused_head import fused_head_as_torch_ops
 from autopar.frontend.hf.prepare import prepare
 from autopar.frontend.tidy.blocks import group_into_blocks, layer_paths
 from autopar.frontend.tidy.normalise import normalise
@@ -49,7 +50,7 @@ from autopar.frontend.trace.selection import keep_every_row
 from autopar.frontend.trace.tracer import Tracer
 from autopar.frontend.user_code import user_line
 from autopar.ir.batch import classes_in, flatten_batch
-from autopar.ir.graph import Graph, Node, Value
+from autopar.ir.graph import MODES, Graph, Node, Value
 from autopar.ir.ops.base import aten
 from autopar.ir.plan.precision import Precision
 from autopar.torch_internals import FakeTensorMode, GuardOnDataDependentSymNode, ShapeEnv, pytree
@@ -76,7 +77,7 @@ def capture(
     live: Collection[Spot | int] = (),
     repeats: Repeats | None = None,
 ) -> Graph[Signature]:
-    """Trace `function(model, batch)`. Its first result is the loss, unless `mode` is predict.
+    """Trace `function(model, batch)`. Its first result is the loss, if `mode` has one.
 
     The graph is the one that a device of `device_type` runs, whether or not one is at hand.
     `specs` gives the parameters' whole shapes, where the model holds only pieces of them.
@@ -207,7 +208,7 @@ def _trace(
     shape_env = ShapeEnv(duck_shape=False)
     fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
     fake_mode.cache_enabled = False  # The tracer remembers results itself, at half the cost.
-    tracer = Tracer(fake_mode, call.device_type, call.mode == "train", call.sources)
+    tracer = Tracer(fake_mode, call.device_type, MODES[call.mode].trains, call.sources)
     tracer.counts_masks = call.counts_masks
     try:
         return _trace_with(tracer, call, symbols, watcher)
@@ -237,6 +238,7 @@ def _trace_with(
         prepare(call.model),
         experts_as_one_op(call.model),
         flash_as_torch_attention(),
+        fused_head_as_torch_ops(),
         fake_mode,
     ):
         run: Any = watcher.run if watcher else operator.call
@@ -281,7 +283,9 @@ def _trace_with(
     if selections := [(printer(one.count), one) for one in tracer.selections.by_mask.values()]:
         results = [*map(printer, output_leaves), *tracer.assertions, *updates.values()]
         nodes = keep_every_row(nodes, results, selections)
-    nodes, replaced = normalise(nodes, [*outputs, *updates.values()], call.mode == "train")
+    mode = MODES[call.mode]
+    seeded = mode.trains * (len(outputs) if mode.hands_out else 1)
+    nodes, replaced = normalise(nodes, [*outputs, *updates.values()], seeded)
     if call.live:
         call.live.inputs.check_uses(nodes)
     outputs = [replaced.get(value, value) for value in outputs]
@@ -294,7 +298,7 @@ def _trace_with(
     for parameter in parameters.values():
         parameter.requires_grad &= parameter in used
     updates = {target: replaced.get(value, value) for target, value in updates.items()}
-    if call.mode != "predict" and outputs[0] in updates.values():
+    if mode.has_loss and outputs[0] in updates.values():
         nodes.append(_copy_of_loss(outputs[0]))
         updates = {t: nodes[-1].outputs[0] if v is outputs[0] else v for t, v in updates.items()}
     signature = Signature(
@@ -343,7 +347,7 @@ def _check_results(
     for target in updates:
         if target.kind == "parameter":
             raise CaptureError(f"its forward pass changes {target.name}. Make it a buffer.")
-    if call.mode == "predict":
+    if not MODES[call.mode].has_loss:
         return
     loss = results[0] if results else None
     if not isinstance(loss, Value) or any(n != 1 for n in loss.shape):
@@ -351,5 +355,5 @@ def _check_results(
         raise CaptureError(
             f"the loss is {found}. compute_loss must return one number, as a tensor."
         )
-    if call.mode == "train" and not loss.requires_grad:
+    if MODES[call.mode].trains and not loss.requires_grad:
         raise CaptureError("the loss depends on no trainable parameter. Unfreeze some.")

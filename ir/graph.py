@@ -127,6 +127,21 @@ class Assertion(NamedTuple):
             assert_async(failures == 0, self.message)
 
 
+class Mode(NamedTuple):
+    trains: bool = False
+    has_loss: bool = False
+    hands_out: bool = False  # A script reads some of the results, and gives gradients for some.
+
+
+MODES = {
+    "train": Mode(trains=True, has_loss=True),
+    "evaluate": Mode(has_loss=True),
+    "predict": Mode(),
+    "forward": Mode(trains=True, hands_out=True),
+    "forward without gradients": Mode(hands_out=True),
+}
+
+
 class Example(Protocol):
     """The batch that a graph was captured on. The frontend adds which others it serves."""
 
@@ -147,16 +162,20 @@ class Graph(Generic[S]):
     output_leaves: list[Any]  # The result's leaves: Values and whatever is not a tensor.
     output_spec: pytree.TreeSpec
     updates: dict[Value, Value]  # A buffer or constant, and what it holds after the step.
-    mode: str  # train, evaluate or predict
+    mode: str  # One of MODES.
     assertions: dict[Value, Assertion] = field(default_factory=dict)  # These are outputs too.
 
     @property
     def trains(self) -> bool:
-        return self.mode == "train"
+        return MODES[self.mode].trains
 
     @property
     def has_loss(self) -> bool:
-        return self.mode != "predict"
+        return MODES[self.mode].has_loss
+
+    @property
+    def hands_out(self) -> bool:
+        return MODES[self.mode].hands_out
 
     @property
     def example(self) -> dict[str, int]:

@@ -1,12 +1,14 @@
 """The Engine: trains a model under a plan, from the user's own loop."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +22,14 @@ from autopar.frontend.hf.prepare import keep_to_torch_ops
 from autopar.frontend.job import call_model, default_loss, default_optimizer
 from autopar.frontend.trace.model_state import Function
 from autopar.ir.batch import map_tensors
-from autopar.ir.graph import Graph
+from autopar.ir.graph import MODES, Graph
 from autopar.ir.ops.attention_kernels import has_fast_cudnn
 from autopar.ir.plan.context import DistContext
-from autopar.runtime.checkpoint.export import write_export
+from autopar.runtime.checkpoint.export import export_in_parts, write_export
 from autopar.runtime.data.batch import Batch, RowShare, count_rows, describe_batch, gather_rows
 from autopar.runtime.data.dataloader import Collate, DataLoader
+from autopar.runtime.data.shares import own_rows
+from autopar.runtime.execute.executor import Executor, Run
 from autopar.runtime.execute.program_cache import Captured, ProgramCache, Request
 from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.lower.masks import planned_kernels
@@ -34,6 +38,7 @@ from autopar.runtime.ranks.agreement import Disagreement, agree, from_rank_zero,
 from autopar.runtime.ranks.faults import collective_call, show_first_cause_only
 from autopar.runtime.ranks.links import Communicator
 from autopar.runtime.ranks.process import check_planned_device, is_our_group, start_process_group
+from autopar.runtime.state.gathering import whole_model
 from autopar.runtime.state.guard import Guard
 from autopar.runtime.state.ownership import check_unclaimed, claim
 from autopar.runtime.state.training import Training
@@ -106,7 +111,8 @@ class PlannedEngine(Training):
             self._use_optimizer()
 
     def _use_optimizer(self) -> None:
-        self.updater.optimizer = self.optimizer
+        if self.context is not None:
+            self.updater.optimizer = self.optimizer
         if self.optimizer not in self._optimizers:
             self._optimizers.add(self.optimizer)
             self.guard.watch_optimizer(self.optimizer, self._optimizer_step)
@@ -146,24 +152,22 @@ class PlannedEngine(Training):
         with torch.no_grad():
             self.weights.take_over(self.optimizer, self.seed, fake)
         self.updater = Updater(self.weights, self.optimizer)
-        functions = {
-            "train": self.compute_loss,
-            "evaluate": self.compute_loss,
-            "predict": call_model,
-        }
         # CPU ranks that rehearse a plan for GPUs run the graph that was planned.
         target = "cuda" if planned_for == "cuda" else self.device.type
         self.programs = {
             mode: ProgramCache(self.weights, function, specs, mode, target)
-            for mode, function in functions.items()
+            for mode, function in self._functions().items()
         }
-        claim(self.model)
+        claim(self.model, is_routed=self.guard.forward is not None)
         self.context = context
         if not fake:
             self.guard.watch(self.weights, self.updater)
         self._use_optimizer()
         while self._after_start:
             self._after_start.pop(0)()
+
+    def _functions(self) -> dict[str, Function]:
+        return {"train": self.compute_loss, "evaluate": self.compute_loss, "predict": call_model}
 
     def _ensure_started(self, batch: Any = None) -> None:
         if self.context is None:
@@ -180,7 +184,7 @@ class PlannedEngine(Training):
             content,
         )
 
-    def _choose(self, mode: str, batch: Any) -> tuple[Captured, Request, dict[str, int]]:
+    def _choose(self, mode: str, batch: Any, seed: int) -> tuple[Captured, Request, dict[str, int]]:
         """The graph for this batch, once all ranks have shown that theirs is the same."""
         description, content = describe_batch(batch) if dist.get_world_size() > 1 else ("", [])
         call, is_awaited = f"{mode} on {description}", self._batches < _AWAITED_BATCHES
@@ -196,7 +200,6 @@ class PlannedEngine(Training):
             self.agree(f"{call}, whose tensor {at} Python reads whole ({way_out})", True, content)
             request.leaves[at].copy_(gather_rows(request.leaves[at], share, self.weights.links))
 
-        seed = hash((self.seed, self.draws + (mode == "train")))
         request = Request(batch, seed, complete if share else None)
         try:
             if mark and mode == "train":
@@ -225,12 +228,16 @@ class PlannedEngine(Training):
         for programs in self.programs.values():
             programs.drop_executors()
 
+    def _executor_of(self, mode: str, entry: Captured) -> Executor:
+        if entry.executor is None and MODES[mode].trains and self.weights.thawed():
+            self._thaw()
+        return self.programs[mode].executor_of(entry)
+
     def _run(self, mode: str, batch: Any) -> tuple[Any, Tensor | None]:
         """The function's result, and this rank's share of the loss in it."""
-        entry, request, env = self._choose(mode, batch)
-        if entry.executor is None and mode == "train" and self.weights.thawed():
-            self._thaw()
-        executor, leaves = self.programs[mode].executor_of(entry), request.leaves
+        seed = hash((self.seed, self.draws + (mode == "train")))
+        entry, request, env = self._choose(mode, batch, seed)
+        executor, leaves = self._executor_of(mode, entry), request.leaves
         share, mark = (batch.share, batch.mark) if isinstance(batch, Batch) else (None, None)
         gathered = {}
         if share is not None:
@@ -242,7 +249,7 @@ class PlannedEngine(Training):
         if mode == "train":
             self._program = executor.program
         scale = self.updater.scale.factor if self.updater.scale else None
-        results = executor.run(leaves, gathered, env, hash((self.seed, self.draws)), scale)
+        results = Run(executor, leaves, env, seed, gathered).play(scale)
         graph = executor.graph
         if mode == "train":
             self._check_prediction(graph)
@@ -279,6 +286,40 @@ class PlannedEngine(Training):
 
     def _row_share(self) -> RowShare | None:
         return RowShare.of(self.context.mesh, self.rank) if self.context else None
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the data this rank reads."""
+        return self._planned_share().index
+
+    @property
+    def data_size(self) -> int:
+        return self._planned_share().parts
+
+    def _planned_share(self) -> RowShare:
+        self._ensure_started()
+        return RowShare.of(self.weights.context.mesh, self.rank)
+
+    @collective_call
+    def own_rows(self, batch: Any, pad: Mapping[str, float] | None = None) -> Batch:
+        """A global batch, from each rank's share. All ranks must call.
+
+        Where shares differ in length, `pad` gives each tensor's padding by its key.
+        """
+        return own_rows(batch, self._planned_share(), self.device, self.model, pad)
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[nn.Module]:
+        """Within this the model is plain and whole on every rank. Rank 0's writes are kept."""
+        if self.context is None and not self._after_start:
+            with self.guard.lifted():
+                yield self.model
+            return
+        with self.guard.lifted():
+            self._ensure_started()
+            self.agree("gathered")
+            with whole_model(self.weights, self.guard):
+                yield self.model
 
     def _train(self, batch: Any) -> Tensor:
         if not self._warned_of_eval and not any(m.training for m in self.model.modules()):
@@ -357,29 +398,29 @@ class PlannedEngine(Training):
     def dataloader(
         self, dataset: Any, batch_size: int, collate_fn: Collate | None = None, **options: Any
     ) -> DataLoader:
-        """`batch_size` is global. Options: shuffle, drop_last, seed, num_workers, own_rows,
-        name, new_data.
+        """`batch_size` is global. Options: shuffle, drop_last, seed, num_workers, pin_memory,
+        own_rows, name, new_data.
         """
-        return DataLoader(
-            self.bookmarks, self._row_share, dataset, batch_size, collate_fn, **options
-        )
+        parts = (self.bookmarks, self._row_share, dataset, batch_size, collate_fn)
+        return DataLoader(*parts, join=self.own_rows, **options)
 
     @collective_call
-    def save(self, path: str | Path, *, scheduler: Any = None, extra: Any = None) -> None:
+    def save(
+        self, path: str | Path, *, scheduler: Any = None, extra: Any = None, wait: bool = True
+    ) -> "Future[None] | None":
         """Replace the checkpoint in the folder `path`, atomically. All ranks must call.
 
-        The optimizer's torch schedulers are found by themselves. `extra` is any plain data.
+        The optimizer's torch schedulers are found by themselves. `extra` is any plain data. Without
+        `wait` it returns a future once the state is copied, and writes in the background.
         """
-        from autopar.runtime.checkpoint import (
-            state as checkpoint,
-        )  # It takes torch a second to import.
+        from autopar.runtime.checkpoint import state as checkpoint  # torch takes a second for it.
 
-        self.agree(f"save to {path}")
+        self.agree(f"save to {path}, wait={wait}")
         self._ensure_started()
         if self.weights.with_gradient and not self._are_applied:
             raise AutoparError("a checkpoint holds no gradients. Call update before save.")
         together(self.programs["train"].recheck)
-        checkpoint.save(self, Path(path), scheduler, extra)
+        return checkpoint.save(self, Path(path), scheduler, extra, wait)
 
     @collective_call
     def rehearse(self, batch: Batch, checkpoint: str | Path | None, scheduler: Any) -> None:
@@ -400,10 +441,17 @@ class PlannedEngine(Training):
         return checkpoint.load(self, path, scheduler, weights_only)
 
     @collective_call
-    def export(self, path: str | Path) -> None:
-        """Write whole weights: a .pt or .safetensors file, or a `from_pretrained` folder."""
-        state = self.full_state_dict()
-        from_rank_zero(lambda: write_export(self.model, state, Path(path)))
+    def export(self, path: str | Path, *, overwrite: bool = False) -> None:
+        """Write whole weights: a .pt or .safetensors file, or a `from_pretrained` folder.
+
+        With `overwrite` it also replaces files that no export wrote.
+        """
+        if self.context is None:
+            state = self.full_state_dict()
+            from_rank_zero(lambda: write_export(self.model, state, Path(path), overwrite))
+        else:
+            self.agree(f"export to {path}")
+            export_in_parts(self.weights, Path(path), overwrite)
 
     @property
     def grad_norm(self) -> Tensor:

@@ -34,9 +34,12 @@ def _does_nothing(node: Node) -> bool:
 
 
 def normalise(
-    nodes: list[Node], results: list[Value], trains: bool
+    nodes: list[Node], results: list[Value], seeded: int
 ) -> tuple[list[Node], dict[Value, Value]]:
-    """The nodes that the results need, and the values that others now stand for."""
+    """The nodes that the results need, and the values that others now stand for.
+
+    Gradients start from the first `seeded` results.
+    """
     replaced: dict[Value, Value] = {}
     seen: dict[Any, Node] = {}
     kept = []
@@ -57,7 +60,7 @@ def normalise(
                 continue
         kept.append(node)
     results = [replaced.get(value, value) for value in results]
-    needed, differentiated = set(results), set(results[:1] if trains else ())
+    needed, differentiated = set(results), set(results[:seeded])
     live = []
     for node in reversed(kept):
         if needed.isdisjoint(node.outputs):

@@ -15,7 +15,7 @@ from autopar.frontend.guards.reach import public_fields
 from autopar.frontend.trace.aliasing import Tracked
 from autopar.frontend.trace.repeats import Repeats
 from autopar.frontend.trace.tracer import Tracer
-from autopar.ir.graph import Value, ancestors
+from autopar.ir.graph import MODES, Value, ancestors
 from autopar.ir.ops.base import aten, is_traced
 from autopar.ir.plan.precision import Precision
 from autopar.torch_internals import pytree
@@ -99,7 +99,7 @@ def stand_ins(call: Invocation, tracer: Tracer) -> Iterator[tuple[dict[str, Valu
         yield parameters, kept
         for table, key, source in constants:
             _check_not_carried(tracer, key, source, table.get(key))
-        for name, real in reals.items() if call.mode == "train" else ():
+        for name, real in reals.items() if MODES[call.mode].trains else ():
             wanted = tracer.stand_ins[id(real)][1].requires_grad
             # Freezing a weight before its first use gives the same graph in every pass.
             if wanted != real.requires_grad and (wanted or _learns(tracer, parameters[name])):

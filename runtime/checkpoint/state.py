@@ -4,11 +4,11 @@ import gc
 import inspect
 import math
 import pickle
-import random
 import shutil
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +18,77 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from autopar.runtime.checkpoint import folder, storage
+from autopar.runtime.checkpoint import background, folder, storage
 from autopar.runtime.checkpoint.folder import CheckpointError
-from autopar.runtime.checkpoint.storage import Key, Reader
-from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero, together
+from autopar.runtime.checkpoint.storage import Key, Reader, Stored
+from autopar.runtime.ranks.agreement import apart, from_rank_zero, gather_on_rank_zero, together
+from autopar.runtime.ranks.random_state import random_state, set_random_state
 from autopar.runtime.state.boxes import Box, boxes_of_piece, boxes_of_whole
 from autopar.runtime.state.training import Training
 from autopar.runtime.state.weights import is_per_element, placed
 from autopar.torch_internals import pytree
 
+Boxes = dict[Key, tuple[tuple[int, ...], list[Box]]]  # With each tensor's whole shape.
 _EXTRA_STATE = "_extra_state"  # torch's key for what a module's get_extra_state returns.
 # These say how an optimizer runs on this machine, not what it computes.
 _NOT_SAVED = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 WEIGHTS_ONLY = "or load with weights_only=True"
 
 
-def save(training: Training, root: Path, scheduler: Any, extra: Any) -> None:
+def save(
+    training: Training, root: Path, scheduler: Any, extra: Any, wait: bool
+) -> "Future[None] | None":
+    background.wait()
+    root = root if wait else root.absolute()
     if from_rank_zero(lambda: folder.has_checkpoint(root)):
         together(lambda: training.check_finite(f"The last checkpoint in {root} is intact."))
-    name = from_rank_zero(lambda: folder.begin_save(root, training.steps))
     tensors, small = _own_share(training)
-    try:
-        stored = together(lambda: storage.write_boxes(root, name, training.rank, tensors))
-        shares = gather_on_rank_zero((stored, small, random_state(training.device)))
-        from_rank_zero(lambda: _commit(training, root, name, shares, scheduler, extra))
-    except CheckpointError:
-        if training.rank == 0:
+    own = small, random_state(training.device), training.bookmarks.lanes
+    shares, state = gather_on_rank_zero(own), bytearray()
+    from_rank_zero(lambda: state.extend(_common_state(training, shares, scheduler, extra)))
+    if not wait:
+        tensors = _copied(tensors, training.device)
+    name = from_rank_zero(lambda: folder.begin_save(root, training.steps))
+    aliases, context = _aliases(training.model), training.weights.context
+    about = {"steps": training.steps, "mesh": str(context.mesh), "plan": context.fingerprint}
+
+    def write() -> list[Stored]:
+        try:
+            return storage.write_boxes(root, name, training.rank, tensors)
+        finally:
+            tensors.clear()
+
+    def commit(by_rank: list[list[Stored]] | None) -> None:
+        try:
+            if by_rank is not None:
+                storage.commit(root, name, _listed(by_rank, aliases), bytes(state), about)
+                return
+        except CheckpointError:
             folder.remove_save(root / name)
-        raise
+            raise
+        folder.remove_save(root / name)
+
+    job = apart(write, commit)
+    if not wait:
+        return background.start(job)
+    job()
+    return None
+
+
+def _copied(tensors: Boxes, device: torch.device) -> Boxes:
+    """To the host; from a GPU to pinned memory, which torch keeps for the next save."""
+
+    def copied(data: Tensor) -> Tensor:
+        room = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda)
+        return room.copy_(data, non_blocking=True)
+
+    copies = {
+        key: (shape, [Box(at, copied(data)) for at, data in boxes])
+        for key, (shape, boxes) in tensors.items()
+    }
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return copies
 
 
 def rehearse(training: Training, root: Path, scheduler: Any) -> None:
@@ -72,6 +115,7 @@ def rehearse(training: Training, root: Path, scheduler: Any) -> None:
         with folder.writing(root):
             (root / name).stat()  # Another node may have a disk of its own.
 
+    background.wait()
     from_rank_zero(lambda: folder.check_writable(root))
     name = from_rank_zero(lambda: folder.begin_save(root, training.steps))
     try:
@@ -89,10 +133,10 @@ def _module_state(training: Training) -> dict[str, Any]:
 
 def _own_share(
     training: Training,
-) -> tuple[dict[Key, tuple[tuple[int, ...], list[Box]]], dict[str, dict[str, Any]]]:
+) -> tuple[Boxes, dict[str, dict[str, Any]]]:
     """The boxes that this rank writes, and its optimizer state that is not per element."""
     weights = training.weights
-    tensors: dict[Key, tuple[tuple[int, ...], list[Box]]] = {}
+    tensors: Boxes = {}
     small: dict[str, dict[str, Any]] = {}
     for name, parameter in weights.parameters.items():
         piece, shape = weights.pieces[name], weights.context.weights[name].shape
@@ -127,25 +171,33 @@ def _aliases(model: nn.Module) -> dict[str, str]:
     return {key: first[id(held)] for key, held in entries if first.get(id(held), key) != key}
 
 
-def _commit(
-    training: Training, root: Path, name: str, shares: list[Any], scheduler: Any, extra: Any
-) -> None:
-    stored = [box for boxes, _, _ in shares for box in boxes]
-    aliases = _aliases(training.model)
+def _listed(by_rank: list[list[Stored]], aliases: dict[str, str]) -> list[Stored]:
+    stored = [box for boxes in by_rank for box in boxes]
     for alias, original in aliases.items():  # The index lists the same bytes again.
         stored += [c._replace(key=("model", alias)) for c in stored if c.key == ("model", original)]
-    updater, context = training.updater, training.weights.context
+    return stored
+
+
+def _common_state(training: Training, shares: list[Any], scheduler: Any, extra: Any) -> bytes:
+    scale = training.updater.scale
     state = loop_state(training, scheduler) | {
         "seed": training.seed,
-        "loss_scale": updater.scale and updater.scale.latest()[:2],
-        "optimizer_state": {name: held for _, small, _ in shares for name, held in small.items()},
-        "random": [chance for _, _, chance in shares],
-        "aliases": aliases,
+        "loss_scale": scale and scale.latest()[:2],
+        "optimizer_state": {name: held for small, _, _ in shares for name, held in small.items()},
+        "random": [chance for _, chance, _ in shares],
+        "stream_states": _latest_lanes([lanes for _, _, lanes in shares]),
+        "aliases": _aliases(training.model),
         "module_state": _module_state(training),
         "extra": extra,
     }
-    about = {"steps": training.steps, "mesh": str(context.mesh), "plan": context.fingerprint}
-    storage.commit(root, name, stored, _as_plain_data(state), about)
+    return _as_plain_data(state)
+
+
+def _latest_lanes(by_rank: list[dict[str, dict[int, Any]]]) -> dict[str, dict[int, Any]]:
+    found: dict[str, dict[int, Any]] = {}
+    for key, lanes in (entry for theirs in by_rank for entry in theirs.items()):
+        found.setdefault(key, {}).update(lanes)
+    return found
 
 
 def _as_plain_data(state: dict[str, Any]) -> bytes:
@@ -164,6 +216,7 @@ def _as_plain_data(state: dict[str, Any]) -> bytes:
 
 
 def load(training: Training, path: str | Path, scheduler: Any, weights_only: bool) -> Any:
+    background.wait()
     reader = _open(training, path, weights_only)
     if not weights_only:
         schedulers = schedulers_to_restore(training, reader.state, scheduler)
@@ -292,8 +345,8 @@ def restore_loop(training: Training, state: dict[str, Any], schedulers: list[Any
     for group, settings in zip(training.optimizer.param_groups, state["groups"]):
         group.update(settings)
     training.steps, training.draws = state["steps"], state["draws"]
-    training.bookmarks.resume(state["positions"])
-    _set_random_state(state["random"][training.rank % len(state["random"])], training.device)
+    training.bookmarks.resume(state["positions"], state.get("stream_states", {}))
+    set_random_state(state["random"][training.rank % len(state["random"])], training.device)
 
 
 def check_optimizer_fits(training: Training, state: dict[str, Any]) -> None:
@@ -335,22 +388,3 @@ def _attached_to(optimizer: Optimizer) -> list[LRScheduler]:
     found = [one for one in holders if issubclass(type(one), LRScheduler)]
     inner = [part for one in found for part in getattr(one, "_schedulers", ())]
     return [one for one in found if one not in inner]
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    """For the user's own draws. The model's come from the Engine's seed and its count of draws."""
-    kind, keys, *rest = np.random.get_state()
-    return {
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-    }
-
-
-def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and state["cuda"] is not None:
-        torch.cuda.set_rng_state(state["cuda"], device)
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])

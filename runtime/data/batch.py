@@ -30,6 +30,15 @@ class RowShare(NamedTuple):
     def parts(self) -> int:
         return math.prod(self.degrees)
 
+    @property
+    def index(self) -> int:  # type: ignore[override]
+        """Its place among the shares, in the order of their rows."""
+        strides = (math.prod(self.degrees[at + 1 :]) for at in range(len(self.degrees)))
+        return sum(at * stride for at, stride in zip(self.coordinates, strides))
+
+    def all(self) -> list["RowShare"]:
+        return [RowShare(self.degrees, at) for at in itertools.product(*map(range, self.degrees))]
+
     def rows(self, total: int) -> slice:
         start = 0
         for degree, index in zip(self.degrees, self.coordinates):
@@ -61,8 +70,7 @@ class Batch:
 
 def gather_rows(leaf: Tensor, share: RowShare, links: Communicator) -> Tensor:
     """All rows of a whole-shaped leaf, on the device."""
-    everyone = itertools.product(*map(range, share.degrees))
-    spans = [RowShare(share.degrees, at).rows(len(leaf)) for at in everyone]
+    spans = [one.rows(len(leaf)) for one in share.all()]
     longest, own = spans[0].stop, leaf[share.rows(len(leaf))]
     grid = leaf.new_empty((*share.degrees, longest, *leaf.shape[1:]), device=links.device)
     grid[share.coordinates][: len(own)] = upload(own, links.device)

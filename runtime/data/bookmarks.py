@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autopar.errors import AutoparError
 
 Position = tuple[int, int]  # The epoch, and how many of its rows have been read.
+Lanes = dict[int, Any]  # The `state_dict` of each lane of a stream that a rank reads.
 
 
 class Mark(NamedTuple):
@@ -15,21 +16,24 @@ class Mark(NamedTuple):
     key: str
     position: Position
     resumed_pass: int | None  # Numbers the passes that began where a checkpoint stopped.
+    lanes: Lanes | None = None
 
 
-def key_of(name: str, rows: int | None, shuffle: bool, seed: int) -> str:
-    return f"{name}/{'stream' if rows is None else rows}/{shuffle}/{seed}"
+def key_of(name: str, rows: int | None, shuffle: bool, seed: int, lanes: int = 1) -> str:
+    stream = "stream" if lanes == 1 else f"stream in {lanes} lanes"
+    return f"{name}/{stream if rows is None else rows}/{shuffle}/{seed}"
 
 
 def _described(key: str) -> str:
     _, rows, shuffle, seed = key.rsplit("/", 3)
-    return f"{'a stream' if rows == 'stream' else rows + ' rows'}, shuffle={shuffle}, seed={seed}"
+    return f"{f'{rows} rows' if rows.isdecimal() else f'a {rows}'}, shuffle={shuffle}, seed={seed}"
 
 
 @dataclass
 class Bookmarks:
     trained: dict[str, Position] = field(default_factory=dict)
-    yielded: dict[str, Position] = field(default_factory=dict)  # Since the Engine's last call.
+    lanes: dict[str, Lanes] = field(default_factory=dict)  # Where `trained` stands.
+    yielded: dict[str, Mark] = field(default_factory=dict)  # Since the Engine's last call.
     resuming: set[str] = field(default_factory=set)
     resumed: bool = False  # A checkpoint was loaded, and nothing has been trained since.
     opened: dict[str, bool] = field(default_factory=dict)  # By loaders: is it said to be new?
@@ -56,14 +60,18 @@ class Bookmarks:
 
     def settle(self, trained: bool, mark: Mark | None = None) -> None:
         """A batch that was taken apart has no mark, and stands for those yielded last."""
-        reached = {mark.key: mark.position} if mark else self.yielded
+        reached = {mark.key: mark} if mark else self.yielded
         if trained:
-            self.trained |= reached
+            self.trained |= {key: one.position for key, one in reached.items()}
+            self.lanes |= {key: one.lanes for key, one in reached.items() if one.lanes is not None}
             self.resuming -= reached.keys()
             self.resumed = False
         self.yielded.clear()
 
-    def resume(self, positions: Mapping[str, Position]) -> None:
+    def resume(
+        self, positions: Mapping[str, Position], lanes: Mapping[str, Lanes] | None = None
+    ) -> None:
+        self.lanes = dict(lanes or {})
         self.trained, self.resuming, self.resumed = dict(positions), set(positions), True
         self.yielded.clear()
         self._resumed_by.clear()

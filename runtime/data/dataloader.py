@@ -1,23 +1,25 @@
 """Global batches from a dataset: the same under every plan, and resumable at any batch."""
 
-import contextlib
 import dataclasses
-import functools
 import itertools
-import random
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils import data
 
 from autopar.errors import AutoparError
-from autopar.ir.batch import flatten_batch
+from autopar.ir.batch import flatten_batch, map_tensors
 from autopar.runtime.data.batch import Batch, RowShare
-from autopar.runtime.data.bookmarks import Bookmarks, Mark, Position, key_of
+from autopar.runtime.data.bookmarks import Bookmarks, Lanes, Mark, Position, key_of
+from autopar.runtime.data.seeding import mixed, seeding
+from autopar.runtime.data.streams import LaneReader, Read, count_lanes, unchanged
+from autopar.runtime.ranks.agreement import agree
+from autopar.runtime.ranks.links import world_link
+from autopar.runtime.ranks.process import start_process_group
 from autopar.runtime.ranks.termination import held_back, obey_only_parent
 
 Collate = Callable[[list[Any]], Any]
@@ -40,10 +42,13 @@ class DataLoader:
         drop_last: bool = False,
         seed: int = 0,
         num_workers: int = 0,
+        pin_memory: bool = False,
         own_rows: bool | None = None,
         name: str = "",
         new_data: bool = False,
+        join: Callable[[Any], Batch] | None = None,
     ) -> None:
+        """`join` makes a global batch of the ranks' shares."""
         indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
         self._streams = isinstance(dataset, data.IterableDataset) or not indexed
         if isinstance(dataset, data.DataLoader) or not (indexed or hasattr(dataset, "__iter__")):
@@ -53,10 +58,10 @@ class DataLoader:
             )
         if not isinstance(batch_size, int) or batch_size < 1:
             raise AutoparError(f"batch_size is the global number of rows, not {batch_size!r}.")
-        if self._streams and (shuffle or num_workers):
+        if self._streams and shuffle:
             raise AutoparError(
-                "an iterable dataset is read in its own order, by the rank itself. "
-                "Drop shuffle and num_workers, or give it __getitem__ and __len__."
+                "an iterable dataset is read in its own order. Drop shuffle, and shuffle within "
+                "the dataset, or give it __getitem__ and __len__."
             )
         self.dataset, self.batch_size, self.shuffle, self.seed = dataset, batch_size, shuffle, seed
         self.drop_last, self.num_workers = drop_last, num_workers
@@ -69,8 +74,23 @@ class DataLoader:
         self._own_rows = collate_fn is None if own_rows is None else own_rows
         self._read = _Read(dataset, collate_fn or _default_collate, seed)
         self._bookmarks, self._share, self._finished = bookmarks, share, 0
-        self._key = key_of(name, None if self._streams else len(dataset), shuffle, seed)
-        bookmarks.opened[self._key] = new_data
+        self._join, self._name, self._pins = join, name, pin_memory and torch.cuda.is_available()
+        for lanes in {1, count_lanes(dataset, batch_size) if self._streams else 1}:
+            bookmarks.opened[self._key_with(lanes)] = new_data
+
+    def _key_with(self, lanes: int) -> str:
+        rows = None if self._streams else len(self.dataset)
+        return key_of(self._name, rows, self.shuffle, self.seed, lanes)
+
+    @property
+    def _lanes(self) -> int:
+        """A run that began in one lane goes on in one."""
+        is_open = self._streams and self._key_with(1) not in self._bookmarks.trained
+        return count_lanes(self.dataset, self.batch_size) if is_open else 1
+
+    @property
+    def _key(self) -> str:
+        return self._key_with(self._lanes)
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)
@@ -91,17 +111,21 @@ class DataLoader:
     def __iter__(self) -> Iterator[Batch]:
         epoch, row = self.position
         resumed_pass = next(_PASSES) if self._key in self._bookmarks.resuming else None
-        for batch, last in (self._streamed if self._streams else self._indexed)(epoch, row):
-            row += batch.rows
-            reached = self._bookmarks.yielded[self._key] = (epoch + 1, 0) if last else (epoch, row)
-            yield dataclasses.replace(batch, mark=Mark(self._key, reached, resumed_pass))
+        for batch, last, lanes in (self._streamed if self._streams else self._indexed)(epoch, row):
+            row += batch.rows if self._lanes == 1 else self.batch_size  # Lanes go on in step.
+            reached = (epoch + 1, 0) if last else (epoch, row)
+            mark = self._bookmarks.yielded[self._key] = Mark(
+                self._key, reached, resumed_pass, lanes
+            )
+            held = map_tensors(batch.data, _pinned) if self._pins else batch.data
+            yield dataclasses.replace(batch, data=held, mark=mark)
         self._finished = epoch + 1
         if self._bookmarks.trained.get(self._key) == (epoch, row):  # Nothing was left to read.
             self._bookmarks.trained[self._key] = epoch + 1, 0
 
-    def _indexed(self, epoch: int, row: int) -> Iterator[tuple[Batch, bool]]:
+    def _indexed(self, epoch: int, row: int) -> Iterator[tuple[Batch, bool, Lanes | None]]:
         total, size = len(self.dataset), self.batch_size
-        chance = torch.Generator().manual_seed(_mixed(self.seed, epoch))
+        chance = torch.Generator().manual_seed(mixed(self.seed, epoch))
         order = (
             torch.randperm(total, generator=chance, device="cpu").numpy()
             if self.shuffle
@@ -119,32 +143,68 @@ class DataLoader:
                 batch_size=None,
                 sampler=tasks,
                 num_workers=self.num_workers,
-                collate_fn=_unchanged,
+                collate_fn=unchanged,
                 generator=chance,
                 worker_init_fn=obey_only_parent,
             )
             with held_back():
                 batches = iter(batches)
-        return ((batch, at == len(starts) - 1) for at, batch in enumerate(batches))
+        return ((batch, at == len(starts) - 1, None) for at, batch in enumerate(batches))
 
     def _sharing(self) -> RowShare | None:
         return self._share() if self._own_rows else None
 
-    def _streamed(self, epoch: int, row: int) -> Iterator[tuple[Batch, bool]]:
-        """Every rank reads the whole stream, and a resumed one reads up to where it stopped."""
-        with _seeding() as seed:
-            seed(self.seed, epoch)
-            stream = iter(self.dataset)
-        for start in itertools.count(0, self.batch_size):
-            with _seeding() as seed:
-                seed(self.seed, epoch, start)
-                rows = list(itertools.islice(stream, self.batch_size))
-                if len(rows) < (self.batch_size if self.drop_last else 1):
+    def _streamed(self, epoch: int, row: int) -> Iterator[tuple[Batch, bool, Lanes | None]]:
+        count, size, share = self._lanes, self.batch_size, self._sharing()
+        width = size // count
+        if share is None or self._join is None or count == 1 or not 1 < share.parts <= size:
+            share = None
+        own = share.rows(size) if share else slice(0, size)
+        lanes = [*range(own.start // width, -(-own.stop // width))]
+        states = self._bookmarks.lanes.get(self._key, {})
+        reader = LaneReader(
+            self.dataset, count, lanes, width, (self.seed, epoch), row // count, states
+        )
+        for read in reader.in_workers(self.num_workers) if self.num_workers else reader:
+            is_short = any(len(rows) < width for rows in read.rows.values())
+            if share and not _on_any_rank(is_short):
+                rows = [one for lane in lanes for one in read.rows[lane]]
+                assert self._join is not None
+                batch = self._join(
+                    self._collated(rows[own.start % width :][: own.stop - own.start], epoch, row)
+                )
+            else:
+                by_lane = _all_lanes(read) if share else read.rows
+                rows = [one for lane in sorted(by_lane) for one in by_lane[lane]]
+                if not rows:
                     return
-                if not (rows := rows[max(row - start, 0) :]):
-                    continue
-                batch = Batch(self._read.collate(rows), len(rows))
-            yield batch, False
+                batch = Batch(self._collated(rows, epoch, row), len(rows))
+            row += size
+            if batch.rows < size and self.drop_last:
+                return
+            yield batch, False, read.states
+
+    def _collated(self, rows: list[Any], epoch: int, row: int) -> Any:
+        with seeding() as seed:
+            seed(self.seed, epoch, row, 0)
+            return self._read.collate(rows)
+
+
+def _on_any_rank(flag: bool) -> bool:
+    agree("the next batch of a stream", "All must take each batch of a stream.", wait=False)
+    flags = torch.tensor([int(flag)], device=(device := start_process_group()))
+    world_link(device).all_reduce(flags)()
+    return bool(flags)
+
+
+def _all_lanes(read: Read) -> dict[int, list[Any]]:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, read.rows)
+    return {lane: rows for theirs in everyone for lane, rows in theirs.items()}
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    return tensor.pin_memory() if tensor.is_cpu else tensor
 
 
 class _Task(NamedTuple):
@@ -183,7 +243,7 @@ class _Read(data.Dataset[Batch]):
         return tuple(found)
 
     def _collated(self, task: _Task, indices: list[int]) -> Any:
-        with _seeding() as seed:
+        with seeding() as seed:
             rows = []
             for index in indices:
                 seed(self.seed, task.epoch, index)
@@ -199,28 +259,3 @@ def _default_collate(rows: list[Any]) -> Any:
         raise AutoparError(
             f"cannot stack the dataset's rows: {error}. Give a collate_fn that pads them."
         ) from None
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _mixed(*numbers: int) -> int:
-    return hash(numbers) & (1 << 63) - 1
-
-
-def _seed_all(*numbers: int) -> None:
-    seed = _mixed(*numbers)
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed >> 31)
-
-
-@contextlib.contextmanager
-def _seeding() -> Iterator[Callable[..., None]]:
-    """Yields a function that seeds the global generators, and puts them back afterwards."""
-    with contextlib.ExitStack() as restore:
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(functools.partial(np.random.set_state, np.random.get_state()))
-        yield _seed_all

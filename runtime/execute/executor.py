@@ -1,15 +1,17 @@
 """Runs a Program's schedule on one rank."""
 
+import contextlib
 import functools
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Value
+from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Place, Shard, window
 from autopar.ir.sizes import Env, concrete
 from autopar.runtime.execute.block import BlockCode, Frame, generate
@@ -60,88 +62,151 @@ class Executor:
             b: generate(b, self.links, self.device, compiled) for b in mine
         }
         self.roles = result_roles(self.graph)
-        self._results_of = {
+        self.trained = {name for name, v in self.graph.parameters.items() if v.requires_grad}
+        self.results_of = {
             at: [self.graph.blocks[at].outputs[position] for position, _ in results]
             for at, results in results_by_block(self.graph).items()
         }
-        self._split = any(action.kind == "BW" for action in self.actions)
-        self._is_random = any(node.random for node in self.graph.nodes())
-        self._anchor = torch.zeros((), device=self.device, requires_grad=True)
-        self._weight_storages = {s.weights.untyped_storage() for s in weights.states.values()}
+        self.split = any(action.kind == "BW" for action in self.actions)
+        self.is_random = any(node.random for node in self.graph.nodes())
+        self.anchor = torch.zeros((), device=self.device, requires_grad=True)
+        self.weight_storages = {s.weights.untyped_storage() for s in weights.states.values()}
         self._bindings: OrderedDict[Any, list[Any]] = OrderedDict()
         on_gpu = self.device.type == "cuda"
-        self._generator = (
+        self.generator = (
             torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
         )
 
-    def run(
+    @functools.cached_property
+    def inputs_read_whole(self) -> list[Value]:
+        return inputs_read_whole(self.program)
+
+    def bound(self, block: BlockProgram, place: Place) -> list[Any]:
+        key = (block, place.coordinates[MICRO], *place.env.items())
+        if key not in self._bindings:
+            self._bindings[key] = [bind(place) for bind in self.code[block].binders]
+            if len(self._bindings) > _MAX_BINDINGS:
+                self._bindings.popitem(last=False)
+        return self._bindings[key]
+
+
+class Run:
+    """One batch's way through the schedule: all at once, or its forward and later its backward."""
+
+    def __init__(
         self,
+        executor: Executor,
         leaves: list[Any],
-        gathered: dict[Value, Tensor],
         env: dict[str, int],
         seed: int,
-        loss_scale: Tensor | None,
-    ) -> dict[Value, Tensor]:
-        """The graph's results, whole. The loss is only this rank's share: sum it over the world.
-
-        Where `leaves` hold only this rank's rows, `gathered` has each of `inputs_read_whole`.
+        given: Mapping[Value, Tensor] | None = None,
+        keep: Collection[Value] = (),
+    ) -> None:
+        """Where `leaves` hold only this rank's rows, `given` has each of `inputs_read_whole`. It
+        may also stand in for buffers. The results in `keep` end up in `parts`.
         """
-        self._seed, self._loss_scale, self._env = seed, loss_scale, env
+        self.executor, self.program, self.graph = executor, executor.program, executor.graph
+        self.weights, self.links, self.device = executor.weights, executor.links, executor.device
+        self.stage, self.keep = executor.stage, keep
+        self._leaves, self._env, self._seed, self._given = leaves, env, seed, given or {}
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._sending: dict[str, list[Wait]] = {}
-        self._parts: dict[Value, dict[int, Tensor]] = {value: {} for value in self.roles}
-        self._adding, had_gradients = False, bool(self.weights.with_gradient)
-        random_state = self._generator.get_state() if self._is_random else None
-        source = functools.partial(self._source, leaves, gathered)
-        self.hoisted.start_step(source, env)
+        self.parts: dict[Value, dict[int, Tensor]] = defaultdict(dict)  # By micro-batch.
+        self._adding, self._records = False, True
+        self._loss_gradient: Any = 1.0
+        self._seeds: Mapping[Value, Tensor] = {}
+        self._reached: Collection[str] = executor.trained
+
+    def play(
+        self,
+        loss_scale: Tensor | None = None,
+        seeds: Mapping[Value, Tensor] | None = None,
+        replay: bool = False,
+    ) -> dict[Value, Tensor]:
+        """The whole schedule. Gradients start from the loss, or from `seeds` for whole results.
+
+        It returns the results that are not kept in parts. The loss is only this rank's share: sum
+        it over the world. A `replay` changes no buffer, and returns nothing.
+        """
+        self._take(seeds)
+        return self._play("FB", loss_scale, replay)
+
+    def forward(self, hold: bool, replay: bool = False) -> dict[Value, Tensor]:
+        """With `hold`, which needs a Program of one micro-batch, `backward` can follow."""
+        self._records = hold
+        return self._play("F", None, replay)
+
+    def backward(self, seeds: Mapping[Value, Tensor]) -> None:
+        self._take(seeds)
+        with self._running():
+            self._run_schedule("B")
+
+    def _take(self, seeds: Mapping[Value, Tensor] | None) -> None:
+        if seeds is not None:
+            self._seeds, self._reached = seeds, _weights_behind(self.graph, frozenset(seeds))
+
+    def _play(self, phases: str, loss_scale: Tensor | None, replay: bool) -> dict[Value, Tensor]:
+        executor = self.executor
+        executor.hoisted.start_step(self.source, self._env)
         try:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                self._run_schedule()
-                results = {value: self._result(value) for value in self.roles}
+            with self._running():
+                self._start(loss_scale)
+                self._run_schedule(phases)
+                if replay:
+                    return {}
+                whole = (v for v, role in executor.roles.items() if role != "kept" or v.hoisted)
+                results = {value: self._result(value) for value in whole}
                 for failures, assertion in self.graph.assertions.items():
                     assertion.check(results[failures])
                 updates = [
-                    (source(t, ()), results[v].clone()) for t, v in self.graph.updates.items()
+                    (self.source(t, ()), results[v].clone()) for t, v in self.graph.updates.items()
                 ]
                 for target, content in updates:
                     target.copy_(content)
                 return results
+        finally:
+            executor.hoisted.end_step()
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        generator, had_gradients = self.executor.generator, bool(self.weights.with_gradient)
+        random_state = generator.get_state() if self.executor.is_random else None
+        for name, slot in self.weights.slots.items():
+            slot.trained = self.graph.parameters[name].requires_grad
+        try:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                yield
         except BaseException:
+            self._in_flight.clear()
             if self._adding:  # Some blocks have added their gradients, and some not.
                 self.weights.drop_gradients()
                 if had_gradients:
                     warnings.warn(_DROPPED, stacklevel=2)
             raise
         finally:
-            self.hoisted.end_step()
-            self._in_flight, self._parts = {}, {}
             if random_state is not None:
-                self._generator.set_state(random_state)
+                generator.set_state(random_state)
 
-    @functools.cached_property
-    def inputs_read_whole(self) -> list[Value]:
-        return inputs_read_whole(self.program)
+    def source(self, value: Value, layout: Layout) -> Tensor:
+        if value.kind != "input":
+            held = self._given.get(value, value.tensor)
+            return self.weights.model.get_buffer(value.name) if held is None else held
+        if value in self._given and not is_own_rows(value, layout, self.program.mesh):
+            return self._given[value]
+        return self._leaves[int(value.name)].detach()
 
-    def _source(
-        self, leaves: list[Any], gathered: dict[Value, Tensor], value: Value, layout: Layout
-    ) -> Tensor:
-        if value in gathered and not is_own_rows(value, layout, self.program.mesh):
-            return gathered[value]
-        if value.kind == "input":
-            return leaves[int(value.name)].detach()
-        return self.weights.model.get_buffer(value.name) if value.tensor is None else value.tensor
-
-    def _run_schedule(self) -> None:
-        program, weights = self.program, self.weights
-        for name, slot in weights.slots.items():
-            slot.trained = self.graph.parameters[name].requires_grad
-        self._loss_gradient: Any = 1.0
-        for task in program.held(program.before, self.stage):
+    def _start(self, loss_scale: Tensor | None) -> None:
+        for task in self.program.held(self.program.before, self.stage):
             if task.kind == "scale":
-                self._loss_gradient = self._loss_scale
+                self._loss_gradient = loss_scale
             else:
                 self._on_bucket(task)
-        for kind, chunk, micro in self.actions:
+
+    def _run_schedule(self, phases: str) -> None:
+        """Each phase keeps the table's order of messages, and so cannot deadlock."""
+        for kind, chunk, micro in self.executor.actions:
+            if ("F" if kind.endswith("F") else "B") not in phases:
+                continue
             flight = self._flight(chunk, micro)
             PROGRESS.count += 1
             if kind.startswith("SEND"):
@@ -152,8 +217,11 @@ class Executor:
                 self._compute(kind, chunk, micro, flight)
         for waits in self._sending.values():
             _wait_for(waits)
-        for task in program.held(program.after, self.stage):
-            self._on_bucket(task)
+        if "B" in phases:
+            for task in self.program.held(self.program.after, self.stage):
+                self._on_bucket(task)
+        if "B" in phases or not self._records:
+            self._in_flight.clear()
 
     def _flight(self, chunk: int, micro: int) -> _InFlight:
         if (chunk, micro) not in self._in_flight:
@@ -165,9 +233,7 @@ class Executor:
         """Not before the first backward, so that a forward which fails harms no gradient."""
         if not self._adding:
             self._adding, weights = True, self.weights
-            weights.with_gradient.update(
-                n for n, v in self.graph.parameters.items() if v.requires_grad
-            )
+            weights.with_gradient.update(self._reached)
             for task in self.program.held(self.program.after, self.stage):
                 if task.kind == "finish":
                     weights.states[task.target].reopen()
@@ -193,22 +259,19 @@ class Executor:
                 self._on_bucket(task)
         flight.hoisted.clear()
 
-    def _bound(self, block: BlockProgram, place: Place) -> list[Any]:
-        key = (block, place.coordinates[MICRO], *place.env.items())
-        if key not in self._bindings:
-            self._bindings[key] = [bind(place) for bind in self.code[block].binders]
-            if len(self._bindings) > _MAX_BINDINGS:
-                self._bindings.popitem(last=False)
-        return self._bindings[key]
-
     def _forward(self, index: int, flight: _InFlight) -> None:
         block, lowered = self.graph.blocks[index], self.program.blocks[index]
-        frame = Frame(hash((self._seed, index)), self._generator, self._anchor, self._split)
+        frame = Frame(
+            hash((self._seed, index)),
+            self.executor.generator,
+            self.executor.anchor,
+            self.executor.split,
+        )
         for feed in lowered.feeds:
             value = block.inputs[feed.position]
             if value.hoisted:
                 frame.feeds.append(
-                    self.hoisted.get(value, feed.layout, flight.place, flight.hoisted)
+                    self.executor.hoisted.get(value, feed.layout, flight.place, flight.hoisted)
                 )
             elif feed.direct:
                 frame.feeds.append(self.weights.slots[value.name])
@@ -219,10 +282,10 @@ class Executor:
                     else flight.values[value]
                 )
                 frame.feeds.append(held.detach().requires_grad_(value.requires_grad))
-        trains = any(value.requires_grad for value in block.outputs)
+        trains = self._records and any(value.requires_grad for value in block.outputs)
         with torch.set_grad_enabled(trains and lowered.recompute == "none"):
-            outputs = self.code[lowered].function(
-                frame, self._bound(lowered, flight.place), *frame.feeds
+            outputs = self.executor.code[lowered].function(
+                frame, self.executor.bound(lowered, flight.place), *frame.feeds
             )
         readers = last_readers(self.graph)
         flight.values.update(
@@ -231,31 +294,64 @@ class Executor:
         for value in block.inputs:
             if readers.get(value) == index:
                 del flight.values[value]
-        for value, tensor in zip(self._results_of.get(index, ()), outputs[len(block.outputs) :]):
-            self._parts[value][flight.place.coordinates[MICRO]] = self._lasting(tensor)
+        for value, tensor in zip(
+            self.executor.results_of.get(index, ()), outputs[len(block.outputs) :]
+        ):
+            self.parts[value][flight.place.coordinates[MICRO]] = self._lasting(tensor)
+        for value, tensor in zip(block.outputs, outputs) if self.keep else ():
+            if value in self.keep:
+                self.parts[value][flight.place.coordinates[MICRO]] = self._lasting(tensor)
         if trains:
-            frame.outputs = outputs if lowered.recompute == "none" else ()
+            frame.outputs = self._of_use(index, outputs) if lowered.recompute == "none" else ()
             flight.frames[index] = frame
+
+    def _of_use(self, index: int, outputs: Sequence[Tensor]) -> Sequence[Any]:
+        """A result that nobody has asked for, as logits beside a loss, takes no room."""
+        if not self.graph.hands_out:
+            return outputs
+        values, readers = self.graph.blocks[index].outputs, last_readers(self.graph)
+        wanted = (v in readers or v in self.keep or v in self._seeds for v in values)
+        return [
+            *(t if is_wanted else None for t, is_wanted in zip(outputs, wanted)),
+            *outputs[len(values) :],
+        ]
+
+    def _own_seed(self, index: int, position: int, place: Place) -> Tensor:
+        """Where gradients are partial sums, one rank and one micro-batch bring the whole seed."""
+        value = self.graph.blocks[index].outputs[position]
+        layout = self.program.resolved[index].outputs[position][1]
+        part = window(value.shape, layout, place).take(self._seeds[value])
+        own = part.clone(memory_format=torch.contiguous_format)
+        return own.zero_() if any(place.coordinates[a] for a, p in layout if p is PARTIAL) else own
 
     def _lasting(self, output: Tensor) -> Tensor:
         """A view of a weight must outlive its bucket's being freed or updated."""
-        is_view = output.untyped_storage() in self._weight_storages
+        is_view = output.untyped_storage() in self.executor.weight_storages
         return output.detach().clone() if is_view else output.detach()
 
     def _backward(self, index: int, flight: _InFlight) -> None:
-        frame = flight.frames.get(index) if self._split else flight.frames.pop(index, None)
+        frame = flight.frames.get(index) if self.executor.split else flight.frames.pop(index, None)
         if frame is None:
             return
         block, lowered = self.graph.blocks[index], self.program.blocks[index]
         if lowered.recompute != "none":
             with torch.enable_grad():
-                frame.outputs = self.code[lowered].function(
-                    frame, self._bound(lowered, flight.place), *frame.feeds
+                frame.outputs = self._of_use(
+                    index,
+                    self.executor.code[lowered].function(
+                        frame, self.executor.bound(lowered, flight.place), *frame.feeds
+                    ),
                 )
         grads = [flight.grads.pop(value, None) for value in block.outputs]
-        for value, tensor in zip(self._results_of.get(index, ()), frame.outputs[len(grads) :]):
+        for at, value in enumerate(block.outputs) if self._seeds else ():
+            if value in self._seeds:
+                seed, later = self._own_seed(index, at, flight.place), grads[at]
+                grads[at] = seed if later is None else seed.add_(later)
+        for value, tensor in zip(
+            self.executor.results_of.get(index, ()), frame.outputs[len(grads) :]
+        ):
             # A scale too large for an fp16 loss must overflow, so that the step is skipped.
-            is_loss = self.roles[value] == "loss"
+            is_loss = self.executor.roles[value] == "loss"
             grads.append(torch.ones_like(tensor).mul_(self._loss_gradient) if is_loss else None)
         pairs = [(t, g) for t, g in zip(frame.outputs, grads) if g is not None and t.requires_grad]
         if pairs:
@@ -271,7 +367,7 @@ class Executor:
                     given.grad + flight.grads[value] if value in flight.grads else given.grad
                 )
         frame.feeds, frame.outputs = [], ()
-        if not self._split:
+        if not self.executor.split:
             frame.run_deferred()
 
     def _message(self, kind: str, index: int) -> tuple[list[Value], Link, int]:
@@ -307,19 +403,33 @@ class Executor:
         flight.waits[kind] = [link.receive([held[value] for value in values], peer)]
 
     def _result(self, value: Value) -> Tensor:
-        program, is_loss = self.program, self.roles[value] == "loss"
+        program, is_loss = self.program, self.executor.roles[value] == "loss"
         if value.hoisted:
-            whole = self.hoisted.get(value, (), program.place(self._env, self.links.rank), {})
+            whole = self.executor.hoisted.get(
+                value, (), program.place(self._env, self.links.rank), {}
+            )
             return whole * (self.links.rank == 0) if is_loss else whole.clone()
         return join(
             program,
             value,
-            self.roles[value],
-            self._parts[value],
+            self.executor.roles[value],
+            self.parts[value],
             self._env,
             self.links,
             self.device,
         )
+
+
+@derived
+def _weights_behind(graph: Graph, results: frozenset[Value]) -> set[str]:
+    """Only they get a gradient. One that is zero would still let an optimizer decay the others."""
+    found, stack = set(results), list(results)
+    while stack:
+        node = stack.pop().node
+        new = {value for value in (node.inputs if node else ()) if value.requires_grad} - found
+        found |= new
+        stack += new
+    return {name for name, value in graph.parameters.items() if value in found}
 
 
 def _wait_for(waits: list[Wait]) -> None:

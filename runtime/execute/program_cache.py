@@ -18,7 +18,7 @@ from autopar.frontend.guards.live_numbers import Spot, is_number
 from autopar.frontend.guards.signature import CONTENT, LeafDims, Signature, snapshot
 from autopar.frontend.trace.model_state import Function, Specs
 from autopar.ir.batch import flatten_batch
-from autopar.ir.graph import Graph
+from autopar.ir.graph import MODES, Graph
 from autopar.ir.plan.precision import Precision
 from autopar.runtime.execute.executor import Executor
 from autopar.runtime.lower.lower import lower
@@ -71,7 +71,7 @@ class Captured:
 
 
 class ProgramCache:
-    """For one function of the model and the batch. `mode` is train, evaluate or predict."""
+    """For one function of the model and the batch. `mode` is one of `MODES`."""
 
     def __init__(
         self, weights: Weights, function: Function, specs: Specs, mode: str, device_type: str
@@ -104,7 +104,7 @@ class ProgramCache:
         request.fetch(self._read)
         with self._in_mode():
             captures, found = self.captures, self._choose(request)
-            is_due = self.mode == "train" and (self._batches + 1).bit_count() == 1
+            is_due = MODES[self.mode].trains and (self._batches + 1).bit_count() == 1
             if is_due and self.captures == captures:
                 self._compare_with_new_capture(self._entries[0])
         self._batches += 1  # Not after an error, so that going on meets it again.
@@ -135,7 +135,8 @@ class ProgramCache:
         return self.executor_of(self._entries[0], may_compile)
 
     def _in_mode(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.mode == "train" else _eval_mode(self.weights.model)
+        as_it_is = MODES[self.mode].trains or MODES[self.mode].hands_out
+        return contextlib.nullcontext() if as_it_is else _eval_mode(self.weights.model)
 
     def _trained(self) -> list[bool]:
         with DisableTorchFunction():
@@ -246,7 +247,7 @@ class ProgramCache:
         try:
             return lower(graph, context, buckets=buckets)
         except RowsCoupled as reason:
-            if self.mode == "train":
+            if graph.trains:
                 warnings.warn(f"{reason} This batch runs in one piece.", stacklevel=6)
             return lower(graph, context, buckets, whole_batch=True)
 

@@ -130,14 +130,17 @@ class Program:
 
 
 def result_roles(graph: Graph) -> dict[Value, str]:
-    roles = dict.fromkeys(graph.outputs, "output") | dict.fromkeys(graph.updates.values(), "update")
+    """One that is `kept` stays in parts, as its op made it, until somebody reads it."""
+    roles = dict.fromkeys(graph.outputs, "kept" if graph.hands_out else "output")
+    roles |= dict.fromkeys(graph.assertions, "output")
+    roles |= dict.fromkeys(graph.updates.values(), "update")
     return roles | ({graph.outputs[0]: "loss"} if graph.has_loss else {})
 
 
 def results_by_block(graph: Graph) -> dict[int, list[Returned]]:
     found = defaultdict(list)
     for value, role in result_roles(graph).items():
-        if not value.hoisted:
+        if not value.hoisted and role != "kept":
             block, position = graph.producers[value]
             found[block].append((position, role))
     return found

@@ -210,6 +210,53 @@ def from_rank_zero(work: Callable[[], T]) -> T:
     return result[0]
 
 
+def apart(work: Callable[[], T], finish: Callable[[list[T] | None], None]) -> Callable[[], None]:
+    """A job for another thread, which uses no collective. All ranks must call, and run it.
+
+    Each rank does `work`. Then rank 0 does `finish`, with all results, or with None after a
+    failure, which all ranks raise.
+    """
+
+    def outcome(step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except AutoparError as error:
+            return error
+
+    def concluded(results: list[Any]) -> AutoparError | None:
+        failure = next((one for one in results if isinstance(one, AutoparError)), None)
+        own = outcome(lambda: finish(None if failure else results))
+        return failure or own
+
+    peers = None if _alone() else _peers()
+    number = peers and next(peers.numbers)
+
+    def job() -> None:
+        if peers is None:
+            failure = concluded([outcome(work)])
+        else:
+            store, keys = peers.store, [f"{number}/{rank}" for rank in range(peers.link.size)]
+            with peers.at_work():
+                result = outcome(work)
+            store.set(keys[peers.rank], pickle.dumps(result))  # type: ignore[arg-type]
+            if peers.rank == 0:
+                peers.wait_for(keys)
+                with peers.at_work():
+                    failure = concluded([pickle.loads(store.get(key)) for key in keys])
+                store.set(f"{number}/end", pickle.dumps(failure))  # type: ignore[arg-type]
+            peers.wait_for([f"{number}/end"])
+            failure = pickle.loads(store.get(f"{number}/end"))
+            store.delete_key(keys[peers.rank])
+            if store.add(f"{number}/told", 1) == len(keys):
+                store.set(f"{number}/all told", "")
+            if peers.rank == 0:  # The store may live in this process, which may end now.
+                peers.wait_for([f"{number}/all told"])
+        if failure:
+            raise failure
+
+    return job
+
+
 def gather_on_rank_zero(value: T) -> list[T]:
     """Each rank's value on rank 0, and an empty list elsewhere."""
     if _alone():

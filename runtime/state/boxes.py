@@ -3,14 +3,17 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from autopar.ir.placement import Window
 from autopar.runtime.lower.buckets import Piece
+from autopar.runtime.ranks.links import Link
 
 MAX_BOX_BYTES = 16 << 20  # Saving and loading hold a few copies of one box.
+_SLAB_BYTES = 32 << 20
 
 
 class Box(NamedTuple):
@@ -103,3 +106,23 @@ def _overlaps(runs: list[tuple[int, int]], first: int, size: int) -> list[tuple[
             parts.append((start + low - local, slice(low - first, high - first)))
         local += length
     return parts
+
+
+def put_together(
+    piece: Piece, own: Any, result: Tensor, world: Link, device: torch.device
+) -> Tensor:
+    """Fills `result`, unless it is a meta tensor, from each rank's piece. All ranks must call.
+
+    Ranks add their bytes into zeros, slab by slab. Messages would need a rank to work out every
+    other's piece, and to hold a connection to each.
+    """
+    speaks = piece.primary and piece.stop > piece.start
+    boxes = boxes_of_piece(piece, own.detach().to(result.dtype).contiguous()) if speaks else []
+    for corner, target in boxes_of_whole(result, limit_bytes=_SLAB_BYTES):
+        slab = Box(corner, torch.zeros_like(target, device=device))
+        for box in boxes:
+            copy_overlap(slab, box)
+        world.all_reduce(slab.data.view(-1).view(torch.uint8))()
+        if not result.is_meta:
+            target.copy_(slab.data)
+    return result

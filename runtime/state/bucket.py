@@ -56,6 +56,7 @@ class BucketState:
         self.gradients: Tensor | None = None
         self.summed: Tensor | None = None  # This rank's shard of the reduced gradients.
         self.reduced = False  # `summed` holds something since the last update.
+        self.is_lent = False  # The user's code may hold views of `summed`.
         self._arriving: Wait | None = None
         self._leaving: Wait | None = None
         self._scattered: Tensor | None = None
@@ -159,7 +160,23 @@ class BucketState:
         rows = torch.linalg.vector_norm(share[:whole_rows].view(-1, _NORM_ROW), dim=1, dtype=wide)
         return torch.cat([rows, share[whole_rows:]]).double().square().sum()
 
+    def leave_lent(self, with_content: bool) -> None:
+        """Go on in other memory, so that gradients which the user has kept stay as they are."""
+        if not self.is_lent:
+            return
+        self.is_lent = False
+        for slot in self.slots.values():
+            slot.grad = None
+        if not with_content:
+            self.gradients = self.summed = None
+        elif self.gradients is not None:
+            self.gradients = self.gradients.clone()
+            self.summed = self.gradients[self.own]
+        elif self.summed is not None:
+            self.summed = self.summed.clone()
+
     def clear(self) -> None:
+        self.leave_lent(with_content=False)
         self.reduced = False
         for slot in self.slots.values():
             slot.written = False

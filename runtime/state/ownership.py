@@ -1,8 +1,10 @@
 """Refuses what would go silently wrong once a model's parameters are pieces of buckets."""
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, UntypedStorage, nn
@@ -12,23 +14,41 @@ from autopar.frontend.lazy.init import is_lazy
 from autopar.ir.ops.base import is_capturing
 from autopar.torch_internals import DisableTorchFunctionSubclass
 
+_CLAIMED = weakref.WeakSet[nn.Module]()  # A copy of one is free.
+_REFUSING = weakref.WeakSet[nn.Module]()
+
 
 def check_unclaimed(model: nn.Module) -> None:
-    if _refuse_direct_call in model._forward_pre_hooks.values():
+    if model in _CLAIMED:
         raise AutoparError("this model already belongs to an Engine. Build a new one.")
 
 
-def claim(model: nn.Module) -> None:
+def claim(model: nn.Module, is_routed: bool) -> None:
+    """Calls of a model that `is_routed` reach the Engine by themselves."""
+    _CLAIMED.add(model)
     for module in model.modules():
-        if module is model or module._parameters:
+        if not is_routed if module is model else module._parameters:
+            _CLAIMED.add(module)
+            _REFUSING.add(module)
             module.register_forward_pre_hook(_refuse_direct_call)
 
 
+@contextlib.contextmanager
+def released(model: nn.Module) -> Iterator[None]:
+    refusing = [module for module in model.modules() if module in _REFUSING]
+    _REFUSING.difference_update(refusing)
+    try:
+        yield
+    finally:
+        _REFUSING.update(refusing)
+
+
 def _refuse_direct_call(module: nn.Module, args: Any) -> None:
-    if not is_capturing():
+    if not is_capturing() and module in _REFUSING:
         raise AutoparError(
             "the Engine has taken over this model, and its parameters are now one rank's pieces. "
-            "Use engine.step, evaluate or predict, or load engine.full_state_dict() into a new one."
+            "Use engine.step, evaluate or predict, or call it within engine.gathered(). After "
+            "autopar.prepare, call the whole model."
         )
 
 

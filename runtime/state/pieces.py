@@ -1,7 +1,8 @@
 """A rank's piece of a split tensor, as a user's code sees it.
 
 It has the whole tensor's shape. Work that goes element by element gives the piece of one device's
-result, and all else is refused. Which it is depends on the call alone, so all ranks decide alike.
+result. All else is refused, or for a prepared script done on the gathered whole. Which it is
+depends on the call alone, so all ranks decide alike.
 """
 
 import functools
@@ -21,7 +22,9 @@ from autopar.ir.ops.base import is_capturing
 from autopar.runtime.lower.buckets import Piece
 from autopar.runtime.ranks.agreement import agree
 from autopar.runtime.ranks.links import world_link
+from autopar.runtime.state.boxes import put_together
 from autopar.runtime.state.elementwise import Kind, kind_of
+from autopar.runtime.state.pending import Later
 from autopar.torch_internals import DisableTorchFunctionSubclass, pytree
 
 # What the whole answers, from its shape, and what any piece does.
@@ -32,10 +35,12 @@ _OF_ANY_PIECE = {
     "is_nested", "is_quantized", "is_floating_point", "is_complex", "_version", "__dir__",
     "_backward_hooks", "_post_accumulate_grad_hooks", "_has_compatible_shallow_copy_type",
 }  # fmt: skip
+_OF_CONTENT = {"item", "tolist", "equal", "allclose", "__bool__", "__float__", "__int__"}
 _READ_WHOLE = (
-    "Read engine.full_state_dict() or engine.full_gradients(), and write with copy_ from a whole "
-    "tensor; save with engine.save or engine.export."
+    "Work within engine.gathered(), or read engine.full_state_dict() or engine.full_gradients(); "
+    "write with copy_ from a whole tensor; save with engine.save or engine.export."
 )
+ON_EVERY_RANK = "All must read a split tensor, if one does. Guard only the writing of a file."
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,13 @@ class Home:
     is_flat: bool  # The piece is a stretch of the flattened local tensor.
     split: Any  # Equal for tensors of which every rank has the same elements; None if all of them.
     gradients: Callable[[], Any] = lambda: None  # A weak reference to what keeps its gradient.
+    gathers: bool = False
+
+    def whole(self, own: Any, dtype: torch.dtype, home: Any, device: torch.device) -> Tensor:
+        """On the device `home`. All ranks must call."""
+        result = torch.empty(self.shape, dtype=dtype, device=home)
+        with DisableTorchFunctionSubclass(), torch.no_grad():
+            return put_together(self.piece, own, result, world_link(device), device)
 
     def take(self, whole: Tensor) -> Tensor:
         local = self.piece.window.take(whole.expand(self.shape))
@@ -74,6 +86,8 @@ class PieceTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
+        if name == "_amp_foreach_non_finite_check_and_unscale_":
+            return _unscale(func, *args)
         if name.startswith("_foreach_") and len(args[0]) > 1:
             return _one_by_one(func, args, kwargs)
         with DisableTorchFunctionSubclass():
@@ -92,10 +106,14 @@ class PieceTensor(Tensor):
     def as_subclass(self, cls: Any) -> NoReturn:
         _refuse("as_subclass", HOMES[self])
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        _refuse("torch.save or pickle", HOMES[self])
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not HOMES[self].gathers:
+            _refuse("torch.save or pickle", HOMES[self])
+        return _plain_copy(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if HOMES[self].gathers:
+            return memo.setdefault(id(self), _plain_copy(self))
         made = self.detach().clone().requires_grad_(self.requires_grad)
         made.__class__ = type(self)
         return memo.setdefault(id(self), made)
@@ -160,13 +178,15 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             )
         return None
     if name in ("linalg_vector_norm", "_foreach_norm") and _is_clipping():
-        norm = _norm(pieces[0], home, *args[1:], **kwargs)
+        norm = _NORMS.of(pieces[0], home, *args[1:], **kwargs)
         return [norm] if name == "_foreach_norm" else norm
-    for other in (HOMES[piece] for piece in pieces[1:]):
-        if other.split != home.split:
-            _refuse(name, home, f"splits {other.name} otherwise")
+    other = next((HOMES[piece] for piece in pieces if HOMES[piece].split != home.split), None)
     is_piece = tuple(isinstance(leaf, PieceTensor) for leaf in leaves)
-    kind = kind_of(func, leaves, spec, is_piece, home.shape)
+    kind = None if other else kind_of(func, leaves, spec, is_piece, home.shape)
+    if kind is None and home.gathers:
+        return _on_wholes(func, name, args, kwargs, pieces)
+    if other:
+        _refuse(name, home, f"splits {other.name} otherwise")
     if kind is None:
         _refuse(name, home)
     if kind is Kind.IDLE:
@@ -200,17 +220,86 @@ def _is_clipping() -> bool:
     return bool(frame and frame.f_globals is vars(nn.utils.clip_grad))
 
 
-def _norm(piece: Tensor, home: Home, order: float = 2) -> Tensor:
-    if not order > 0:
-        _refuse(f"a norm of order {order}", home)
-    agree(f"the norm of {home.name}", "All must clip the gradients, if one does.", wait=False)
-    total = piece.new_zeros(1, dtype=torch.float64)
-    if home.piece.primary and piece.numel():
-        total += torch.linalg.vector_norm(piece.detach(), order, dtype=torch.float64)
-    reduce = functools.partial(world_link(piece.device).all_reduce, total)
-    if math.isinf(order):
-        reduce(dist.ReduceOp.MAX)()
-        return total[0].to(piece.dtype)
-    total.pow_(order)
-    reduce()()
-    return total[0].pow(1 / order).to(piece.dtype)
+class _Norms:
+    """Clipping asks for each gradient's norm in turn, and one collective then serves them all."""
+
+    def __init__(self) -> None:
+        self._asked: list[tuple[Tensor, Tensor]] = []  # This rank's share, and the norm's room.
+        self._later, self._order = Later(self._add_up), 2.0
+
+    def of(self, piece: Tensor, home: Home, order: float = 2) -> Tensor:
+        if not order > 0:
+            _refuse(f"a norm of order {order}", home)
+        if self._later.is_done or order != self._order:
+            self._later.wait()
+            self._later, self._order = Later(self._add_up), order
+        share = piece.new_zeros((), dtype=torch.float64)
+        if home.piece.primary and piece.numel():
+            share = torch.linalg.vector_norm(piece.detach(), order, dtype=torch.float64)
+        self._asked.append((share, piece.new_ones(())))
+        return self._later.number(self._asked[-1][1])
+
+    def _add_up(self) -> None:
+        asked, self._asked, order = self._asked, [], self._order
+        if not asked:
+            return
+        agree(f"the norms of {len(asked)} gradients", "All must clip, if one does.", wait=False)
+        totals = torch.stack([share for share, _ in asked])
+        if math.isinf(order):
+            world_link(totals.device).all_reduce(totals, dist.ReduceOp.MAX)()
+        else:
+            world_link(totals.device).all_reduce(totals.pow_(order))()
+            totals.pow_(1 / order)
+        for (_, room), total in zip(asked, totals):
+            room.copy_(total)
+
+
+_NORMS = _Norms()
+
+
+def _unscale(func: Any, gradients: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:
+    """For GradScaler. An overflow in any rank's piece must skip the step on all."""
+    with DisableTorchFunctionSubclass():
+        func(gradients, found_inf, factor)
+    agree("a GradScaler's check", "All must unscale the gradients, if one does.", wait=False)
+    world_link(found_inf.device).all_reduce(found_inf.view(1), dist.ReduceOp.MAX)()
+
+
+def gathered(piece: Tensor) -> Tensor:
+    home = HOMES[piece]
+    agree(f"a read of all of {home.name}, which all ranks must make", ON_EVERY_RANK, wait=False)
+    return home.whole(piece, piece.dtype, piece.device, piece.device)
+
+
+def _plain_copy(piece: Tensor) -> Tensor:
+    whole = gathered(piece)
+    return nn.Parameter(whole, piece.requires_grad) if isinstance(piece, nn.Parameter) else whole
+
+
+def _on_wholes(func: Any, name: str, args: Any, kwargs: dict[str, Any], pieces: list[Any]) -> Any:
+    """A result that shares memory with a whole is refused, since writes to it would be lost."""
+    wholes = {id(piece): gathered(piece) for piece in pieces}
+    versions = {key: whole._version for key, whole in wholes.items()}
+    for piece in pieces:
+        if piece.requires_grad and torch.is_grad_enabled():
+            refusal = functools.partial(_refuse_gradient, HOMES[piece])
+            wholes[id(piece)].requires_grad_().register_hook(refusal)
+    args, kwargs = pytree.tree_map_only(PieceTensor, lambda p: wholes[id(p)], (args, kwargs))
+    result = func(*args, **kwargs)
+    results = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
+    if name not in _OF_CONTENT and not all(isinstance(leaf, Tensor) for leaf in results):
+        _refuse(name, HOMES[pieces[0]])
+    for piece in pieces:
+        home, whole = HOMES[piece], wholes[id(piece)]
+        if whole._version != versions[id(piece)]:
+            piece.detach().copy_(home.take(whole))
+        memory = whole.untyped_storage()
+        if result is whole:
+            return piece
+        if any(isinstance(x, Tensor) and x.untyped_storage() is memory for x in results):
+            _refuse(name, home, "a view needs the whole tensor's memory")
+    return result
+
+
+def _refuse_gradient(home: Home, gradient: Tensor) -> NoReturn:
+    _refuse("backward", home, "this term of the loss lies outside the model")

@@ -98,6 +98,8 @@ class _Update:
         self.norm = self.totals[1].sqrt()
 
     def unscale(self) -> None:
+        if self.scale is None:  # The script scales its own loss.
+            return
         self.divisor, self.norm = self.scale.factor, self.norm / self.scale.factor
         self.overflowed = overflowed = ~self.totals[1].isfinite()
         # Only a fused optimizer can skip a step by itself. For any other the host must ask.
@@ -119,8 +121,9 @@ class _Update:
 
     def step(self) -> None:
         told = {"grad_scale": self.divisor, "found_inf": self.overflowed} if self.fused else {}
+        told = {name: t.float() for name, t in told.items() if t is not None}  # Or a GradScaler's.
         try:
-            vars(self.optimizer).update({k: t.float() for k, t in told.items() if t is not None})
+            vars(self.optimizer).update(told)
             if not self.skips:
                 self.optimizer.step()
         finally:
@@ -128,7 +131,8 @@ class _Update:
                 vars(self.optimizer).pop(name, None)
 
     def rescale(self) -> None:
-        self.scale.update(self.overflowed)
+        if self.scale is not None:
+            self.scale.update(self.overflowed)
 
 
 class LossScale:

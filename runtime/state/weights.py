@@ -18,13 +18,12 @@ from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.ranks.agreement import from_rank_zero, together
 from autopar.runtime.ranks.host_memory import release_host_memory
 from autopar.runtime.ranks.links import Communicator
-from autopar.runtime.state.boxes import Box, boxes_of_piece, boxes_of_whole, copy_overlap
+from autopar.runtime.state.boxes import put_together
 from autopar.runtime.state.bucket import BucketState, Slot
 from autopar.runtime.state.divergence import are_finite
 from autopar.runtime.state.ownership import refuse_shared_memory
 from autopar.torch_internals import pytree
 
-_SLAB_BYTES = 64 << 20
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
@@ -218,33 +217,24 @@ class Weights:
         return state_dict_with(self.model, whole) if self.links.rank == 0 else {}
 
     def whole(self, name: str, own: Any, dtype: torch.dtype) -> Tensor | None:
-        """Put a tensor together on rank 0's host from each rank's piece. All ranks must call.
-
-        Ranks add their bytes into zeros, slab by slab. Messages would need rank 0 to work out
-        every rank's piece, and to hold a connection to each.
-        """
-        piece, shape = self.pieces[name], self.context.weights[name].shape
-        speaks = piece.primary and piece.stop > piece.start
-        boxes = boxes_of_piece(piece, own.detach().to(dtype).contiguous()) if speaks else []
-        result = torch.empty(shape, dtype=dtype, device="cpu" if self.links.rank == 0 else "meta")
-        for corner, target in boxes_of_whole(result, limit_bytes=_SLAB_BYTES):
-            slab = Box(corner, torch.zeros_like(target, device=self.device))
-            for box in boxes:
-                copy_overlap(slab, box)
-            self.links[WORLD].all_reduce(slab.data.view(-1).view(torch.uint8))()
-            if self.links.rank == 0:
-                target.copy_(slab.data)
-        return result if self.links.rank == 0 else None
+        """Put a tensor together on rank 0's host from each rank's piece. All ranks must call."""
+        shape, is_first = self.context.weights[name].shape, self.links.rank == 0
+        result = torch.empty(shape, dtype=dtype, device="cpu" if is_first else "meta")
+        put_together(self.pieces[name], own, result, self.links[WORLD], self.device)
+        return result if is_first else None
 
 
 def state_dict_with(model: nn.Module, values: Mapping[int, Any]) -> dict[str, Any]:
-    """A copy of the model's state dict on the host, with `values` for the tensors of these ids."""
+    return on_host(model.state_dict(keep_vars=True), values)
 
-    def on_host(tensor: Tensor) -> Any:
+
+def on_host(state: Mapping[str, Any], values: Mapping[int, Any]) -> dict[str, Any]:
+    """A copy of a state dict, with `values` for the tensors of these ids."""
+
+    def copied(tensor: Tensor) -> Any:
         return values[id(tensor)] if id(tensor) in values else tensor.detach().to("cpu", copy=True)
 
-    entries = model.state_dict(keep_vars=True).items()
-    return {key: pytree.tree_map_only(Tensor, on_host, held) for key, held in entries}
+    return {key: pytree.tree_map_only(Tensor, copied, held) for key, held in state.items()}
 
 
 def _check_seeds(of_rank_zero: list[int], lazy: list[Tensor]) -> None:

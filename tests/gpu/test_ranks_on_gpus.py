@@ -153,7 +153,7 @@ def stalls(context, within):
     engine.step(BATCH)
     os.environ["AUTOPAR_TIMEOUT_S"] = "4"
     if dist.get_rank() == 1 and within:
-        mock.patch.object(executor.Executor, "_backward", lambda *_: time.sleep(600)).start()
+        mock.patch.object(executor.Run, "_backward", lambda *_: time.sleep(600)).start()
     elif dist.get_rank() == 1:
         time.sleep(600)
     engine.step(BATCH)

@@ -1,0 +1,1 @@
+"""Plans for scripts that keep their own loop, or a trainer's."""

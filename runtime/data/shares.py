@@ -1,0 +1,143 @@
+"""Makes a global batch of the shares that ranks have read for themselves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from autopar.errors import AutoparError
+from autopar.frontend.hf.prepare import pretrained_class
+from autopar.ir.batch import flatten_batch
+from autopar.runtime.data.batch import Batch, RowShare
+from autopar.runtime.ranks.agreement import Disagreement, agree, checksum
+from autopar.runtime.ranks.links import Link, world_link
+from autopar.runtime.ranks.transfers import upload
+
+# As transformers' collators pad. A mask hides what the ids are padded with.
+_PADDING = {
+    **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "position_ids"), 0),
+    **dict.fromkeys(("decoder_input_ids", "decoder_attention_mask"), 0),
+    **dict.fromkeys(("labels", "shift_labels"), -100),
+}
+
+
+def own_rows(
+    batch: Any,
+    share: RowShare,
+    device: torch.device,
+    model: nn.Module,
+    pad: Mapping[str, float] | None = None,
+    whole: bool = False,
+) -> Batch:
+    """Rows are sent only if the shares are not the plan's, or the batch is wanted `whole`."""
+    leaves, spec = flatten_batch(batch)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    kinds = ", ".join(f"{t.dtype} of {t.ndim} dims" for t in tensors)
+    is_rows = len({t.shape[:1] for t in tensors}) == 1 and tensors[0].ndim > 0
+    agree(f"own_rows of {kinds}, by rows: {is_rows}", "All must give shares of one kind.")
+    if not is_rows:
+        raise AutoparError("each tensor of a share must have its rows in its first dim.")
+    world = world_link(device)
+    shapes = _all_shapes(tensors, share, world, device)
+    longest = [[max(sizes) for sizes in zip(*forms)] for forms in zip(*shapes)]
+    if any(own[1:] != most[1:] for forms in shapes for own, most in zip(forms, longest)):
+        leaves, spec = flatten_batch(_padded(batch, shapes, longest, model, pad))
+    counts = [forms[0][0] for forms in shapes]
+    spans = [one.rows(sum(counts)) for one in share.all()]
+    is_planned = counts == [span.stop - span.start for span in spans]
+    if is_planned and not whole and all(isinstance(leaf, Tensor) for leaf in leaves):
+        return Batch(spec.unflatten(leaves), sum(counts), share if share.parts > 1 else None)
+    everyone: list[Any] = [None] * world.size
+    others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    if any(leaf is not None for leaf in others):
+        dist.all_gather_object(everyone, (share.index, others))
+    theirs = [held for _, held in sorted(dict(filter(None, everyone)).items())]
+    joined = [
+        _joined(leaf, counts, share, world, device)
+        if isinstance(leaf, Tensor)
+        else _joined_objects([held[at] for held in theirs] or [leaf], counts)
+        for at, leaf in enumerate(leaves)
+    ]
+    return Batch(spec.unflatten(joined), sum(counts))
+
+
+def _all_shapes(
+    tensors: list[Tensor], share: RowShare, world: Link, device: torch.device
+) -> list[list[list[int]]]:
+    """For each share its tensors' shapes. Ranks that have one share must have the same."""
+    sizes = upload(torch.tensor([n for t in tensors for n in t.shape], device="cpu"), device)
+    own = torch.cat([sizes, checksum(tensors, device) % (1 << 40)])
+    table = own.new_full((share.parts, 2, len(own)), -(1 << 62))
+    table[share.index] = torch.stack([own, -own])
+    world.all_reduce(table, dist.ReduceOp.MAX)()
+    shapes = []
+    for index, (highest, lowest) in enumerate(table.tolist()):
+        *spreads, of_floats = map(sum, zip(highest, lowest))
+        if any(spreads) or of_floats not in (0, 1, (1 << 40) - 1):
+            raise Disagreement(
+                f"the ranks whose data_rank is {index} have different rows. Choose a rank's rows "
+                "by engine.data_rank, not by its rank, and seed what shuffles them by that too."
+            )
+        listed = iter(highest)
+        shapes.append([[next(listed) for _ in tensor.shape] for tensor in tensors])
+    return shapes
+
+
+def _padded(
+    batch: Any,
+    shapes: list[list[list[int]]],
+    longest: list[list[int]],
+    model: nn.Module,
+    pad: Mapping[str, float] | None,
+) -> Any:
+    """At the end of each dim. All ranks decide alike whether it can be done."""
+    named = dict(batch) if isinstance(batch, Mapping) else {}
+    keys = [key for key, held in named.items() if isinstance(held, Tensor)]
+    if len(keys) != len(longest):
+        raise AutoparError(
+            "the shares differ in length. Give them as dicts of tensors, or pad them."
+        )
+    wanted = dict(zip(keys, longest))
+    ragged = [
+        key for at, key in enumerate(keys) if any(s[at][1:] != longest[at][1:] for s in shapes)
+    ]
+    takes_mask = any(isinstance(module, pretrained_class() or ()) for module in model.modules())
+    if pad is None and takes_mask and "input_ids" in ragged and "attention_mask" not in named:
+        named["attention_mask"], wanted["attention_mask"] = (
+            torch.ones_like(named["input_ids"]),
+            wanted["input_ids"],
+        )
+        ragged.append("attention_mask")
+    values = (_PADDING if "attention_mask" in named else {}) | dict(pad or {})
+    for key in ragged:
+        if key not in values:
+            raise AutoparError(
+                f"the shares differ in the length of {key}, whose padding is not known. Pad them "
+                f"alike, or name one that the loss ignores: own_rows(batch, pad={{{key!r}: …}})."
+            )
+        own = named[key]
+        named[key] = own.new_full((len(own), *wanted[key][1:]), values[key])
+        named[key][tuple(map(slice, own.shape))] = own
+    return named
+
+
+def _joined(
+    own: Tensor, counts: list[int], share: RowShare, world: Link, device: torch.device
+) -> Tensor:
+    """Ranks of one share have the same bytes, so the largest of each byte is that byte."""
+    whole = own.new_zeros((sum(counts), *own.shape[1:]), device=device)
+    whole.narrow(0, sum(counts[: share.index]), len(own)).copy_(own.detach())
+    rows = whole.view(-1).view(torch.uint8)
+    world.all_reduce(rows, dist.ReduceOp.MAX)()
+    return whole
+
+
+def _joined_objects(parts: list[Any], counts: list[int]) -> Any:
+    """Lists with an item for each row are joined. Anything else is a setting."""
+    if all(isinstance(part, list | tuple) and len(part) == n for part, n in zip(parts, counts)):
+        return type(parts[0])(item for part in parts for item in part)
+    if any(repr(part) != repr(parts[0]) for part in parts):
+        raise AutoparError(f"the shares differ in a value that is no tensor of rows: {parts[0]!r}.")
+    return parts[0]
