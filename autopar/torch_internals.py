@@ -62,6 +62,11 @@ def without_key(key: DispatchKey) -> Any:
     return C._ExcludeDispatchKeyGuard(C.DispatchKeySet(key))
 
 
+def count_users(memory: torch.UntypedStorage) -> int:
+    """The tensors over it, and this object."""
+    return C._storage_Use_Count(memory._cdata)
+
+
 def quiet_fake_tensors() -> Any:
     """They log a traceback for each error that they raise."""
     return mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)

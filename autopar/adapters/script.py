@@ -205,7 +205,7 @@ class ScriptEngine(Engine):
 
     def _start(self, context: DistContext) -> None:
         super()._start(context)
-        self.updater.scale = None
+        self.updater.scale, self.updater.measures_always = None, False
 
     def _optimizer_step(self, optimizer: Optimizer, closure: Any = None) -> Any:
         with torch.enable_grad():

@@ -53,6 +53,16 @@ def prepare(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_progress_bars() -> Iterator[None]:
+    logging = sys.modules["transformers.utils.logging"]
+    with contextlib.ExitStack() as restore:
+        if logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
+
+
 def _configs(config: Any) -> Iterator[Any]:
     yield config
     for name in getattr(config, "sub_configs", ()):

@@ -20,7 +20,7 @@ from torch import nn
 
 from autopar.errors import AutoparError
 from autopar.files import write_atomically
-from autopar.frontend.hf.prepare import pretrained_class
+from autopar.frontend.hf.prepare import pretrained_class, without_progress_bars
 from autopar.runtime.checkpoint.folder import check_writable
 from autopar.runtime.ranks.agreement import from_rank_zero
 from autopar.runtime.ranks.host_memory import release_host_memory
@@ -155,7 +155,8 @@ def _shards(outline: State, keeps_siblings: bool) -> list[list[str]]:
 def _write_shard(model: Any, state: State, scratch: Path, number: int, count: int) -> None:
     if _is_plain_transformer(model):
         part = scratch / "part"  # It deletes the shards that it finds.
-        model.save_pretrained(part, state_dict=state, max_shard_size=1 << 62)
+        with without_progress_bars():
+            model.save_pretrained(part, state_dict=state, max_shard_size=1 << 62)
         for file in part.iterdir():
             file.replace(scratch / file.name)
         part.rmdir()

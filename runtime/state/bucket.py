@@ -1,6 +1,7 @@
 """One bucket's memory on one rank, and the tasks that a Program runs on it."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from autopar.ir.placement import portion
 from autopar.runtime.lower.buckets import Bucket, Piece
 from autopar.runtime.ranks.links import Communicator, Wait
+from autopar.torch_internals import count_users
 
 _NORM_ROW = 4096
 
@@ -168,7 +170,16 @@ class BucketState:
         for slot in self.slots.values():
             slot.grad = None
         if not with_content:
-            self.gradients = self.summed = None
+            whole, shard, self.gradients, self.summed = self.gradients, self.summed, None, None
+            is_whole, memory = whole is not None, cast(Tensor, shard).untyped_storage()
+            del whole, shard
+            if count_users(memory) == 1:  # Nobody has kept any.
+                again = torch.empty(0, dtype=self.bucket.grad_dtype, device=self.device).set_(
+                    memory
+                )
+                self.gradients, self.summed = (
+                    (again, again[self.own]) if is_whole else (None, again)
+                )
         elif self.gradients is not None:
             self.gradients = self.gradients.clone()
             self.summed = self.gradients[self.own]

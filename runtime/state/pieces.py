@@ -35,6 +35,7 @@ _OF_ANY_PIECE = {
     "is_nested", "is_quantized", "is_floating_point", "is_complex", "_version", "__dir__",
     "_backward_hooks", "_post_accumulate_grad_hooks", "_has_compatible_shallow_copy_type",
 }  # fmt: skip
+_NORM_ROW = 4096
 _OF_CONTENT = {"item", "tolist", "equal", "allclose", "__bool__", "__float__", "__int__"}
 _READ_WHOLE = (
     "Work within engine.gathered(), or read engine.full_state_dict() or engine.full_gradients(); "
@@ -156,6 +157,13 @@ def _one_by_one(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_property = func.__name__ in ("__get__", "__set__", "__delete__")
     name = getattr(func.__self__, "__name__", "a property") if is_property else func.__name__
+    if args and isinstance(args[0], PieceTensor) and not kwargs:  # Trainers ask these at each step.
+        if name in _OF_ANY_PIECE:
+            return func(*args)
+        if name == "numel":
+            return math.prod(HOMES[args[0]].shape)
+        if name == "mul_" and type(args[1]) is Tensor and not args[1].ndim and not is_capturing():
+            return func(*args)
     leaves, spec = pytree.tree_flatten((args, kwargs))
     pieces = [leaf for leaf in leaves if isinstance(leaf, PieceTensor)]
     if not pieces:
@@ -235,7 +243,7 @@ class _Norms:
             self._later, self._order = Later(self._add_up), order
         share = piece.new_zeros((), dtype=torch.float64)
         if home.piece.primary and piece.numel():
-            share = torch.linalg.vector_norm(piece.detach(), order, dtype=torch.float64)
+            share = _own_norm(piece.detach(), order)
         self._asked.append((share, piece.new_ones(())))
         return self._later.number(self._asked[-1][1])
 
@@ -255,6 +263,14 @@ class _Norms:
 
 
 _NORMS = _Norms()
+
+
+def _own_norm(piece: Tensor, order: float) -> Tensor:
+    """By rows, since widening all of it would take a copy, and one long sum loses digits."""
+    flat, wide = piece.reshape(-1), torch.promote_types(piece.dtype, torch.float32)
+    rows, rest = flat.tensor_split([len(flat) // _NORM_ROW * _NORM_ROW])
+    norms = torch.linalg.vector_norm(rows.view(-1, _NORM_ROW), order, dim=1, dtype=wide)
+    return torch.linalg.vector_norm(torch.cat([norms, rest.abs()]), order, dtype=torch.float64)
 
 
 def _unscale(func: Any, gradients: list[Tensor], found_inf: Tensor, factor: Tensor) -> None:

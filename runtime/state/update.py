@@ -41,6 +41,7 @@ class Updater:
         if Precision.of(amp).scales_loss:
             self.scale = LossScale(amp.init_loss_scaling, weights.device, weights.links.rank == 0)
         self.grad_norm: Tensor | None = None
+        self.measures_always = True  # Or not in `optimizer.step()`, where a script clips itself.
 
     @property
     def loss_scale(self) -> float:
@@ -55,8 +56,11 @@ class Updater:
     ) -> Tensor:
         """Returns the sum of all ranks' `loss_share`. With `keep` the gradients stay."""
         weights, run = self.weights, _Update(self, loss_share, max_norm)
+        skipped = ("square", "total") if keep and not self.measures_always else ()
         try:
             for task in program.held(program.update, weights.links.coordinates["pp"]):
+                if task.kind in skipped:
+                    continue
                 if task.target < 0:
                     getattr(run, task.kind)()
                 elif weights.states[task.target].reduced:
@@ -83,6 +87,7 @@ class _Update:
         self.divisor: Tensor | None = None
         self.overflowed: Tensor | None = None
         self.skips = False
+        self.norm: Any = None
         # A fused Adam divides as it reads, which saves a pass over the gradients.
         is_adam = type(self.optimizer) in (optim.Adam, optim.AdamW)
         groups = self.optimizer.param_groups

@@ -231,7 +231,7 @@ def test_other_optimizers_resume(tmp_path):
     run_ranks(other_optimizers_resume, 2, plan("pp=2"), tmp_path)
 
 
-def save_until_killed(context, folder, victim, delay_s):
+def save_until_killed(context, folder, victim, delay_s, wait):
     """Each save holds weights that all equal its step count."""
     engine = engine_for(context)
     if autopar.has_checkpoint(folder):
@@ -241,19 +241,29 @@ def save_until_killed(context, folder, victim, delay_s):
         engine.steps += 1
         for parameter in engine.local_parameters().values():
             parameter.data.fill_(engine.steps)
-        engine.save(folder)
+        if future := engine.save(folder, wait=wait):
+            for parameter in engine.local_parameters().values():
+                parameter.data.fill_(-1)
+            future.result()
         (folder.parent / "done" / str(engine.steps)).touch()
         if turn == 0 and engine.rank == victim:
             threading.Timer(delay_s, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_a_killed_rank_never_loses_the_last_checkpoint(tmp_path, kills):
-    chance, context, folder = random.Random(kills), plan("dp=2", STAGE_3), tmp_path / "ckpt"
+@pytest.mark.parametrize(
+    "waits",
+    [
+        (True, False, True, False),
+        *(pytest.param(w, marks=pytest.mark.slow) for w in ([True] * 20, [False] * 100)),
+    ],
+    ids=["few", "blocking", "in the background"],
+)
+def test_a_killed_rank_never_loses_the_last_checkpoint(tmp_path, waits):
+    chance, context, folder = random.Random(len(waits)), plan("dp=2", STAGE_3), tmp_path / "ckpt"
     (tmp_path / "done").mkdir()
-    for kill in range(kills):
+    for kill, wait in enumerate(waits):
         with pytest.raises(RankFailed, match=f"rank {kill % 2} was killed"):
-            run_ranks(save_until_killed, 2, context, folder, kill % 2, chance.uniform(0, 0.3))
+            run_ranks(save_until_killed, 2, context, folder, kill % 2, chance.uniform(0, 0.3), wait)
         reported = max(int(mark.name) for mark in (tmp_path / "done").iterdir())
         state = autopar.load_state_dict(folder)
         del state["positions"]
