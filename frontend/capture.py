@@ -41,6 +41,8 @@ from autopar.frontend.trace.model_state import (
     Invocation,
     Kept,
     Specs,
+    fields_of,
+    left_on_modules,
     stand_ins,
 )
 from autopar.frontend.trace.patch_check import check_patches
@@ -83,6 +85,7 @@ def capture(
     `specs` gives the parameters' whole shapes, where the model holds only pieces of them.
     `partial` and `seed` are as in `Sources`. `live` are numbers to take as inputs: places in
     Python's objects, or positions among the batch's leaves. `repeats` may leave layers out.
+    A mode that hands out results also gives the modules' new fields, and the leaves written to.
     """
     check_patches(capture)
     check_no_hooks(model)
@@ -261,7 +264,13 @@ def _trace_with(
                 if call.repeats and watcher
                 else contextlib.nullcontext()
             ):
+                fields = fields_of(call.model) if MODES[call.mode].hands_out else None
                 result = run(call.function, call.model, pytree.tree_unflatten(fakes, spec))
+            if fields is not None:
+                written = {
+                    at: fakes[at] for at, v in inputs.items() if tracer.value_of(fakes[at]) is not v
+                }
+                result = result, left_on_modules(call.model, fields, tracer), written
             output_leaves, output_spec = flatten_batch(result)
             output_leaves = [
                 _result(tracer, leaf) if isinstance(leaf, Tensor) else as_symbol(leaf)

@@ -1,7 +1,10 @@
 """`autopar.LightningStrategy`: a module's steps run under a plan, on all ranks' batches."""
 
 import contextlib
+import operator
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -16,6 +19,7 @@ from autopar.ir.plan.context import DistContext
 from autopar.ir.sharding.annotations import Annotations
 from autopar.runtime.data.batch import RowShare, count_rows
 from autopar.runtime.data.shares import own_rows
+from autopar.torch_internals import pytree
 
 try:
     from lightning.pytorch.strategies import DDPStrategy
@@ -26,8 +30,8 @@ except ImportError:
 _OUTPUT, _OWN = "the result of call", "the metric"
 
 
-def _step(module: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """The step's result, and the calls that it has made to log and to its metrics.
+def _step(module: Any, name: str, lists: list[str], *args: Any, **kwargs: Any) -> Any:
+    """The step's result, and the calls that it has made to log, to metrics and to lists.
 
     Those have effects outside the graph, so they are made afterwards, with the real tensors.
     """
@@ -54,7 +58,11 @@ def _step(module: Any, name: str, *args: Any, **kwargs: Any) -> Any:
                 )
         for method in ("log", "log_dict"):
             patches.enter_context(mock.patch.object(module, method, noting("", method)))
-        return getattr(module, name)(*args, **kwargs), made
+        for key in lists:
+            noted = SimpleNamespace(append=noting(key, "append"), extend=noting(key, "extend"))
+            patches.enter_context(mock.patch.object(module, key, noted))
+        # In new containers, since the batch is the step's own.
+        return getattr(module, name)(*pytree.tree_map(lambda x: x, args), **kwargs), made
 
 
 class LightningStrategy(DDPStrategy):
@@ -76,6 +84,9 @@ class LightningStrategy(DDPStrategy):
             context=context, mesh=mesh, strategy=strategy, annotations=annotations
         )
         self._postponed: list[Any] = []
+        self._lists: set[str] = set()  # The module's, that have been seen empty.
+        self._runs = 0
+        self._hidden = contextlib.ExitStack()
 
     def setup(self, trainer: Any) -> None:
         module: Any = self.model
@@ -95,6 +106,13 @@ class LightningStrategy(DDPStrategy):
                     "other loops, use autopar.prepare."
                 )
             self.engine.use(self.optimizers[0])
+            # The summary would trace this with hooks, and the plan be made for a validation step.
+            self._hidden.enter_context(mock.patch.object(module, "_example_input_array", None))
+            if self.engine.context is None:
+                self._hidden.enter_context(mock.patch.object(trainer, "num_sanity_val_steps", 0))
+        self._runs += 1
+        for one in (one for one in module.modules() if "_device" in vars(one)):
+            one._device = self.root_device
         for metric in (one for one in module.modules() if isinstance(one, Metric)):
             metric.to(self.root_device)._to_sync = metric.sync_on_compute = (
                 False  # Each sees all rows.
@@ -108,26 +126,47 @@ class LightningStrategy(DDPStrategy):
         engine, trainer = self.engine, self.engine.model.trainer
         share = RowShare((self.world_size,), (self.global_rank,))
         whole = own_rows(batch, share, engine.device, engine.model, whole=True).data
-        seed = hash((engine.seed, trainer.current_epoch, *args, len(name)))  # type: ignore[union-attr]
-        result, self._postponed = engine.call(_step, (name, whole, *args), kwargs, seed)
-        if name != "training_step" or result is None:
-            self._make_postponed_calls(name)
+        # Training draws by its place in the data, so that a resumed run draws alike.
+        draw = 0 if name == "training_step" else self._runs
+        seed = hash((engine.seed, trainer.current_epoch, *args, draw))  # type: ignore[union-attr]
+        fields = vars(engine.model)
+        self._lists |= {k for k, v in fields.items() if type(v) is list and not v and k[0] != "_"}
+        lists = {key: fields[key] for key in sorted(self._lists) if type(fields.get(key)) is list}
+        fields.update(dict.fromkeys(lists))  # Their growing would ask for a capture at each step.
+        try:
+            result, self._postponed = engine.call(
+                _step, (name, [*lists], whole, *args), kwargs, seed
+            )
+        finally:
+            fields.update(lists)
+        returns_a_metric = any(
+            str(x).startswith(_OUTPUT) for x in pytree.tree_leaves(result) if isinstance(x, str)
+        )
+        if name != "training_step" or result is None or returns_a_metric:
+            return self._make_postponed_calls(name)(result)
         return result
 
-    def _make_postponed_calls(self, step: str) -> None:
-        module, known = self.engine.model, dict[str, Any]()
-        known |= {f"{_OWN} {path}": one for path, one in module.named_modules()}
+    def _make_postponed_calls(self, step: str) -> Callable[[Any], Any]:
+        """Returns what puts their results in the place of their stand-ins."""
+        module = self.engine.model
+        known: dict[str, Any] = {f"{_OWN} {path}": one for path, one in module.named_modules()}
 
-        def real(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: real(held) for key, held in value.items()}
-            return known.get(value, value) if isinstance(value, str) else value
+        def real(tree: Any) -> Any:
+            return pytree.tree_map_only(str, lambda text: known.get(text, text), tree)
 
-        postponed, self._postponed = map_tensors(self._postponed, Tensor.detach), []
+        postponed, self._postponed = self._postponed, []
         with mock.patch.object(module, "_current_fx_name", step):
-            for at, (path, method, args, kwargs) in enumerate(postponed):
-                call = getattr(module.get_submodule(path), method)
-                known[f"{_OUTPUT} {at}"] = call(*map(real, args), **real(kwargs))
+            for at, (path, method, args, kwargs) in enumerate(
+                map_tensors(postponed, Tensor.detach)
+            ):
+                if kwargs.get("reduce_fx") in ("sum", torch.sum):  # It is of all ranks' rows.
+                    kwargs["sync_dist"] = False
+                call = operator.attrgetter(f"{path}.{method}".lstrip("."))(module)
+                known[f"{_OUTPUT} {at}"] = call(*real(args), **real(kwargs))
+        return real
+
+    def on_train_start(self) -> None:
+        self._hidden.close()
 
     def post_backward(self, closure_loss: Tensor) -> None:
         """Logging the loss any sooner would cost a pipeline a second forward."""
@@ -159,22 +198,18 @@ class LightningStrategy(DDPStrategy):
             result, lambda t: t[first : first + rows] if t.shape[:1] == (sum(counts),) else t + 0
         )
 
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        """What a step logs is of the global batch already."""
-        return tensor
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = self.all_gather(torch.tensor(int(decision), device=self.root_device))
-        return bool(votes.all() if all else votes.any())
-
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self.engine.full_state_dict()
+        """Only rank 0 saves, but hooks on the others may look for a key."""
+        with self.engine.guard.lifted():
+            keys = self.engine.model.state_dict()
+        return self.engine.full_state_dict() or dict.fromkeys(keys, torch.empty(0, device="meta"))
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         return self.engine.optimizer_state_for_saving(self.is_global_zero)
 
     def teardown(self) -> None:
         """The pieces stay where they are."""
+        self._hidden.close()
         with (
             mock.patch.object(self.lightning_module, "cpu")
             if self.lightning_module

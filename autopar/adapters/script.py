@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from autopar.engine import Engine
-from autopar.errors import AutoparError, CheckFailed
+from autopar.errors import AutoparError, CaptureError, CheckFailed
 from autopar.frontend.capture import capture
 from autopar.frontend.job import Job
 from autopar.frontend.trace.model_state import Function
@@ -31,7 +32,12 @@ from autopar.runtime.ranks.random_state import random_state, set_random_state
 from autopar.runtime.ranks.watchdog import PROGRESS
 from autopar.runtime.state.guard import Guard
 from autopar.runtime.state.pending import content
-from autopar.runtime.state.state_dicts import whole_optimizer_state, with_whole_state
+from autopar.runtime.state.state_dicts import (
+    take_back_copies,
+    whole_optimizer_state,
+    with_whole_state,
+)
+from autopar.torch_internals import pytree
 
 _MICRO_BATCHES = "gradient_merge.micro_batches"
 _ENGINES = weakref.WeakKeyDictionary[nn.Module, "weakref.ref[ScriptEngine]"]()
@@ -77,8 +83,13 @@ def _as_called(model: nn.Module, batch: Any) -> Any:
     """The model's own hooks have run outside, and the script's autocast comes with the batch."""
     method, args, kwargs, autocast = batch
     device = next(model.parameters()).device.type
+    given, form = pytree.tree_flatten((args, kwargs))
     with torch.autocast(device, autocast) if autocast else contextlib.nullcontext():
-        return method(model, *args, **kwargs)
+        result = method(model, *args, **kwargs)
+    now, form_now = pytree.tree_flatten((args, kwargs))
+    if form != form_now or any(map(operator.is_not, given, now)):
+        raise CaptureError("it changes a list or a dict among its arguments. Return what it adds.")
+    return result
 
 
 def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -88,13 +99,13 @@ def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _loss_to_plan_for(model: nn.Module, batch: Any) -> Tensor:
     """The model's own, or one that gives every output a gradient."""
     leaves = flatten_batch(_as_called(model, batch))[0]
-    outputs = [
-        x for x in leaves if isinstance(x, Tensor) and x.is_floating_point() and x.requires_grad
-    ]
-    if not outputs:
-        raise AutoparError("no output of the model depends on a trainable weight. Unfreeze some.")
-    own = [x for x in outputs if x.ndim == 0]
-    return own[0] if own else functools.reduce(torch.add, [x.sum() for x in outputs])
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    outputs = [x for x in tensors if x.is_floating_point() and x.requires_grad]
+    if own := [x for x in outputs if x.ndim == 0]:
+        return own[0]
+    # A first call that only evaluates may have none, as where it returns an accuracy.
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return functools.reduce(torch.add, [x.sum() for x in outputs or tensors + trained[-1:]])
 
 
 class ScriptEngine(Engine):
@@ -125,6 +136,8 @@ class ScriptEngine(Engine):
         if not self.is_routed:
             self.guard.forward = vars(self.model), self.model.forward
             self.model.forward = self._routed = _Routed(self, self.model.forward)
+            if callable(generate := getattr(self.model, "generate", None)):
+                vars(self.model)["generate"] = _OnWholeModel(self, generate)
 
     @property
     def is_routed(self) -> bool:
@@ -186,7 +199,17 @@ class ScriptEngine(Engine):
             if mode == "forward":
                 self._check_precision(autocast)
                 self._program, self._are_applied = executor.program, False
-            return Call(self.calls, executor, request.leaves, env, request.seed or 0).start()
+            call = Call(self.calls, executor, request.leaves, env, request.seed or 0)
+            result, fields, written = call.start()
+        for (path, key), value in fields.items():
+            vars(self.model.get_submodule(path))[key] = value
+        for at, value in written.items():
+            if value.requires_grad:
+                raise AutoparError(
+                    "the model writes a trained result into its argument. Return it."
+                )
+            request.leaves[at].copy_(value)
+        return result
 
     def _check_precision(self, autocast: torch.dtype | None) -> None:
         if (
@@ -214,7 +237,9 @@ class ScriptEngine(Engine):
             self.calls.settle()
             steps = self.steps
             super()._optimizer_step(optimizer)
-            self.calls.has_updated |= self.steps > steps
+            if self.steps > steps:
+                self.calls.has_updated = True
+                take_back_copies(set(map(id, self.weights.parameters.values())))
         return loss
 
     @contextlib.contextmanager
@@ -256,7 +281,8 @@ class ScriptEngine(Engine):
 
     def _has_own_loss(self, job: Job) -> bool:
         how: Any = {"device_type": self.device.type, "mode": "forward"}
-        leaves = capture(self.model, _as_called, job.batch, **how).output_leaves
+        graph = capture(self.model, _as_called, job.batch, **how)
+        leaves = graph.output_leaves[: graph.output_spec.child(0).num_leaves]
         return any(isinstance(x, Value) and x.requires_grad and not x.shape for x in leaves)
 
 
@@ -276,6 +302,7 @@ class _Routed:
         functools.update_wrapper(self, forward, updated=())
         self.engine, self.forward = engine, forward
 
+    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_capturing():
             raise AutoparError(
@@ -290,3 +317,11 @@ class _Routed:
 
     def __reduce__(self) -> Any:
         return self.forward.__reduce__()
+
+
+class _OnWholeModel(_Routed):
+    """For `generate`, whose loop reads each result and changes its cache."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self.engine.guard.is_lifted else self.engine.gathered():
+            return self.forward(*args, **kwargs)

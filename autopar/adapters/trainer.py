@@ -3,12 +3,15 @@
 Only its saving knows of the ranks. Its checkpoints keep the Trainer's own format.
 """
 
+import contextlib
+import copy
 import functools
 from typing import Any, TypeVar
 from unittest import mock
 
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import BatchSampler, DataLoader
 
 from autopar.adapters.script import ScriptEngine
 from autopar.errors import AutoparError
@@ -75,7 +78,7 @@ class _AsOneDevice:
     ) -> nn.Module:
         is_ours = model is self.autopar.model
         if not (is_ours and self.autopar.is_routed):
-            placed = False if is_ours else device_placement
+            placed = False if is_ours and self.autopar.context else device_placement
             model = super().prepare_model(model, placed, evaluation_mode=True)  # type: ignore[misc]
         if is_ours:
             self.autopar.route()
@@ -86,6 +89,8 @@ class _AsOneDevice:
         return super().prepare_optimizer(optimizer, False)  # type: ignore[misc]
 
     def prepare_data_loader(self: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(loader, "_is_accelerate_prepared", False):
+            loader = _of_global_batches(loader)
         seed_worker = loader.worker_init_fn
         if isinstance(seed_worker, functools.partial) and "rank" in seed_worker.keywords:
             loader.worker_init_fn = functools.partial(seed_worker, rank=0)
@@ -105,24 +110,32 @@ class _AsOneDevice:
         return tensor
 
 
-def _on_global_batches(name: str) -> Any:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        ranks, evaluated = dist.get_world_size(), "per_device_eval_batch_size"
-        with (
-            mock.patch.object(self, "_train_batch_size", self._train_batch_size * ranks),
-            mock.patch.object(self.args, evaluated, getattr(self.args, evaluated) * ranks),
-        ):
-            return getattr(super(_Attached, self), name)(*args, **kwargs)
-
-    return method
+def _of_global_batches(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Under DDP, the ranks would take one of its batches each."""
+    if type(loader.batch_sampler) is not BatchSampler:
+        raise AutoparError(
+            "an attached Trainer's loaders must batch by a batch_size, and this one has "
+            f"{type(loader.batch_sampler).__name__} as its batch_sampler. Use a sampler instead."
+        )
+    larger, batches = copy.copy(loader), copy.copy(loader.batch_sampler)
+    batches.batch_size *= dist.get_world_size()
+    vars(larger).update(batch_sampler=batches, batch_size=loader.batch_size and batches.batch_size)
+    return larger
 
 
 class _Attached:
     autopar: ScriptEngine
-    get_train_dataloader = _on_global_batches("get_train_dataloader")
-    get_eval_dataloader = _on_global_batches("get_eval_dataloader")
-    get_test_dataloader = _on_global_batches("get_test_dataloader")
-    evaluation_loop = _on_global_batches("evaluation_loop")
+
+    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = self.args.per_device_eval_batch_size * dist.get_world_size()
+        generates = getattr(self.args, "predict_with_generate", False)
+        if generates:  # It cannot be routed within `gathered`.
+            self.accelerator.prepare_model(self.model)
+        with (
+            mock.patch.object(self.args, "per_device_eval_batch_size", rows),
+            self.autopar.gathered() if generates else contextlib.nullcontext(),
+        ):
+            return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
     def get_total_train_batch_size(self: Any, args: Any) -> int:
         ranks = dist.get_world_size()

@@ -129,6 +129,23 @@ def stand_ins(call: Invocation, tracer: Tracer) -> Iterator[tuple[dict[str, Valu
                         del table[key]
 
 
+def fields_of(model: nn.Module) -> dict[tuple[str, str], Any]:
+    modules = model.named_modules()
+    return {(path, key): held for path, module in modules for key, held in vars(module).items()}
+
+
+def left_on_modules(model: nn.Module, before: Mapping[Any, Any], tracer: Tracer) -> dict[Any, Any]:
+    """The fields that a pass has set to results of its own, such as an auxiliary loss."""
+    updated = set(tracer.updates())
+    return {
+        place: now
+        for place, now in fields_of(model).items()
+        if now is not before.get(place)
+        and id(before.get(place)) not in tracer.stand_ins
+        and any(is_traced(x) and _differs_each_step(x, updated) for x in pytree.tree_leaves(now))
+    }
+
+
 def _copy_fields(real: Tensor, fake: Tensor) -> None:
     """A model may keep a setting on a weight, as in `weight.scale = 2`."""
     vars(fake).update(public_fields(real) | vars(fake))

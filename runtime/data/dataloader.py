@@ -24,6 +24,7 @@ from autopar.runtime.ranks.termination import held_back, obey_only_parent
 
 Collate = Callable[[list[Any]], Any]
 _WITNESS_EVERY = 16  # Batches.
+_USED = -1  # Among the lanes' states: how many rows of the next read have been trained on.
 _PASSES = itertools.count()
 
 
@@ -111,19 +112,20 @@ class DataLoader:
     def __iter__(self) -> Iterator[Batch]:
         epoch, row = self.position
         resumed_pass = next(_PASSES) if self._key in self._bookmarks.resuming else None
-        for batch, last, lanes in (self._streamed if self._streams else self._indexed)(epoch, row):
-            row += batch.rows if self._lanes == 1 else self.batch_size  # Lanes go on in step.
-            reached = (epoch + 1, 0) if last else (epoch, row)
+        for batch, reached, lanes in (self._streamed if self._streams else self._indexed)(
+            epoch, row
+        ):
             mark = self._bookmarks.yielded[self._key] = Mark(
                 self._key, reached, resumed_pass, lanes
             )
+            row = reached[1]
             held = map_tensors(batch.data, _pinned) if self._pins else batch.data
             yield dataclasses.replace(batch, data=held, mark=mark)
         self._finished = epoch + 1
         if self._bookmarks.trained.get(self._key) == (epoch, row):  # Nothing was left to read.
             self._bookmarks.trained[self._key] = epoch + 1, 0
 
-    def _indexed(self, epoch: int, row: int) -> Iterator[tuple[Batch, bool, Lanes | None]]:
+    def _indexed(self, epoch: int, row: int) -> Iterator[tuple[Batch, Position, Lanes | None]]:
         total, size = len(self.dataset), self.batch_size
         chance = torch.Generator().manual_seed(mixed(self.seed, epoch))
         order = (
@@ -149,12 +151,13 @@ class DataLoader:
             )
             with held_back():
                 batches = iter(batches)
-        return ((batch, at == len(starts) - 1, None) for at, batch in enumerate(batches))
+        ends = itertools.chain(((epoch, start) for start in starts[1:]), [(epoch + 1, 0)])
+        return ((batch, end, None) for batch, end in zip(batches, ends))
 
     def _sharing(self) -> RowShare | None:
         return self._share() if self._own_rows else None
 
-    def _streamed(self, epoch: int, row: int) -> Iterator[tuple[Batch, bool, Lanes | None]]:
+    def _streamed(self, epoch: int, row: int) -> Iterator[tuple[Batch, Position, Lanes | None]]:
         count, size, share = self._lanes, self.batch_size, self._sharing()
         width = size // count
         if share is None or self._join is None or count == 1 or not 1 < share.parts <= size:
@@ -165,24 +168,32 @@ class DataLoader:
         reader = LaneReader(
             self.dataset, count, lanes, width, (self.seed, epoch), row // count, states
         )
+        spare: list[Any] = []  # Once a lane has ended, several reads make one batch.
+        used = states.get(_USED, 0) if row else 0
         for read in reader.in_workers(self.num_workers) if self.num_workers else reader:
-            is_short = any(len(rows) < width for rows in read.rows.values())
+            before, is_short = (row, states), any(len(rows) < width for rows in read.rows.values())
+            row, states = row + size, read.states | {_USED: 0}
             if share and not _on_any_rank(is_short):
                 rows = [one for lane in lanes for one in read.rows[lane]]
+                mine = rows[own.start % width :][: own.stop - own.start]
                 assert self._join is not None
-                batch = self._join(
-                    self._collated(rows[own.start % width :][: own.stop - own.start], epoch, row)
+                yield self._join(self._collated(mine, epoch, row)), (epoch, row), states
+                continue
+            by_lane = _all_lanes(read) if share else read.rows
+            rows = [one for lane in sorted(by_lane) for one in by_lane[lane]]
+            spare, used = spare + rows[used:], 0
+            row -= size - len(rows) if count == 1 else 0
+            if len(spare) >= size or (spare and not rows and not self.drop_last):
+                taken, spare = spare[:size], spare[size:]
+                # A run that resumes within a read makes it again, and leaves out what was used.
+                at, lanes_then = (
+                    (before[0], before[1] | {_USED: len(rows) - len(spare)})
+                    if spare
+                    else (row, states)
                 )
-            else:
-                by_lane = _all_lanes(read) if share else read.rows
-                rows = [one for lane in sorted(by_lane) for one in by_lane[lane]]
-                if not rows:
-                    return
-                batch = Batch(self._collated(rows, epoch, row), len(rows))
-            row += size
-            if batch.rows < size and self.drop_last:
+                yield Batch(self._collated(taken, epoch, row), len(taken)), (epoch, at), lanes_then
+            if not rows:
                 return
-            yield batch, False, read.states
 
     def _collated(self, rows: list[Any], epoch: int, row: int) -> Any:
         with seeding() as seed:

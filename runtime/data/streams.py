@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.utils import data
 
@@ -27,7 +27,17 @@ class Read(NamedTuple):
 
 def count_lanes(dataset: Any, batch_size: int) -> int:
     shards = getattr(dataset, "num_shards", None) if hasattr(dataset, "shard") else None
-    return math.gcd(shards, batch_size) if isinstance(shards, int) else 1
+    # Shards would each skip or take rows of their own, and so others than the whole does.
+    is_sharded = isinstance(shards, int) and not _has_step(dataset, "Skip", "Take", "Step")
+    return math.gcd(cast(int, shards), batch_size) if is_sharded else 1
+
+
+def _has_step(stream: Any, *kinds: str) -> bool:
+    """Whether a streaming set of Hugging Face's was made by one of these."""
+    fields = getattr(stream, "__dict__", {})
+    inner = [fields.get("_ex_iterable"), fields.get("ex_iterable"), *fields.get("ex_iterables", ())]
+    is_one = type(stream).__name__.removesuffix("ExamplesIterable") in kinds
+    return is_one or any(_has_step(one, *kinds) for one in inner if one is not None)
 
 
 @dataclass
@@ -51,7 +61,10 @@ class LaneReader(data.IterableDataset[Read]):
         source, seeds = self.dataset, (*self.seeds, *[lane] * (self.count > 1))
         if self.count > 1:
             source = source.shard(num_shards=self.count, index=lane)
+            if hasattr(source, "set_epoch") and hasattr(self.dataset, "epoch"):
+                source.set_epoch(self.dataset.epoch)
         is_stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        is_stateful &= not _has_step(source, "BufferShuffled")  # Its state lacks the buffer's rows.
         first = 0
         if is_stateful and self.start and lane in self.states:
             source, first = copy.copy(source), self.start  # Later epochs start from the beginning.

@@ -101,10 +101,17 @@ class Call:
         self._has_run = False
 
     def _needs_copy(self, leaf: Tensor) -> bool:
-        return self.trains and (not self.is_whole or leaf.is_inference())
+        is_written = self.graph.output_spec.child(2).num_leaves > 0
+        return self.trains and (not self.is_whole or is_written or leaf.is_inference())
 
-    def _leaf_versions(self) -> list[int]:
-        return [x._version for x in self.leaves if isinstance(x, Tensor) and self.trains]
+    def _leaf_versions(self) -> list[Any]:
+        """Of what a later run would read, apart from weights and from what it has copies of."""
+        if not self.trains:
+            return []
+        state = (v for v in self.executor.hoisted.state if v not in self.graph.updates)
+        model = self.executor.weights.model
+        held = [model.get_buffer(v.name) if v.tensor is None else v.tensor for v in state]
+        return [(id(x), x._version) for x in [*self.leaves, *held] if isinstance(x, Tensor)]
 
     def start(self) -> Any:
         """What the model returns."""
@@ -150,7 +157,7 @@ class Call:
     def _run(self, keep: Collection[Value]) -> Run:
         if self.stamp != self.calls.stamp() or self._versions != self._leaf_versions():
             raise AutoparError(
-                "this needs a forward pass whose weights or inputs have changed since. Call "
+                "this needs a forward pass whose weights, buffers or inputs have changed since. Call "
                 "backward before optimizer.step(), and read a large output before it too, as by "
                 "logits = logits.detach()."
             )

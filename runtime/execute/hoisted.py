@@ -53,7 +53,7 @@ class Hoisted:
         self._forms: dict[Any, str | None] = {}
         roots = graph.hoisted_roots
         state = {r: [v for v in ancestors(r) if v.kind in ("buffer", "constant")] for r in roots}
-        self._state = list({value for values in state.values() for value in values})
+        self.state = list({value for values in state.values() for value in values})
         # A write through `.data` leaves no trace, so what a buffer feeds is computed each step.
         self._fleeting = {
             r for r, values in state.items() if any(v.name != "literal" for v in values)
@@ -70,7 +70,7 @@ class Hoisted:
 
     def start_step(self, source: Source, env: dict[str, int]) -> None:
         self._evaluator = _OnRank(self.graph, source, self.device, self.links)
-        tensors = (source(value, ()) for value in self._state)
+        tensors = (source(value, ()) for value in self.state)
         stamp = [(id(tensor), tensor._version) for tensor in tensors]
         if stamp != self._stamp or len(self._forms) > _MAX_FORMS:
             self._forms.clear()

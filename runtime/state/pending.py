@@ -93,6 +93,12 @@ class Pending(Tensor):
     def numpy(self, **options: Any) -> Any:
         return self._plain().numpy(**options)
 
+    def __float__(self) -> float:
+        return float(self._read())
+
+    def __int__(self) -> int:
+        return int(self._read())
+
     def tolist(self) -> Any:
         return self._read().tolist()
 

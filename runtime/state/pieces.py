@@ -25,7 +25,7 @@ from autopar.runtime.ranks.links import world_link
 from autopar.runtime.state.boxes import put_together
 from autopar.runtime.state.elementwise import Kind, kind_of
 from autopar.runtime.state.pending import Later
-from autopar.torch_internals import DisableTorchFunctionSubclass, pytree
+from autopar.torch_internals import BASE_DATA, DisableTorchFunctionSubclass, pytree
 
 # What the whole answers, from its shape, and what any piece does.
 _OF_SHAPE = {"shape", "size", "numel", "nelement", "dim", "ndim", "ndimension", "nbytes", "__len__"}
@@ -122,6 +122,15 @@ class PieceTensor(Tensor):
 
 class EngineParameter(Tensor):
     """An Engine's parameter between its calls. Its gradient lies in the Engine's buckets."""
+
+    @property
+    def data(self) -> Tensor:
+        """With the parameter's version counter, so that the Engine learns of writes."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        BASE_DATA.__set__(self, value)
 
     @property
     def grad(self) -> Tensor | None:

@@ -1,5 +1,7 @@
 """The state dicts of a prepared script's model and optimizer: whole, as on one device."""
 
+import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,12 +10,47 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autopar.runtime.ranks.agreement import agree
-from autopar.runtime.state.pieces import HOMES, ON_EVERY_RANK, PieceTensor, gathered
+from autopar.runtime.state.pieces import HOMES, ON_EVERY_RANK, PieceTensor, as_piece, gathered
 from autopar.runtime.state.weights import is_per_element
-from autopar.torch_internals import DisableTorchFunctionSubclass, pytree
+from autopar.torch_internals import BASE_DATA, DisableTorchFunctionSubclass, pytree
 
-# A parameter, its copy in the latest state dict, and the versions of both at that time.
-_COPIES: list[tuple[Tensor, Tensor, tuple[int, int]]] = []
+
+class _Copy:
+    """A split parameter in a state dict. On one device, that is the parameter's own memory.
+
+    So writes to the copy are passed on. Once the parameter changes, it turns into its piece.
+    """
+
+    def __init__(self, parameter: Tensor, whole: Tensor) -> None:
+        self.parameter, self.whole = weakref.ref(parameter), weakref.ref(whole)
+        self.held: Tensor | None = (
+            whole  # Until a first look, for a write just before it is dropped.
+        )
+        self._version, self._marks = parameter._version, self._marks_of(parameter, whole)
+
+    @staticmethod
+    def _marks_of(parameter: Tensor, whole: Tensor) -> tuple[int, int]:
+        own = HOMES[parameter].take(whole).contiguous().view(-1)
+        bits = own.view(torch.uint8 if own.itemsize == 1 else torch.int16)
+        return whole._version, int(bits.sum())
+
+    def settle(self, is_outdated: bool) -> bool:
+        """Whether it is still a copy."""
+        parameter, whole, self.held = self.parameter(), self.whole(), None
+        if parameter is None or whole is None:
+            return False
+        is_outdated |= parameter._version != self._version
+        with DisableTorchFunctionSubclass(), torch.no_grad():
+            if is_outdated:
+                whole.data = parameter.detach()
+                as_piece(whole, HOMES[parameter])
+            elif (marks := self._marks_of(parameter, whole)) != self._marks:
+                self._marks = marks
+                BASE_DATA.__get__(parameter).copy_(HOMES[parameter].take(whole))
+        return not is_outdated
+
+
+_COPIES: list[_Copy] = []
 
 
 def with_whole_state(model: nn.Module) -> None:
@@ -35,19 +72,13 @@ def _whole_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata
             if id(parameter) not in wholes:
                 whole = wholes[id(parameter)] = gathered(parameter)
                 if not whole.is_inference():
-                    _COPIES.append((parameter, whole, (parameter._version, whole._version)))
+                    _COPIES.append(_Copy(parameter, whole))
             state[prefix + name] = wholes[id(parameter)]
 
 
-def take_back_copies() -> None:
-    """On one device, a write to a state dict is one to the model. A later one to that wins."""
-    changed = [
-        (p, whole) for p, whole, was in _COPIES if p._version == was[0] and whole._version != was[1]
-    ]
-    _COPIES.clear()
-    with torch.no_grad():
-        for parameter, whole in changed:
-            parameter.copy_(whole)
+def take_back_copies(updated: Collection[int] = ()) -> None:
+    """`updated` has the ids of parameters that have changed without a trace."""
+    _COPIES[:] = [one for one in _COPIES if one.settle(id(one.parameter()) in updated)]
 
 
 def _pieces(optimizer: Optimizer, packed: dict[str, Any]) -> dict[Any, Tensor]:

@@ -27,6 +27,10 @@ def build():
             super().__init__()
             self.net = tiny_gpt.TinyGPT()
             self.accuracy = MulticlassAccuracy(tiny_gpt.VOCABULARY, ignore_index=-100)
+            self.example_input_array, self.losses = tiny_gpt.example_batch()["ids"], []
+
+        def forward(self, ids):
+            return self.net(ids)
 
         def training_step(self, batch, batch_idx):
             loss = tiny_gpt.compute_loss(self.net, batch)
@@ -35,9 +39,23 @@ def build():
 
         def validation_step(self, batch, batch_idx):
             logits, labels = self.net(batch["ids"]).flatten(0, 1), batch["labels"].flatten()
-            self.accuracy(logits, labels)
+            accuracy = self.accuracy(logits, labels)
+            self.losses.append(F.cross_entropy(logits, labels))
+            self.log("labels", (labels >= 0).sum().float(), reduce_fx="sum", sync_dist=True)
             self.log("accuracy", self.accuracy)
             self.log_dict({"held_out": F.cross_entropy(logits, labels)}, sync_dist=True)
+            return {"accuracy": accuracy}
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            assert torch.is_tensor(outputs["accuracy"])
+            self.log("rows", float(len(batch["ids"])), reduce_fx="sum", sync_dist=True)
+
+        def on_validation_epoch_end(self):
+            self.log("worst", torch.stack(self.losses).max())
+            self.losses.clear()
+
+        def on_save_checkpoint(self, checkpoint):
+            assert "net.gain" in checkpoint["state_dict"]
 
         def predict_step(self, batch, batch_idx):
             return self.net(batch["ids"])
@@ -57,7 +75,7 @@ def fit(folder, epochs, plan=None, resume=None):
         accelerator="cpu", devices=ranks, max_epochs=epochs, accumulate_grad_batches=2,
         strategy="auto" if plan is None else autopar.LightningStrategy(**plan),
         gradient_clip_val=0.5, default_root_dir=folder, logger=False, enable_progress_bar=False,
-        enable_model_summary=False, enable_checkpointing=False, use_distributed_sampler=False,
+        enable_checkpointing=False, use_distributed_sampler=False,
     )  # fmt: skip
     rows = tiny_gpt.build_dataset(16)[dist.get_rank() :: ranks]
     loader = DataLoader(rows, 4 // ranks)
@@ -81,9 +99,12 @@ def on_ranks(folder, plans, expected):
             assert_tensors_match({"": predicted}, {"": expected[2][dist.get_rank() :: 2]})
 
 
-def test_lightning_matches_one_device_and_resumes(tmp_path):
+@pytest.mark.parametrize(
+    "others", [[], pytest.param([{"mesh": {"tp": 2}}, {}], marks=pytest.mark.slow)]
+)
+def test_lightning_matches_one_device_and_resumes(tmp_path, others):
     pytest.importorskip("lightning")
     (expected,) = run_ranks(fit, 1, tmp_path / "alone", 2)
     sharded = {"mesh": {"dp": 2}, "strategy": {"sharding.stage": 3}}
-    plans = [{"mesh": {"pp": 2}, "strategy": {MICRO: 2}}, sharded, {"mesh": {"tp": 2}}, {}]
+    plans = [{"mesh": {"pp": 2}, "strategy": {MICRO: 2}}, sharded, *others]
     run_ranks(on_ranks, 2, tmp_path, plans, expected)

@@ -153,6 +153,65 @@ def test_an_unused_head_gets_no_gradient():
     run_ranks(compare, 2, one_head_of_two, [SHARDED, {"mesh": {"pp": 2}}])
 
 
+class WithEffects(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.aux = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), 0.0
+        self.register_buffer("factor", torch.ones(()))
+
+    def forward(self, x, memory=None):
+        y = self.layers(x.clamp_(min=-0.5)) * self.factor
+        self.aux = y.abs().mean()
+        if memory is not None:
+            memory.append(y)
+        return y.square().mean()
+
+    def generate(self, x):
+        return self.layers[0](x)
+
+
+def side_effects(prepare):
+    model = built(WithEffects)
+    model, optimizer = prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    compiled, seen, live = torch.compile(model, backend="eager"), [], None
+    for x in torch.randn(3, 6, 4):
+        loss = compiled(x) + model.aux
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        live = live or model.state_dict()
+        seen += [
+            *torch.tensor([loss.detach(), x.min()]).tolist(),
+            live["layers.0.weight"].sum().item(),
+        ]
+    first = model.state_dict()
+    for key in model.state_dict():
+        first[key].data.mul_(0.5)
+    return [*seen, model(x).item(), model.generate(x).sum().item()], model.state_dict()
+
+
+def test_what_a_pass_leaves_behind_and_state_dicts_that_are_kept():
+    run_ranks(compare, 2, side_effects, [SHARDED, PIPELINE])
+
+
+def changes_while_a_forward_waits():
+    model = built(WithEffects)
+    model.forward = lambda x, memory=None: WithEffects.forward(model, x + 0, memory)
+    with planning(False):
+        autopar.prepare(model, **PIPELINE)
+        for change in (lambda: model.factor.add_(1), lambda: model.layers[0].bias.data.add_(1)):
+            loss = model(torch.ones(4, 4))
+            change()
+            with pytest.raises(autopar.AutoparError, match="changed since"):
+                loss.backward()
+    with pytest.raises(autopar.AutoparError, match="among its arguments"):
+        model(torch.ones(4, 4), [])
+
+
+def test_changes_that_a_pass_would_miss_are_refused():
+    run_ranks(changes_while_a_forward_waits, 2)
+
+
 def overflowing(prepare):
     model = built(WithLoss)
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)

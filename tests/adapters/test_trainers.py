@@ -56,11 +56,18 @@ def plain_trainer(folder, ranks):
     def accuracy(made):
         return {"accuracy": (made.predictions.argmax(-1)[:, :-1] == made.label_ids[:, 1:]).mean()}
 
+    class WithOwnLoader(Trainer):
+        def get_train_dataloader(self):
+            rows = torch.utils.data.DataLoader(
+                self.train_dataset, ROWS // ranks, True, collate_fn=collate
+            )
+            return self.accelerator.prepare(rows)
+
     rows = [{"input_ids": ids} for ids in sentences(28)]
     collate = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
     arguments = TrainingArguments(**settings(folder, ranks))
     model = built(small_models.llama)
-    return Trainer(model, arguments, collate, rows[:22], rows[22:], compute_metrics=accuracy)
+    return WithOwnLoader(model, arguments, collate, rows[:22], rows[22:], compute_metrics=accuracy)
 
 
 def sft_trainer(folder, ranks, **changes):
@@ -152,7 +159,7 @@ SLOW = pytest.mark.slow
         ),
         pytest.param(sft_trainer, [SHARDED, TENSOR, PIPELINE, {}], id="SFT", marks=SLOW),
         pytest.param(PADDING_FREE, [TENSOR, SHARDED, PIPELINE, {}], id="padding-free", marks=SLOW),
-        pytest.param(dpo_trainer, [SHARDED, TENSOR], id="DPO"),
+        pytest.param(dpo_trainer, [SHARDED, TENSOR], id="DPO", marks=SLOW),
         pytest.param(dpo_trainer, [PIPELINE, {}], id="DPO searched", marks=SLOW),
     ],
 )

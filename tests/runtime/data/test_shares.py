@@ -12,6 +12,8 @@ from exactness import assert_tensors_match, built, hand_plan
 from torch.utils.data import IterableDataset, default_collate
 
 import autopar
+from autopar.runtime.data.bookmarks import Bookmarks
+from autopar.runtime.data.dataloader import DataLoader
 from autopar.runtime.ranks.launch import run_ranks
 
 
@@ -124,3 +126,32 @@ def test_each_row_of_a_stream_is_read_by_one_replica_and_not_again_on_resuming(t
 def test_a_streaming_set_of_hugging_faces_with_workers(tmp_path):
     pytest.importorskip("datasets")
     run_ranks(streaming, 4, tmp_path, from_hub_library, 2)
+
+
+def resumed_at_every_batch(stream, size, **options):
+    """The rows of each batch, once every run that stops after one has gone on with the same."""
+    batches = [*DataLoader(Bookmarks(), lambda: None, stream, size, list, **options)]
+    for at, batch in enumerate(batches, start=1):
+        bookmarks, mark = Bookmarks(), batch.mark
+        bookmarks.resume({mark.key: mark.position}, {mark.key: mark.lanes})
+        rest = DataLoader(bookmarks, lambda: None, stream, size, list, **options)
+        assert [one.data for one in rest] == [one.data for one in batches[at:]]
+    return [[row["n"] for row in batch.data] for batch in batches]
+
+
+def test_uneven_lanes_skips_and_shuffles_lose_no_row():
+    datasets = pytest.importorskip("datasets")
+
+    def rows(shards):
+        yield from ({"n": n} for shard in shards for n in shard)
+
+    shards = [range(30), range(30, 60), range(60, 90), range(90, 93)]
+    stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"shards": shards})
+    assert [*map(len, resumed_at_every_batch(stream, 8, drop_last=True))] == [8] * 11
+    for made, wanted in (
+        (stream, range(93)),
+        (stream.shuffle(seed=0, buffer_size=10), range(93)),
+        (stream.skip(8), range(8, 93)),
+        (stream.take(8), range(8)),
+    ):
+        assert sorted(itertools.chain(*resumed_at_every_batch(made, 8))) == [*wanted]
