@@ -157,8 +157,8 @@ class Call:
     def _run(self, keep: Collection[Value]) -> Run:
         if self.stamp != self.calls.stamp() or self._versions != self._leaf_versions():
             raise AutoparError(
-                "this needs a forward pass whose weights, buffers or inputs have changed since. Call "
-                "backward before optimizer.step(), and read a large output before it too, as by "
+                "this needs a forward pass whose weights, buffers or inputs have changed since. "
+                "Call backward before optimizer.step(), and read a large output before it too: "
                 "logits = logits.detach()."
             )
         return Run(self.executor, self.leaves, self.env, self.seed, self._buffers, keep)

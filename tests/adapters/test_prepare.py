@@ -242,7 +242,7 @@ def with_dropout():
         model = built(functools.partial(WithLoss, dropout=0.3))
         with planning(False):
             autopar.prepare(model, **PIPELINE)
-        loss = model(X, Y)[1]
+            loss = model(X, Y)[1]
         assert not reads_first or loss.item() > 0
         loss.backward()
         gradients.append(autopar.engine_of(model).full_gradients())
