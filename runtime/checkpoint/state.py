@@ -1,5 +1,6 @@
 """Saves an Engine under one plan, and loads it under any other."""
 
+import functools
 import gc
 import inspect
 import math
@@ -7,7 +8,7 @@ import pickle
 import shutil
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -58,20 +59,24 @@ def save(
         finally:
             tensors.clear()
 
-    def commit(by_rank: list[list[Stored]] | None) -> None:
-        try:
-            if by_rank is not None:
-                storage.commit(root, name, _listed(by_rank, aliases), bytes(state), about)
-                return
-        except CheckpointError:
-            folder.remove_save(root / name)
-            raise
-        folder.remove_save(root / name)
+    def commit(by_rank: list[list[Stored]]) -> None:
+        storage.commit(root, name, _listed(by_rank, aliases), bytes(state), about)
 
-    job = apart(write, commit)
+    def in_step() -> None:
+        by_rank = gather_on_rank_zero(together(write))
+        from_rank_zero(lambda: commit(by_rank))
+
+    def tidily(job: Callable[[], None]) -> None:
+        try:
+            job()
+        except CheckpointError:
+            if training.rank == 0:
+                folder.remove_save(root / name)
+            raise
+
     if not wait:
-        return background.start(job)
-    job()
+        return background.start(functools.partial(tidily, apart(write, commit)))
+    tidily(in_step)
     return None
 
 

@@ -210,11 +210,10 @@ def from_rank_zero(work: Callable[[], T]) -> T:
     return result[0]
 
 
-def apart(work: Callable[[], T], finish: Callable[[list[T] | None], None]) -> Callable[[], None]:
+def apart(work: Callable[[], T], finish: Callable[[list[T]], None]) -> Callable[[], None]:
     """A job for another thread, which uses no collective. All ranks must call, and run it.
 
-    Each rank does `work`. Then rank 0 does `finish`, with all results, or with None after a
-    failure, which all ranks raise.
+    Each rank does `work`, and then rank 0 does `finish` with all results. All raise a failure.
     """
 
     def outcome(step: Callable[[], Any]) -> Any:
@@ -225,8 +224,7 @@ def apart(work: Callable[[], T], finish: Callable[[list[T] | None], None]) -> Ca
 
     def concluded(results: list[Any]) -> AutoparError | None:
         failure = next((one for one in results if isinstance(one, AutoparError)), None)
-        own = outcome(lambda: finish(None if failure else results))
-        return failure or own
+        return failure or outcome(lambda: finish(results))
 
     peers = None if _alone() else _peers()
     number = peers and next(peers.numbers)

@@ -124,7 +124,8 @@ print("all match")
 """
 
 
-@pytest.mark.parametrize("ranks", ["2", pytest.param("4", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", ["2", "4"])
 def test_llama_and_gpt2_match_one_process_under_torchrun(ranks):
     Path("job.py").write_text(EXACT_UNDER_TORCHRUN)
     flags = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks} job.py {ranks}"

@@ -49,6 +49,7 @@ def failed(document):
     return [name for name in wrong if name != "predicted time"]
 
 
+@pytest.mark.slow
 def test_two_cpu_ranks_pass_without_the_planners_libraries(tmp_path):
     status, lines, document = selftest(**at_start_up(FEW_LIBRARIES, tmp_path))
     assert not failed(document), lines

@@ -46,6 +46,7 @@ def test_a_capture_is_reused_only_for_the_same_job(kind, tmp_path, monkeypatch):
     assert len(captures) == 4
 
 
+@pytest.mark.slow
 def test_two_processes_agree_on_the_key():
     config = Path(__file__).parents[2] / "benchmarks" / "configs" / "llama-3-8b.json"
     code = f"import autopar; print(autopar.Job.from_file('hf:{config}').fingerprint_sources())"

@@ -128,6 +128,7 @@ def assert_first_step_as_predicted(measure, cluster, strategy):
     assert measured == pytest.approx(sum(tensors.values()), rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_first_step_at_32k_tokens_peaks_as_predicted():
     assert_first_step_as_predicted(first_step_bytes, cpu_cluster(1), {})
 

@@ -24,7 +24,7 @@ MODELS = {"llama": llama, "gpt2": gpt2, "mixtral": functools.partial(mixtral, Fa
 @pytest.mark.parametrize(
     ("name", "ranks", "seeds"),
     [
-        ("llama", 2, range(4)),
+        slow("llama", 2, range(4)),
         ("gpt2", 4, range(4, 6)),
         ("mixtral", 2, range(6, 8)),
         slow("gpt2", 2, range(8, 14)),

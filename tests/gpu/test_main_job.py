@@ -33,6 +33,7 @@ def tune_run_and_verify(model, folder, *pins):
     assert autopar("verify", model, "--context", folder, "--steps=2")["ok"]
 
 
+@pytest.mark.slow
 def test_a_small_model(tmp_path):
     tune_run_and_verify(EXAMPLES / "gpt.py", tmp_path, "--trials=4")
 

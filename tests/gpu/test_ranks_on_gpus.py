@@ -207,6 +207,7 @@ def launched(folder, *environments):
     return [(rank.communicate()[1], rank.returncode) for rank in started]
 
 
+@pytest.mark.slow
 def test_a_gpu_plan_runs_on_cpus_under_a_launcher_only_when_asked(tmp_path):
     ((said, status),) = launched(tmp_path, {})
     assert status == 2 and "plan is for GPUs, but" in said and "AUTOPAR_DEVICE=cpu" in said

@@ -91,7 +91,8 @@ def denoises(plans):
         assert scheduler.alphas_cumprod is table and engine.programs["train"].captures == 1
 
 
-@pytest.mark.parametrize("plans", [PLANS[:1], pytest.param(PLANS[1:], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("plans", [PLANS[:1], PLANS[1:]])
 class TestExact:
     def test_qwen_with_images_of_different_sizes(self, plans):
         run_ranks(sees_pictures, 2, plans)

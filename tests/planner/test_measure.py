@@ -45,6 +45,7 @@ def job(tmp_path):
     return Job.from_file(tmp_path / "model.py")
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_stall_fails_only_its_own_plan(job, tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOPAR_TIMEOUT_S", "10")
     plan = planner(job.build_real_model, job.batch, job.compute_loss)

@@ -165,6 +165,7 @@ def test_bad_perf_requests(options, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_calibration_on_gpus():
     devices = min(torch.cuda.device_count(), 2)
     cluster = calibrate(devices, effort=0.05, progress=False)

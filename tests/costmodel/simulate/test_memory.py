@@ -51,6 +51,7 @@ def levers(build, batch, layouts):
     return measured(build, batch, [predict(job, cpu_cluster(2), *layout) for layout in layouts])
 
 
+@pytest.mark.slow
 def test_levers_on_weights():
     stages = [
         ("dp=2", {STAGE: stage, "dp_optimization.fuse_grad_size_in_MB": 0.5}) for stage in range(4)
@@ -60,6 +61,7 @@ def test_levers_on_weights():
     assert max(tp, pp) < 0.6 * plain
 
 
+@pytest.mark.slow
 def test_levers_on_activations():
     layouts = [
         ("dp=2", {}),

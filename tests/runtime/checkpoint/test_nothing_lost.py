@@ -179,7 +179,9 @@ def is_told_to_end(context, folder):
     assert_same_weights(engine, unbroken)
 
 
-@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "where", ["cpu", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
 def test_sigterm_on_one_rank_saves_and_ends_all(where, tmp_path):
     run_ranks(is_told_to_end, 2, plan(), tmp_path, share_gpus=True)
 

@@ -99,5 +99,6 @@ def test_half_precision(build, precisions):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_half_precision_on_a_gpu():
     assert_as_close(LARGE_LLAMA, PRECISIONS, [("dp=1", {MICRO: 2, "recompute.mode": "full"})])
