@@ -29,7 +29,7 @@ from autopar.ir.plan.cuts import Cuts, even_cuts
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.strategy import Strategy
 from autopar.planner.search.score import Scorer
-from autopar.planner.search.space import SEQUENCE, Candidate, Space
+from autopar.planner.search.space import SEQUENCE, SHAPING, Candidate, Space
 
 OUTCOMES = ("status", "step_time_s", "peak_memory_gib")
 _FIGURES = re.compile(r"\b(tok_s|tok_s_gpu|mfu_pct|tflops)=[^;]*")
@@ -74,6 +74,7 @@ def cuts_of(row: Row, graph: Graph, stages: int) -> Cuts:
 def predict(row: Row) -> Prediction:
     cluster, settings, kernels = cluster_of(row), settings_of(row), kernels_of(row)
     strategy = Strategy(settings)
+    settings |= {toggle: strategy[toggle] for toggle in SHAPING}
     job, graph = captured(shape_of(row), kernels, Precision.of(strategy.amp))
     graph = with_rows(graph, int(row["global_batch"]))
 

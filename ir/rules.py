@@ -27,17 +27,24 @@ class Part(Protocol):
     offset: int
     length: int
     size: int
-    ranks: int
+    lengths: tuple[int, ...]  # Every rank's, in order.
 
     @property
     def index(self) -> int:
-        """Where this rank's tensor lies among those that `all_gather` stacks."""
+        """This rank's place in `lengths`, and among the tensors that `all_gather` stacks."""
+
+    @property
+    def owners(self) -> torch.Tensor:
+        """For each element of the factor, the `index` of the rank that holds it."""
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor: ...
 
-    def all_to_all(
+    def start_all_to_all(
         self, rows: torch.Tensor, sent: list[int], received: list[int]
-    ) -> torch.Tensor: ...
+    ) -> Callable[[], torch.Tensor]: ...
+
+    def note_loads(self, loads: Sequence[int]) -> None:
+        """The rows that each rank works on, for the record."""
 
 
 class Exchange(NamedTuple):
@@ -64,8 +71,8 @@ class Rule:
     shape_arg: int | None = None  # This argument is the output's shape, and so becomes local.
     also: str = ""  # A second spec, for factors that overlap those of the first.
     own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # lowering(part, *args)
-    routes: Mapping[str, str] = field(default_factory=dict)  # Own factors that travel with another.
-    exchanges: Callable[..., list[Exchange]] | None = None  # (factor, ranks, *local operands)
+    routes: Mapping[str, str] = field(default_factory=dict)  # Weights' factors that rows travel to.
+    exchanges: Callable[..., list[Exchange]] | None = None  # (part, *local operands)
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,7 +233,7 @@ def _factors(
             if places[operand] is not None:
                 unsplittable.add(name)
             places[operand] = Shard(dim, product(sizes[n] for n in names[:index]), sizes[name])
-    declared = {*rule.sums.split(), *rule.own}
+    declared = {*rule.sums.split(), *rule.own, *rule.routes}
     return {
         name: Factor(sizes[name], tuple(places))
         for name, places in shards.items()

@@ -25,7 +25,8 @@ def hand_plan(
     if mesh.tp > 1:
         pins = pins_of(graph, job.model, annotations)
         along_sequence = strategy.mp_optimization.sequence_parallel
-        choices = tp_choices(graph, along_sequence, pins, split_weights=not pins)
+        fold = strategy.ep_optimization.fold_tp
+        choices = tp_choices(graph, along_sequence, pins, fold=fold, split_weights=not pins)
         tp = complete(choices, mesh.tp, textbook=not pins)
     stages = mesh.chunks(strategy.pipeline.virtual_stages)
     cuts = pinned_cuts(graph, strategy.pipeline.split_spec, stages) or even_cuts(graph, stages)

@@ -470,6 +470,16 @@ class PlannedEngine(Training):
         self._ensure_started()
         return self.updater.loss_scale
 
+    @collective_call
+    def expert_imbalance(self) -> dict[str, float] | None:
+        """The busiest rank's load over an even one so far, `seen` and as `priced`, and the
+        `load_spread` that would price it. None if no token has travelled. All ranks must call.
+        """
+        self._ensure_started()
+        self.agree("expert_imbalance")
+        assumed = self.weights.context.strategy.ep_optimization.load_spread
+        return self.weights.links.routing.of_all_ranks(assumed)
+
     def local_parameters(self) -> dict[str, Tensor]:
         """This rank's piece of each parameter that its pipeline stages hold."""
         self._ensure_started()

@@ -97,6 +97,7 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
         "loss": history["loss"],
         "step_time_s": steady_step_time_s(history) if history["loss"] else None,
         "predicted": engine.context.predicted,
+        "expert_imbalance": engine.expert_imbalance(),
         "history": history,
         "checkpoint": args.checkpoint,
         "export": args.export,
@@ -162,6 +163,12 @@ def _show(document: dict[str, Any]) -> None:
         )
     else:
         print(f"The checkpoint is already at step {last}. Raise --steps or --epochs to go on.")
+    if imbalance := document["expert_imbalance"]:
+        print(
+            f"Experts: the busiest rank had {imbalance['seen']:.2f}× an even load, and the plan "
+            f"was priced for {imbalance['priced']:.2f}×. To price what was seen, tune with "
+            f"--set ep_optimization.load_spread={imbalance['load_spread']:.2f}."
+        )
     for label in ("checkpoint", "export"):
         if document[label]:
             print(f"{label.capitalize()}: {document[label]}")

@@ -138,6 +138,11 @@ class Device:
     def fast_cudnn(self) -> bool:
         return self.attention_kernel == "cudnn"
 
+    @property
+    def has_grouped_mm(self) -> bool:
+        """torch has that kernel for the same generations of GPU."""
+        return self.fast_cudnn
+
     def attention_slowdown(self, kernel: str, dtype: str) -> float:
         """In fp32 only the efficient kernel runs, and `attention` describes that."""
         slower = {"flash": self.flash_slowdown, "efficient": self.efficient_slowdown}

@@ -11,7 +11,8 @@ import torch
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.liveness import BlockMemory, block_memory
 from autopar.costmodel.simulate.op import op_cost, share_of
-from autopar.costmodel.simulate.probe import probes
+from autopar.costmodel.simulate.overlap import exposed_s
+from autopar.costmodel.simulate.probe import probes, stage_probe
 from autopar.costmodel.simulate.traffic import Traffic, traffic_of
 from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.mesh import TENSOR_AXES, ProcessMesh
@@ -59,6 +60,7 @@ _part = functools.lru_cache(1 << 14)(_Part)
 def _operands(step: OpAttr | Move) -> list[_Part]:
     if isinstance(step, Move):
         return [_part(step.value.shape, layout) for layout in (step.source, step.layout)]
+    step = step.whole or step
     values = (*step.node.inputs, *step.node.outputs)
     return [_part(v.shape, layout) for v, layout in zip(values, (*step.inputs, *step.outputs))]
 
@@ -207,11 +209,15 @@ class BlockPricer:
 
     def _op(self, pattern: int, op: OpAttr, direct: bool) -> OpCost:
         shapes = [*map(self._shape, _operands(op))]
-        key = (op.node, direct, *shapes)
+        whole = op.whole or op
+        routing = own_factor(op.options, whole.node.rule.rule.routes) if op.whole else None
+        ranks = math.prod(self.place.degrees[axis] for axis in routing[1].axes) if routing else 1
+        key = (op.node, direct, ranks, *shapes)
         if key not in self._shared.ops:
-            probe, share = probes(self.graph, pattern)[op.node], share_of(op, self.place)
+            graph, share = self.graph, share_of(whole, self.place)
+            probe = stage_probe(graph, op.node) if op.whole else probes(graph, pattern)[op.node]
             self._shared.ops[key] = op_cost(
-                self.graph, op, direct, probe, shapes, share, self.cluster, self.grad_dtype
+                graph, op, direct, probe, shapes, share, self.cluster, self.grad_dtype, ranks
             )
         return self._shared.ops[key]
 
@@ -241,7 +247,7 @@ class BlockPricer:
                 continue
             in_place, owned = False, True
             seconds += self.cluster.memory_s(2 * largest) * (2 if step.kind == "alltoall" else 1)
-            if step.kind not in ("allreduce", "pad"):
+            if step.kind not in ("allreduce", "pad", "collect"):
                 scratch = largest * (
                     2 if step.kind != "allgather" and self.cluster.device_type == "cpu" else 1
                 )
@@ -272,21 +278,22 @@ class BlockPricer:
         if key not in known:
             forward_s = backward_s = 0.0
             for step in _talkers(block).values():
-                hidden = self.cluster.overlap * (isinstance(step, Move) and step.overlap)
-                forward_s += self.collectives_s(step, False)
+                hidden = self.cluster.overlap * step.overlap
+                forward_s += (1 - hidden * isinstance(step, Call)) * self.collectives_s(step, False)
                 backward_s += (1 - hidden) * self.collectives_s(step, True)
-            known[key] = forward_s, backward_s * self._trains(pattern)
+            known[key] = forward_s, backward_s * self._trains(pattern, block)
         return known[key]
 
     def memory(self, pattern: int, block: BlockProgram, split: bool) -> BlockMemory:
         known = self._known.memory
         if (block, split) not in known:
             costs = self._steps(pattern, block)
-            known[block, split] = block_memory(block, costs, self._trains(pattern), split)
+            known[block, split] = block_memory(block, costs, self._trains(pattern, block), split)
         return known[block, split]
 
-    def _trains(self, pattern: int) -> bool:
-        return any(value.requires_grad for value in self.graph.blocks[pattern].outputs)
+    def _trains(self, pattern: int, block: BlockProgram) -> bool:
+        outputs = self.graph.blocks[pattern].outputs
+        return not block.only_collects and any(value.requires_grad for value in outputs)
 
     def _steps(self, pattern: int, block: BlockProgram) -> list[OpCost]:
         known = self._known.steps
@@ -302,26 +309,27 @@ class BlockPricer:
         costs, body = self._steps(pattern, block), block.body
         own = Work(0, _BLOCK_CALLS + len(block.feeds))
         forward = _total([own, *(cost.forward for cost in costs)])
-        sent = {at: self.collectives_s(step, False) for at, step in _talkers(block).items()}
-        forward_exposed = sum(sent.values())
-        if not self._trains(pattern):
+        talkers = _talkers(block).items()
+        sent = {at: self.collectives_s(step, False) * costs[at].load for at, step in talkers}
+        forward_exposed = exposed_s(body, [cost.forward for cost in costs], sent, cluster)
+        if not self._trains(pattern, block):
             forward_s = forward.plus(Work(forward_exposed)).seconds(cluster)
             return BlockCost(forward_s, 0, 0, forward_exposed, 0, 0)
-        returned = {at: self.collectives_s(step, True) for at, step in _talkers(block).items()}
-        works, backward_exposed = [own, *(cost.backward for cost in costs)], sum(returned.values())
+        returned = {at: self.collectives_s(step, True) * costs[at].load for at, step in talkers}
+        works = [own, *(cost.backward for cost in costs)]
+        backward_exposed = exposed_s(body, works[1:], returned, cluster, backward=True)
+        hidden = 0.0
+        if returned and not split:
+            later = [cost.weight_grad for cost in costs]
+            hidden = backward_exposed - exposed_s(body, works[1:], returned, cluster, True, later)
         for at, operand in _added_gradients(block):
             works.append(Work(cluster.memory_s(3 * costs[at].sizes[operand]), 2))
         if block.recompute != "none":
-            works += [Work(0, FUNCTION_CALLS) if i.keep else c.forward for i, c in zip(body, costs)]
-            backward_exposed += sum(seconds for at, seconds in sent.items() if not body[at].keep)
+            again = [Work(0, FUNCTION_CALLS) if i.keep else c.forward for i, c in zip(body, costs)]
+            resent = {at: seconds * (not body[at].keep) for at, seconds in sent.items()}
+            works += again
+            backward_exposed += exposed_s(body, again, resent, cluster)
         backward, weight_grads = _total(works), _total(cost.weight_grad for cost in costs)
-        hidden = waiting = 0.0
-        for at in range(len(body) - 1, -1, -1) if returned and not split else ():
-            step = body[at]
-            if isinstance(step, Call):
-                waiting += costs[at].weight_grad.device_s * step.defer
-            elif step.overlap:
-                hidden, waiting = hidden + cluster.overlap * min(returned.get(at, 0), waiting), 0.0
         if cluster.device_type == "cpu" or split:
             backward_s = backward.seconds(cluster) + backward_exposed
             weight_grads_s = weight_grads.seconds(cluster)

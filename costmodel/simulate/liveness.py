@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.ir.graph import derived
+from autopar.ir.ops.base import Stage
 from autopar.ir.ops.cost import OpCost
-from autopar.runtime.lower.partition import BlockProgram, Call
+from autopar.runtime.lower.partition import BlockProgram, Call, Move
 
 
 class BlockMemory(NamedTuple):
@@ -152,6 +153,11 @@ def _forward(
     return saved, kept
 
 
+def _runs_deferred(step: Call | Move) -> bool:
+    node = step.op.node if isinstance(step, Call) else None
+    return step.overlap and (not isinstance(node, Stage) or bool(node.starts and not node.carries))
+
+
 def _backward(
     block: BlockProgram,
     costs: Sequence[_Slots],
@@ -183,7 +189,7 @@ def _backward(
         heap.touch(cost.backward_scratch if arriving else 0)
         if isinstance(step, Call) and cost.has_weight_grad and (split or step.defer):
             deferred += [heap.hold(buffer) for buffer in (*held, *arriving)]
-        elif not isinstance(step, Call) and step.overlap and not split:
+        elif _runs_deferred(step) and not split:
             held, deferred = held + deferred, []
         for buffer in (*held, *arriving):
             heap.drop(buffer)

@@ -26,10 +26,12 @@ def op_cost(
     share: float,
     cluster: Cluster,
     grad_dtype: torch.dtype | None,
+    ranks: int,
 ) -> OpCost:
     """`shapes` are the operands' local ones, and `share` is a rank's part of the op's work."""
     node = op.node
-    values = (*node.inputs, *node.outputs)
+    whole = (op.whole or op).node
+    values = (*whole.inputs, *whole.outputs)
     cost = OpCost(
         [math.prod(shape) * value.dtype.itemsize for shape, value in zip(shapes, values)],
         _scaled(probe.forward, share, cluster),
@@ -45,7 +47,7 @@ def op_cost(
     if node.op in PRICERS:
         form = functools.partial(planned_mask_form, graph)
         PRICERS[node.op](
-            Site(node, direct, [*shapes], cluster, grad_dtype, graph.example, form), cost
+            Site(node, direct, [*shapes], cluster, grad_dtype, graph.example, form, ranks), cost
         )
     return cost
 

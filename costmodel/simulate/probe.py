@@ -1,7 +1,9 @@
 """Finds what each op runs, saves and allocates, by running it and its backward on fake tensors."""
 
+import contextlib
 import math
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -108,10 +110,22 @@ class _Recorder(TorchDispatchMode):
 def probes(graph: Graph, pattern: int) -> dict[Node, Probe]:
     """For the nodes of one pattern of block. They run in order, so each sees its real strides."""
     known: dict[Value, Tensor] = {}
+    with _on_fake_tensors():
+        return {node: _probe(graph, node, known) for node in graph.blocks[pattern].nodes}
+
+
+@derived
+def stage_probe(graph: Graph, stage: Node) -> Probe:
+    with _on_fake_tensors():
+        return _probe(graph, stage, {})
+
+
+@contextlib.contextmanager
+def _on_fake_tensors() -> Iterator[None]:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     mode.cache_enabled = False
     with mode, quiet_fake_tensors(), torch.enable_grad():
-        return {node: _probe(graph, node, known) for node in graph.blocks[pattern].nodes}
+        yield
 
 
 def _probe(graph: Graph, node: Node, known: dict[Value, Tensor]) -> Probe:

@@ -37,31 +37,34 @@ def run_schedule(
     count: int,
     stretches: Stretches,
     message_s: list[float],
+    starts: list[float],
     timeline: list[Any] | None = None,
 ) -> Run:
     order, moments, links = _ordered(schedule, count)
     seconds, _, tails, peaks, growths = stretches.reshape(-1, len(Stretch._fields)).T
-    columns = (order.previous, order.senders, np.array([*message_s, 0.0])[links], seconds[moments])
-    ends = [0.0]
-    for previous, sender, delay, length in zip(*(column.tolist() for column in columns)):
-        free, arrived = ends[previous], ends[sender] + delay
-        ends.append((free if free > arrived else arrived) + length)
+    previous = order.previous.copy()
+    previous[[row[0] - 1 for row in order.rows]] = np.arange(-len(starts), 0)
+    columns = (previous, order.senders, np.array([*message_s, 0.0])[links], seconds[moments])
+    ends, at = [0.0] * (len(previous) + 1) + starts, 0
+    for before, sender, delay, length in zip(*(column.tolist() for column in columns)):
+        free, arrived, at = ends[before], ends[sender] + delay, at + 1
+        ends[at] = (free if free > arrived else arrived) + length
     if timeline is not None:
         every = np.array(ends)
-        starts = np.maximum(every[order.previous], every[order.senders] + columns[2])
+        begins = np.maximum(every[previous], every[order.senders] + columns[2])
         stages, kinds = np.array(schedule.homes)[order.chunks], np.array(KINDS)[order.kinds]
-        fields = (stages, kinds, order.chunks, order.micros, starts, every[1:])
+        fields = (stages, kinds, order.chunks, order.micros, begins, every[1 : at + 1])
         timeline += zip(*(field.tolist() for field in fields))
     run = Run([], [], [])
     for row in order.rows:
-        at, drained = moments[row - 1], 0.0
-        late = np.flatnonzero(tails[at])
-        for action, tail_s in zip(row[late].tolist(), tails[at[late]].tolist()):
+        own, drained = moments[row - 1], 0.0
+        late = np.flatnonzero(tails[own])
+        for action, tail_s in zip(row[late].tolist(), tails[own[late]].tolist()):
             drained = max(drained, ends[action]) + tail_s
-        growth = growths[at]
+        growth = growths[own]
         run.ends.append(ends[row[-1]])
         run.drained.append(drained)
-        run.peaks.append(float((growth.cumsum() - growth + peaks[at]).max(initial=0.0)))
+        run.peaks.append(float((growth.cumsum() - growth + peaks[own]).max(initial=0.0)))
     return run
 
 
@@ -70,25 +73,30 @@ def extrapolate_schedule(
     count: int,
     stretches: Stretches,
     message_s: list[float],
+    starts: list[float],
     timeline: list[Any] | None = None,
 ) -> Run:
     """Once a pipeline is full, each further round of micro-batches adds the same.
 
-    The timeline may then lack those rounds.
+    The timeline may then lack those rounds. `starts` is when each stage is free to begin.
     """
-    run, pp, homes = functools.partial(run_schedule, schedule), schedule.pp, schedule.homes
+    pp, homes = schedule.pp, schedule.homes
+
+    def run(count: int, timeline: list[Any] | None = None) -> Run:
+        return run_schedule(schedule, count, stretches, message_s, starts, timeline)
+
     # Several chunks on a stage take longer to settle.
     short = (2 if schedule.virtual == 1 else 3) * pp + count % pp + (pp == 1)
     if count <= 2 * short + pp:
-        return run(count, stretches, message_s, timeline)
+        return run(count, timeline)
     events: list[Any] | None = None if timeline is None else []
-    first, second = run(short, stretches, message_s), run(short + pp, stretches, message_s, events)
+    first, second = run(short), run(short + pp, events)
     rounds, busy_s = (count - short - pp) // pp, np.bincount(homes, stretches[:, :, 0, 0].sum(1))
     added_s = rounds * max(max(second.ends) - max(first.ends), pp * float(busy_s.max()))
     peaks = [b + rounds * (b - a) for a, b in zip(first.peaks, second.peaks)]
     if timeline is not None and events is not None:
         if peaks != second.peaks:  # It never gets full.
-            return run(count, stretches, message_s, timeline)
+            return run(count, timeline)
         timeline += [
             (*event[:3], event[3] + rounds * pp, event[4] + added_s, event[5] + added_s)
             if event[3] >= short // 2 + pp // 2

@@ -44,6 +44,7 @@ class Prediction:
     basis: str
     device_type: str
     attention: list[str]  # The kernels that a GPU runs.
+    first_pass_s: float = 0.0  # What coupled rows add, before the first stage can begin the step.
     timeline: list[tuple[int, str, int, int, float, float]] = field(default_factory=list)
 
     def to_dict(self, memory_cap: int) -> dict[str, Any]:
@@ -59,6 +60,7 @@ class Prediction:
             "basis": self.basis,
             "device_type": self.device_type,
             "attention": self.attention,
+            "first_pass_s": self.first_pass_s,
         }
 
 
@@ -76,12 +78,18 @@ def simulate(
     links = [*itertools.pairwise(homes), (0, 0)]  # The last chunk sends nothing.
     sent = [step.sizes(chunk.sends) for chunk in program.chunks]
     message_s = [step.message_s(*pair) for pair in zip(links, sent)]
-    stretches = step.stretches(message_s, [0, *map(sum, sent)])
     timeline: list[Any] = []
-    table = (program.schedule, count, stretches, [s * cluster.overlap for s in message_s])
-    run = extrapolate_schedule(*table, timeline if trace else None)
-    of_chunks = np.einsum("ckst,s->tc", stretches[..., :2], [count - 1, 1])
-    busy_s, exposed_s = (np.bincount(homes, seconds).tolist() for seconds in of_chunks)
+    starts, busy_s, exposed_s = [0.0] * pp, np.zeros(pp), np.zeros(pp)
+    first = program.first_pass and _Step(program.first_pass, cluster, step.optimizer)
+    for one in filter(None, (first, step)):
+        stretches = one.stretches(message_s, [0, *map(sum, sent)], begins=one is (first or step))
+        table = (one.program.schedule, count, stretches, [s * cluster.overlap for s in message_s])
+        run = extrapolate_schedule(*table, starts, timeline if trace and one is step else None)
+        of_chunks = np.einsum("ckst,s->tc", stretches[..., :2], [count - 1, 1])
+        busy_s += np.bincount(homes, of_chunks[0])
+        exposed_s += np.bincount(homes, of_chunks[1])
+        if one is first:
+            starts = run.ends
     messages = [0] * pp
     for link, sizes in zip(links, sent):
         for stage in link:  # One message may be arriving, and one leaving, beside those in use.
@@ -108,13 +116,15 @@ def simulate(
         if cluster.device_type == "cuda":
             memory["reserve"] = outside_bytes + int(GPU_FRAGMENTATION * sum(memory.values()))
         time_s = {
-            "compute": busy_s[stage] - exposed_s[stage],
-            "communication": exposed_s[stage] + ending.seconds + control_s,
+            "compute": float(busy_s[stage] - exposed_s[stage]),
+            "communication": float(exposed_s[stage]) + ending.seconds + control_s,
             "bubble": 0.0,
             "optimizer": state.update_s,
         }
         time_s["bubble"] = max(step_s - sum(time_s.values()), 0.0)
         stages.append(StagePrediction(time_s, memory, sum(memory.values())))
+        if trace and first:
+            timeline.append((stage, "collect", stage, 0, 0.0, starts[stage]))
         if trace:
             timeline.append(
                 (stage, "reduce", stage, 0, run.ends[stage], run.ends[stage] + ending.seconds)
@@ -123,7 +133,16 @@ def simulate(
     peak = max(stage.peak_memory_bytes for stage in stages)
     on_gpu = cluster.device_type == "cuda"
     kernels = planned_kernels(program.graph, cluster.device.fast_cudnn) if on_gpu else []
-    return Prediction(step_s, peak, stages, cluster.basis, cluster.device_type, kernels, timeline)
+    return Prediction(
+        step_s,
+        peak,
+        stages,
+        cluster.basis,
+        cluster.device_type,
+        kernels,
+        starts[homes[0]],
+        timeline,
+    )
 
 
 def stage_state(
@@ -161,7 +180,7 @@ class _Step:
 
     @derived
     def message_s(self, link: tuple[int, int], sizes: tuple[int, ...]) -> float:
-        return sum(self.traffic.message_s(link, size) for size in sizes)
+        return sum(self.traffic.message_s(link, size) for size in sizes if link[0] != link[1])
 
     @derived
     def _held(self, load: Load) -> list[list[int]]:
@@ -213,13 +232,20 @@ class _Step:
 
     @derived
     def hoisted_bytes(self, load: Load, micro: bool) -> int:
-        """Masks and tables: of one micro-batch, or of the whole step."""
+        """Masks and tables: of one micro-batch, or with what is collected, of the whole step."""
         program = self.program
         blocks = {program.blocks[at] for chunk in load for at in program.chunks[chunk].blocks}
         feeds = {feed for block in blocks for feed in _hoisted_feeds(block, micro)}
-        return sum(self.pricer.hoisted_bytes(*feed) for feed in feeds)
+        collected = (
+            program.repeats[at] * self.pricer.bytes(*held)
+            for chunk in (() if micro else load)
+            for at in program.chunks[chunk].blocks
+            for held in _collected(program.blocks[at])
+        )
+        return sum(self.pricer.hoisted_bytes(*feed) for feed in feeds) + sum(collected)
 
-    def stretches(self, message_s: list[float], received: list[int]) -> Stretches:
+    def stretches(self, message_s: list[float], received: list[int], begins: bool) -> Stretches:
+        """`begins`: nothing runs before it in a step."""
         program, homes = self.program, self.program.schedule.homes
         table = np.zeros((len(homes), len(KINDS), 2, len(Stretch._fields)))
         originals, inputs = [chunk.original for chunk in program.chunks], np.array(received[:-1])
@@ -230,7 +256,7 @@ class _Step:
             for place, kind in used:
                 table[at, place] = self._played(at, kind)
         table, inputs = table[originals], inputs + hoisted[originals]
-        for stage, load in enumerate(self.loads) if program.before else ():
+        for stage, load in enumerate(self.loads) if program.before and begins else ():
             table[homes.index(stage), 0, 1] = self._beginning(load)
         # Sending takes the device's time too, as far as it is not hidden.
         onwards_s = (1 - self.cluster.overlap) * np.array(message_s)
@@ -246,3 +272,9 @@ class _Step:
 def _hoisted_feeds(block: BlockProgram, micro: bool) -> list[tuple[Value, Layout]]:
     hoisted = (feed for feed in block.feeds if feed.value.hoisted and feed.value.kind != "input")
     return [(feed.value, feed.layout) for feed in hoisted if (MICRO in dict(feed.layout)) == micro]
+
+
+@derived
+def _collected(block: BlockProgram) -> list[tuple[Value, Layout]]:
+    steps = ((move.value, step) for move in block.moves() for step in move.forward)
+    return [(value, step.others) for value, step in steps if step.kind == "collect"]

@@ -104,6 +104,18 @@ def one_reshape(node: Node) -> Node | None:
     return source and node.calling(node.op, source, node.args[1])
 
 
+@fusion(aten.cat.default)
+def taken_apart_and_joined(node: Node) -> Node | None:
+    """As a model does that hands on its images' features as a list. The rows then stay split."""
+    parts, dim = node.args[:2]
+    whole, along = args_of(parts[0], aten.unbind.int)[:2]
+    if whole is None or tuple(parts) != parts[0].node.outputs:
+        return None
+    if along % whole.ndim != dim % parts[0].ndim:
+        return None
+    return node.calling(aten.reshape.default, whole, list(node.outputs[0].shape))
+
+
 @fusion(linear)
 def read_weight_directly(node: Node) -> Node | None:
     """Look through a cast or a transpose, so that no copy of the weight is kept for backward."""

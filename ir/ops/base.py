@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor
 
-from autopar.ir.graph import Value
+from autopar.ir.graph import Node, Value
 from autopar.ir.rules import RULES
 from autopar.torch_internals import OpOverloadPacket, current_mode
 
@@ -122,6 +122,45 @@ SPLIT_BACKWARDS: dict[Any, SplitBackward] = {}
 def gradients(op: Any, **traits: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         SPLIT_BACKWARDS[op] = SplitBackward(function, **traits)
+        return function
+
+    return register
+
+
+TRANSFER = "transfer"  # The kind of a Value that stands for tensors on their way between ranks.
+
+
+@dataclass(eq=False, kw_only=True)
+class Stage(Node):
+    """A part of an op as it runs. The sizes of what passes between stages depend on the data."""
+
+    operands: tuple[Value, ...]  # What stands for each input of the op, among its stages.
+    slices: int  # Of the op's rows, each of which has such a stage.
+    spread: float  # Of the load, as predictions assume it.
+    carries: bool = False  # It only passes its input on, so a replay can do without it.
+
+    @property
+    def starts(self) -> int:
+        return sum(value.kind == TRANSFER for value in self.outputs)
+
+    @property
+    def awaits(self) -> int:
+        return sum(value.kind == TRANSFER for value in self.inputs)
+
+
+class Staged(NamedTuple):
+    """`function(node, is_routed, slices, spread)` gives the stages. The last has the result."""
+
+    function: Callable[[Node, bool, int, float], list[Stage]]
+    weights: tuple[int, ...]  # The inputs that stages can take as handles.
+
+
+STAGED: dict[Any, Staged] = {}
+
+
+def staged(op: Any, weights: tuple[int, ...]) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        STAGED[op] = Staged(function, weights)
         return function
 
     return register

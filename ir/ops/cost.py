@@ -57,6 +57,7 @@ class OpCost:
     recycled_grads: frozenset[int] = frozenset()
     forward_scratch: int = 0
     backward_scratch: int = 0
+    load: float = 1.0  # What its collectives take on the busiest rank, over what they take evenly.
 
     @functools.cached_property
     def all_sizes(self) -> list[int]:
@@ -74,11 +75,12 @@ class Site(NamedTuple):
 
     node: Node
     direct: bool  # It gets a handle to its weight.
-    shapes: list[tuple[int, ...]]  # Local, for inputs and then outputs.
+    shapes: list[tuple[int, ...]]  # Local, for inputs and then outputs. A stage has its op's.
     cluster: Cluster
     grad_dtype: torch.dtype | None  # Of the buckets, if it differs from the weights' own.
     env: Env
     mask_form: Callable[[Value], str | None]
+    ranks: int = 1  # Among which a stage's rows are routed.
 
     def copies(self, *sizes: float) -> Work:
         return Work(sum(self.cluster.memory_s(int(size)) for size in sizes), len(sizes))

@@ -161,6 +161,34 @@ def scatter_add(x: Value, dim: int, ids: Value, source: Value) -> Rule | None:
     return Rule(([own, *[_with(own, dim, "n")] * 2], [own]), sums="n", addends=(0,))
 
 
+@rewrite(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    """As a look-up, which splits by rows. That is how images get into a text's embeddings."""
+    shapes_suit = x.ndim == mask.ndim == 3 and all(
+        statically_known_true(x.shape[dim] == mask.shape[dim]) for dim in (0, 1)
+    )
+    if not shapes_suit or not traced_value(mask).hoisted or x.dtype != source.dtype:
+        return NotImplemented
+    rows, length, width = x.shape
+    made = origin(mask)
+    is_spread = made and made.op is aten.expand.default and made.inputs[0].shape[-1:] == (1,)
+    is_spread = is_spread and made.outputs[0].shape == traced_value(mask).shape  # type: ignore[union-attr]
+    in_vectors = source.ndim > 1 and statically_known_true(source.shape[-1] == width)
+    if not (_is_one(mask.shape[2]) or is_spread) or not in_vectors or not source.numel():
+        return NotImplemented
+    chosen, count = mask[:, :, 0], source.numel() // width
+    # The places that keep `x` read too. They take turns, so that no row's gradient is a hot spot.
+    unused = torch.arange(length, device=x.device)
+    if statically_known_true(count % rows == 0) and (chosen.sum(1) == count // rows).all():
+        places = torch.where(chosen, chosen.cumsum(1) - 1, unused % (count // rows))
+        own = torch.arange(rows, device=x.device).unsqueeze(1)
+        found = source.reshape(rows, count // rows, width)[own, places]
+    else:
+        places = chosen.flatten().cumsum(0).reshape(rows, length) - 1
+        found = source.reshape(count, width)[torch.where(chosen, places, unused % count)]
+    return torch.where(chosen.unsqueeze(2), found, x)
+
+
 @rule(aten.one_hot.default)
 def one_hot(ids: Value, classes: Any) -> Rule:
     return Rule("... -> ... _")

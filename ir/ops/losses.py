@@ -73,7 +73,8 @@ def _some_classes(part: Part, logits: Tensor, labels: Tensor, ignored: int) -> T
     return _CrossEntropy.apply(logits, labels, ignored, part)
 
 
-def _row_statistics(factor: str, ranks: int, logits: Value, labels: Value) -> list[Exchange]:
+def _row_statistics(part: Part, logits: Value, labels: Value) -> list[Exchange]:
+    ranks = len(part.lengths)
     return [Exchange("allgather", ranks * 3 * logits.shape[0] * max(4, logits.dtype.itemsize))]  # type: ignore[operator]
 
 

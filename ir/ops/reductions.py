@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Value
-from autopar.ir.ops.base import aten, named, rewrite, rule
+from autopar.ir.ops.base import aten, is_traced, named, primitive, rewrite, rule
 from autopar.ir.rules import Part, Rule
 
 Dims = Sequence[int] | int | None
@@ -31,6 +31,28 @@ def sum_rule(x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = No
         summed = ""
     linear = (0,) if x.dtype.is_floating_point and dtype in (None, torch.float32) else ()
     return Rule(([named(x)], [_reduced(x, dims, keepdim)]), sums=summed, linear=linear)
+
+
+@primitive
+def count_in_bins(x: Tensor, bins: int, low: int, high: int) -> Tensor:
+    """`histc` of whole numbers, which torch has only for GPUs."""
+    if is_traced(x):
+        return x.new_empty(bins)
+    flat = x.flatten().long()
+    places = ((flat - low) * bins // (high - low)).clamp_(0, bins - 1)
+    return x.new_zeros(bins).scatter_add_(0, places, ((flat >= low) & (flat <= high)).to(x.dtype))
+
+
+@rewrite(aten.histc.default)
+def histogram_of_integers(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Any:
+    is_whole = not x.is_floating_point() and isinstance(low, int) and isinstance(high, int)
+    return count_in_bins(x, bins, low, high) if is_whole and low < high else NotImplemented
+
+
+@rule(aten.histc.default, count_in_bins)
+def histogram(x: Value, bins: int = 100, low: Any = 0, high: Any = 0) -> Rule:
+    """Equal bounds stand for those of the data."""
+    return Rule(([named(x)], [["_"]]), sums=" ".join(named(x)) if low != high else "")
 
 
 @rewrite(aten.mean.default, aten.mean.dim)

@@ -21,7 +21,13 @@ from autopar.ir.placement import REPLICATE, Shard, describe
 from autopar.ir.plan.cuts import Cuts
 from autopar.ir.plan.schedules import Schedule
 from autopar.ir.plan.strategy import Strategy
-from autopar.ir.sharding.completion import complete, feature_options, mesh_attrs, tp_choices
+from autopar.ir.sharding.completion import (
+    complete,
+    feature_options,
+    folded_options,
+    mesh_attrs,
+    tp_choices,
+)
 from autopar.ir.sharding.data_axes import split_sequence
 from autopar.ir.sharding.dist_attr import AxisAttrs, DistAttrs, WeightAttr, WeightAttrs, resolve
 
@@ -98,6 +104,7 @@ class DistContext:
                 # Keys are only compared: nothing in a stored plan is ever evaluated.
                 known = [*features[at], *nodes[at].rule.partial_options, along_sequence[at]]
                 known.append(split_sequence(graph, None)[block.pattern][at])
+                known.append(folded_options(graph, block.pattern)[at])
                 by_key = {option and option.key: option for option in (None, *known)}
                 if op["factors"].get("tp") not in by_key:
                     return None
@@ -111,7 +118,8 @@ class DistContext:
         shards = {name: dict(w.layout).get("tp", REPLICATE) for name, w in self.weights.items()}
         pins = {value: shards[name] for name, value in graph.parameters.items()}
         parallel = self.strategy.mp_optimization.sequence_parallel
-        return complete(tp_choices(graph, parallel, pins, lenient=True), self.mesh.tp)
+        fold = self.strategy.ep_optimization.fold_tp
+        return complete(tp_choices(graph, parallel, pins, fold=fold, lenient=True), self.mesh.tp)
 
     def cuts_for(self, graph: Graph) -> Cuts:
         """A block that the plan does not know stays in the chunk of the block before it."""

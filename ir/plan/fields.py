@@ -56,6 +56,10 @@ def positive(default: float, tried: Tried | None = None) -> Any:
     return Field(default, lambda value: _number(value, math.ulp(0)), wanted, (), tried)
 
 
+def not_negative(default: float) -> Any:
+    return Field(default, lambda value: _number(value, 0), "a number of 0 or more, with no unit")
+
+
 def count(default: int | None) -> Any:
     return Field(default, lambda value: _whole(value, 1), "a whole number of 1 or more")
 

@@ -5,7 +5,9 @@ order lists it.
 """
 
 import functools
-from collections.abc import Callable, Container, Iterator
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from autopar.errors import PlanError
@@ -25,10 +27,10 @@ class Action(NamedTuple):
 
 Table = tuple[tuple[Action, ...], ...]  # A row for each stage.
 Order = Callable[[int, int, int, int], Iterator[Action]]  # stage, pp, virtual, micro-batches
-SCHEDULES: dict[str, tuple[Order, Container[int]]] = {}
+SCHEDULES: dict[str, tuple[Order, Sequence[int]]] = {}
 
 
-def register_schedule(name: str, *, virtual: Container[int] = (1,)) -> Callable[[Order], Order]:
+def register_schedule(name: str, *, virtual: Sequence[int] = (1,)) -> Callable[[Order], Order]:
     """`virtual` holds the numbers of chunks that it can run on a stage."""
 
     def register(order: Order) -> Order:
@@ -66,12 +68,15 @@ class Schedule(NamedTuple):
     def row(self, stage: int, count: int) -> Iterator[Action]:
         """One stage's compute actions, for `count` micro-batches."""
         name, pp, virtual, trains = self
-        if not trains:
-            chunks = self.chunks_on(stage)
-            return (Action("F", c, m) for run in _rounds(pp, count) for c in chunks for m in run)
         # With no bubble to fill, the least memory is best.
         order = SCHEDULES[name][0] if pp > 1 else one_forward_one_backward
-        return order(stage, pp, virtual, count)
+        actions = order(stage, pp, virtual, count)
+        return actions if trains else (action for action in actions if action.kind == "F")
+
+    @property
+    def links(self) -> list[tuple[int, int]]:
+        """The stages on either side of each cut, where they differ."""
+        return [pair for pair in itertools.pairwise(self.homes) if pair[0] != pair[1]]
 
     @property
     def kinds(self) -> set[str]:
@@ -121,6 +126,48 @@ def zero_bubble(stage: int, pp: int, virtual: int, count: int) -> Iterator[Actio
         if action.micro >= stage:
             yield Action("BW", stage, action.micro - stage)
     yield from (Action("BW", stage, micro) for micro in range(max(0, count - stage), count))
+
+
+@register_schedule("zbv", virtual=(2,))
+def zero_bubble_v(stage: int, pp: int, virtual: int, count: int) -> Iterator[Action]:
+    """ZB-V, by Qi et al. (2024). With equal F, BX and BW, no stage waits once it has started."""
+    later, full = pp - stage, max(count, 2 * pp - 1)
+    steady = full - pp - later + 1
+    words = "Fd " * (2 * later - 1) + "Fu Fd " * stage + "Fu Xu W " * later
+    words += "Fd Xd W Fu Xu W " * steady + "Xd W Fu Xu W " * (later - 1)
+    words += "Xd Xu " * stage + "Xd W " * later + "W W " * stage
+    return _in_a_v(words, stage, pp, count)
+
+
+@register_schedule("dualpipe_v", virtual=(2,))
+def dualpipe_v(stage: int, pp: int, virtual: int, count: int) -> Iterator[Action]:
+    """DeepSeek's DualPipeV. Where it pairs a forward with a backward, they run in turn."""
+    after, full = pp - 1 - stage, max(count, 2 * pp)
+    words = "Fd Fd " * after + "Fd Fu " * (stage + 1) + "Xu W Fu " * after
+    words += "Fd Xu W Fu Xd W " * (full - 2 * pp + stage + 1) + "Xu W Fu Xd W " * after
+    words += "".join(f"X{way} " + "W " * (at <= stage) for at, way in enumerate("ud" * (stage + 1)))
+    words += "W Xd " * after + "W " * (stage + 1)
+    return _in_a_v(words, stage, pp, count)
+
+
+def _in_a_v(words: str, stage: int, pp: int, count: int) -> Iterator[Action]:
+    """A stage has a chunk on the way down (d), and one on the way up (u).
+
+    F and X are a chunk's next forward and input gradients, and W is the oldest weight gradients
+    that wait. Too few micro-batches to fill the pipeline run as the first of enough.
+    """
+    chunks, done = {"d": stage, "u": 2 * pp - 1 - stage}, Counter[str]()
+    waiting = deque[Action]()
+    for word in words.split():
+        if word == "W":
+            action = waiting.popleft()
+        else:
+            action = Action("F" if word[0] == "F" else "BX", chunks[word[1]], done[word])
+            done[word] += 1
+            if action.kind == "BX":
+                waiting.append(Action("BW", *action[1:]))
+        if action.micro < count:
+            yield action
 
 
 def _alternate(forwards: list[Action], backwards: list[Action], warm_up: int) -> Iterator[Action]:

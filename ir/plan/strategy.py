@@ -9,7 +9,16 @@ from autopar.aliases import canonical
 from autopar.errors import PlanError, did_you_mean
 from autopar.files import parse, read_settings
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.plan.fields import Field, choice, count, cut_points, flag, layer_counts, positive
+from autopar.ir.plan.fields import (
+    Field,
+    choice,
+    count,
+    cut_points,
+    flag,
+    layer_counts,
+    not_negative,
+    positive,
+)
 from autopar.ir.plan.schedules import SCHEDULES
 
 FIELDS: dict[str, Field] = {}
@@ -89,6 +98,13 @@ class DpOptimization(Category, prefix="dp_optimization"):
     overlap_comm_calc: bool = flag(True, _with_replicas)
 
 
+class EpOptimization(Category, prefix="ep_optimization"):
+    overlap: bool = flag(False)
+    fold_tp: bool = flag(False)
+    # Assumed in predictions: the standard deviation of the experts' loads, over their mean.
+    load_spread: float = not_negative(0.25)
+
+
 class Compile(Category, prefix="compile"):
     enable: bool = flag(False)
 
@@ -103,6 +119,7 @@ class Strategy:
     pipeline: Pipeline
     mp_optimization: MpOptimization
     dp_optimization: DpOptimization
+    ep_optimization: EpOptimization
     compile: Compile
     _pinned: dict[str, Any]
 
@@ -142,6 +159,8 @@ class Strategy:
 
     def __getitem__(self, name: str) -> Any:
         name = _known(name)
+        if name == "pipeline.virtual_stages" and name not in self._pinned:
+            return SCHEDULES[self["pipeline.schedule"]][1][0]  # The fewest that it can run.
         value = self._pinned.get(name, FIELDS[name].default)
         return value.copy() if isinstance(value, list | dict) else value
 

@@ -145,17 +145,31 @@ def feature_options(graph: Graph, pattern: int) -> list[list[Option]]:
     return found
 
 
+@derived
+def folded_options(graph: Graph, pattern: int) -> list[Option | None]:
+    """For each node that can route rows: so, with each rank of tp bringing a part of the tokens."""
+    parts = zip(split_sequence(graph, None)[pattern], split_rows(graph)[pattern])
+    found = []
+    for node, (along_sequence, by_rows) in zip(graph.blocks[pattern].nodes, parts):
+        tokens = along_sequence or by_rows
+        routed = tokens and node.rule.routed(tokens)
+        found.append(routed if routed is not tokens else None)
+    return found
+
+
 def tp_choices(
     graph: Graph,
     sequence_parallel: bool,
     pins: Pins | None = None,
     *,
+    fold: bool = False,
     split_weights: bool = True,
     lenient: bool = False,
 ) -> list[Choices]:
     """For each block. `split_weights` makes the layers split their heavy matrices, as tp is for.
 
-    An op that cannot obey a pin is an error, unless `lenient`: then it reshards the value.
+    An op that cannot obey a pin is an error, unless `lenient`: then it reshards the value. With
+    `fold`, ops that route rows to their weights do so among tp's ranks too.
     """
     pins = pins or {}
     has_layers = any(block.is_layer for block in graph.blocks)
@@ -165,9 +179,10 @@ def tp_choices(
         if pins:
             pinned = tuple((i, pins[v]) for i, v in enumerate(_own_values(block)) if v in pins)
         forced = split_weights and (block.is_layer or not has_layers)
-        choices = _known_choices(graph, block.pattern, sequence_parallel, forced, lenient)
+        how = (sequence_parallel, fold, forced, lenient)
+        choices = _known_choices(graph, block.pattern, *how)
         if pinned not in choices:
-            choices[pinned] = _choices(graph, block, sequence_parallel, pinned, forced, lenient)
+            choices[pinned] = _choices(graph, block, pinned, *how)
         found.append(choices[pinned])
     return found
 
@@ -192,8 +207,9 @@ def _obeys(placement: Placement, pin: Pin) -> bool:
 def _choices(
     graph: Graph,
     instance: Block,
-    sequence_parallel: bool,
     pinned: tuple[tuple[int, Pin], ...],
+    sequence_parallel: bool,
+    fold: bool,
     forced: bool,
     lenient: bool,
 ) -> Choices:
@@ -224,6 +240,8 @@ def _choices(
             for i, pin in own
         ):
             options.append(along_sequence)
+        if fold and (folded := folded_options(graph, block.pattern)[at]):
+            options = [folded]
         for index, pin in own:
             obeying = [
                 o

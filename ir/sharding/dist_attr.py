@@ -16,6 +16,8 @@ from autopar.ir.sizes import concrete
 BlockOptions = tuple[Option | None, ...]  # One for each node of a block.
 AxisAttrs = tuple[BlockOptions, ...]  # One for each block.
 DistAttrs = Mapping[str, AxisAttrs]  # By axis. Where two axes clash on an op, the first one wins.
+# No split, and every micro-batch gets the whole gradient of the op's results.
+WHOLE = Option("whole", 1, 1, (), ())
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +30,7 @@ class OpAttr:
     outputs: tuple[Layout, ...]
     input_grads: tuple[Layout, ...]
     output_grads: tuple[Layout, ...]
+    whole: "OpAttr | None" = None  # The op of the graph, if this is one of its stages.
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,15 +79,17 @@ def _resolve_block(
     ops = []
     for position, node in reversed(list(enumerate(block.nodes))):
         chosen: dict[str, Option] = {}
-        for axis, options in by_axis:
-            option = options[position]
+        own = {
+            axis: options[position] for axis, options in by_axis if options[position] is not WHOLE
+        }
+        for axis, option in own.items():
             if option is not None and all(option.coexists(other) for other in chosen.values()):
                 chosen[axis] = option
         # A replicated op on weights alone hands a partial gradient on, for the bucket to sum.
         on_weights = not any(value.has_data for value in node.outputs)
         passed: dict[str, Placement] = {
             axis: PARTIAL
-            for axis, _ in by_axis
+            for axis in own
             if axis == MICRO
             or (
                 on_weights

@@ -17,6 +17,13 @@ from autopar.units import format_bytes, format_seconds
 
 Document = Mapping[str, Any]
 _SHOWN = 5
+_NEVER_SEARCHED = (
+    "amp.dtype",
+    "amp.master_grad",
+    "amp.init_loss_scaling",
+    "compile.enable",
+    "ep_optimization.load_spread",
+)
 
 
 def explain(
@@ -92,7 +99,7 @@ def _not_simulated(
     pins, asked = search["pinned"]["mesh"] | search["pinned"]["strategy"], {**degrees, **settings}
     if clashes := {name: pin for name, pin in pins.items() if asked.get(name, pin) != pin}:
         return "not_searched", f"The search was pinned to {', '.join(assignments(clashes))}."
-    for name in ("amp.dtype", "amp.master_grad", "amp.init_loss_scaling", "compile.enable"):
+    for name in _NEVER_SEARCHED:
         if (
             name in settings
             and settings[name] != whole_entry(summary, summary["best"])["strategy"][name]

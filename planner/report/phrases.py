@@ -248,9 +248,12 @@ def describe(mesh: ProcessMesh, strategy: Strategy) -> str:
         else ""
     )
     virtual = strategy.pipeline.virtual_stages
+    folds = mesh.tp > 1 and strategy.ep_optimization.fold_tp
     words = [
         (str(mesh), True),
         ("sequence parallel", mesh.tp > 1 and strategy.mp_optimization.sequence_parallel),
+        ("experts over tp too", folds),
+        ("overlapped all-to-alls", strategy.ep_optimization.overlap and (folds or mesh.ep > 1)),
         (
             f"sharding {strategy.sharding.stage}"
             + f" over {strategy.sharding.degree}" * bool(strategy.sharding.degree),

@@ -10,7 +10,8 @@ const COLOURS = {
   "compute": BLUE, "communication": ORANGE, "bubble": GREY, "optimizer": PURPLE,
   "weights": BLUE, "gradients": ORANGE, "optimizer state": PURPLE, "activations": GREEN,
   "reserve": GREY, "forward": BLUE, "backward": GREEN, "backward (inputs)": GREEN,
-  "backward (weights)": "#a5d6b8", "gradient reduction": ORANGE, "omitted micro-batches": "#e1e6ec",
+  "backward (weights)": "#a5d6b8", "gradient reduction": ORANGE, "first pass": "#9dbfe3",
+  "omitted micro-batches": "#e1e6ec",
 };
 const fastest = data.front[0];
 const [timeUnit, timeScale] = fastest.seconds >= 1 ? ["s", 1] : ["ms", 1e3];

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 OMITTED = "omitted micro-batches"
 _PASSES = {"F": "forward", "B": "backward", "BX": "backward (inputs)", "BW": "backward (weights)"}
-_ENDINGS = {"reduce": "gradient reduction", "update": "optimizer"}
+_OTHERS = {"collect": "first pass", "reduce": "gradient reduction", "update": "optimizer"}
 
 
 class Interval(NamedTuple):
@@ -25,7 +25,7 @@ def spans(timeline: Mapping[str, Any]) -> list[Interval]:
         if kind in _PASSES:
             stages[stage].append(Interval(stage, _PASSES[kind], start_s, end_s, chunk, micro))
         elif end_s > start_s:
-            stages[stage].append(Interval(stage, _ENDINGS.get(kind, kind), start_s, end_s))
+            stages[stage].append(Interval(stage, _OTHERS.get(kind, kind), start_s, end_s))
     if not timeline["complete"]:
         for row in stages.values():
             row += list(_omitted(row, timeline["micro_batches"]))

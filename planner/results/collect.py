@@ -4,16 +4,18 @@ import math
 import shlex
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from autopar.costmodel.simulate.step import Prediction, pricer_for
 from autopar.errors import CheckFailed
 from autopar.ir.mesh import ProcessMesh
+from autopar.ir.ops.expert_loads import excess_per_spread
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.strategy import Strategy
+from autopar.ir.sharding.coupling import split_in_time
 from autopar.planner.report.phrases import describe
 from autopar.planner.results.rank_mapping import rank_mapping
 from autopar.planner.results.result import FORMAT, Result
@@ -30,7 +32,7 @@ from autopar.planner.search.space import (
 )
 from autopar.runtime.lower.collectives import count_collectives
 from autopar.runtime.lower.partition import Call
-from autopar.units import format_bytes
+from autopar.units import format_bytes, format_seconds
 
 MAX_FRONT = 12
 _MAX_TRACED_ACTIONS = 6000
@@ -91,7 +93,8 @@ def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
         (b.pattern, p) for b, p in zip(program.graph.blocks, program.blocks)
     ).items():
         moves = {move.outputs[0]: move for move in lowered.moves()}
-        for call in (i for i in lowered.body if isinstance(i, Call) and not i.op.node.rule.known):
+        calls = (step for step in lowered.body if isinstance(step, Call))
+        for call in (c for c in calls if not (c.op.whole or c.op).node.rule.known):
             cost = pricer.op(kind, call.op, False)
             each = cost.forward.plus(cost.backward).seconds(pricer.cluster)
             each += sum(
@@ -106,6 +109,25 @@ def _replicated_ops(scorer: Scorer, best: Scored) -> list[dict[str, Any]]:
         {"op": op, "module": places[op], "seconds": total}
         for op, total in sorted(seconds.items(), key=lambda pair: -pair[1])
     ]
+
+
+def _routing_notes(scorer: Scorer, best: Scored) -> Iterator[str]:
+    graph, strategy = scorer.space.example_graph, scorer.strategy(best.candidate)
+    if first_s := best.prediction.first_pass_s:
+        yield (
+            f"{split_in_time(graph).meeting} needs all rows of the batch, so each step starts with "
+            f"a first forward pass: {format_seconds(first_s)}, or {first_s / best.time_s:.0%} of "
+            "it. A loss that is a sum over rows needs none."
+        )
+    mesh, options = best.candidate.mesh, strategy.ep_optimization
+    ranks, experts = mesh.ep * mesh.tp**options.fold_tp, scorer.space.limits["ep"][0]
+    if min(ranks, experts) > 1:
+        excess = options.load_spread * excess_per_spread(experts, ranks)
+        yield (
+            f"the busiest of the {ranks} ranks that share a layer's experts is assumed to get "
+            f"{excess:.0%} more than an even load (ep_optimization.load_spread="
+            f"{options.load_spread:g}). autopar run reports what it sees."
+        )
 
 
 def _timeline(scorer: Scorer, scored: Scored) -> dict[str, Any]:
@@ -141,7 +163,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
         name: _without_stages(scorer, scorer.predict(plain))
         for name, plain in (("data_parallel", parallel), ("one_device", alone))
     }
-    notes = [*cluster.warnings, *filter(None, [space.coupling])]
+    notes = [*cluster.warnings, *filter(None, [space.coupling]), *_routing_notes(scorer, front[0])]
     if space.whole_weights:
         notes.append(
             f"{type(job.optimizer).__name__} may need whole weights, so none is split or sharded."
@@ -215,7 +237,7 @@ def nothing_fits(scorer: Scorer) -> CheckFailed:
     if max(kinds, key=kinds.get) == "activations":
         ways.insert(0, "a smaller batch or sequence")
     if space.coupling:
-        ways.insert(0, "a loss that is a sum over rows, which allows micro-batches")
+        ways.insert(0, "a model whose rows meet only in its loss, which allows micro-batches")
     if not Precision.of(space.strategy.amp).mixed and any(
         d.itemsize >= 4 for d in space.dtypes.values()
     ):

@@ -23,7 +23,7 @@ from autopar.planner.search.space import (
     MICRO_BATCHES,
     MODE,
     SCHEDULE,
-    SEQUENCE,
+    SHAPING,
     STAGE,
     VIRTUAL,
     Candidate,
@@ -44,14 +44,14 @@ class Work(NamedTuple):
     total_s: float
     forward_s: float
     layer_s: float  # Of the quickest layer.
-    message_s: float = 0.0
+    message_s: float
+    first_s: float  # What a first pass adds, if there are several micro-batches.
 
     @classmethod
     def of(cls, prices: Prices, times: Times) -> "Work":
         layer_s = times.total_s[prices.lowered.is_layer].min()
-        return cls(
-            *map(float, (times.total_s.sum(), times.forward_s.sum(), layer_s, prices.message_s))
-        )
+        sums = (times.total_s.sum(), times.forward_s.sum(), layer_s)
+        return cls(*map(float, (*sums, prices.message_s, times.first_s.sum())))
 
 
 @derived
@@ -72,7 +72,7 @@ class _Pipeline(NamedTuple):
     """Of an average stage."""
 
     held: float  # Micro-batches.
-    chunks: int
+    sends: float  # In each direction, for one micro-batch.
     waited: float  # The share of all blocks that it waits for,
     split: bool  # or only for their forwards.
 
@@ -82,7 +82,7 @@ class Floors:
 
     def __init__(self, solver: Solver, level: str) -> None:
         self.solver, self.space, self.level = solver, solver.space, level
-        settings = {MICRO_BATCHES: 1, LEVEL: level, SEQUENCE: False}
+        settings = dict.fromkeys(SHAPING, False) | {MICRO_BATCHES: 1, LEVEL: level}
         self.whole = whole = Prices(solver.scorer, ProcessMesh(), settings, None)
         self.work, self.layers = (
             Work.of(whole, whole.best_times()),
@@ -111,7 +111,7 @@ class Floors:
         pp, blocks = schedule.pp, len(self.whole.lowered.places)
         # Cuts may shift work to early stages. With several chunks, the first may be tiny.
         waited = (pp - 1) / pp if schedule.virtual == 1 else max(pp - 3, 0) / blocks
-        return _Pipeline(float(held.mean()), schedule.virtual, waited / 2, split)
+        return _Pipeline(float(held.mean()), len(schedule.links) / pp, waited / 2, split)
 
     @derived
     def _pipelines(self, pp: int, count: int) -> list[_Pipeline]:
@@ -120,7 +120,7 @@ class Floors:
         for name in self.space.values(SCHEDULE, mesh, {}):
             counts = self.space.values(VIRTUAL, mesh, {SCHEDULE: name}) if pp > 1 else [1]
             most = self._pipeline(Schedule(name, pp, max(counts)), count)
-            found.append(most._replace(chunks=min(counts)))
+            found.append(most._replace(sends=len(Schedule(name, pp, min(counts)).links) / pp))
         return found
 
     def _step_s(
@@ -136,16 +136,15 @@ class Floors:
         pp, share, least_s = mesh.pp, self._share(mesh, count), math.inf
         sends_s = 2 * (1 - self.space.cluster.overlap) * one.message_s * count
         pipelines = [self._pipeline(schedule, count)] if schedule else self._pipelines(pp, count)
-        for held, chunks, waited, split in pipelines:
+        for held, sends, waited, split in pipelines:
             held *= share / pp
             excess, extra = held * self.kept + share * self.spike / pp - free, 0.0
             if excess > 0:
                 rates = (rate for saved, rate in self.modes if held * saved >= excess)
                 extra = min(rates, default=math.inf) * excess / held * share
             wait_s = waited * (one.forward_s if split else one.total_s)
-            step_s = (
-                count * (one.total_s + extra) / pp + wait_s + lost_s + sends_s * (chunks - 1 / pp)
-            )
+            each_s = one.total_s + extra + one.first_s * (count > 1)
+            step_s = count * each_s / pp + wait_s + lost_s + sends_s * sends
             least_s = min(least_s, step_s)
         # Some stage has its share of the layers, rounded up. dX takes as long as a forward.
         return max(
@@ -163,8 +162,9 @@ class Floors:
     @derived
     def with_collectives(self, prices: Prices) -> Work:
         share, (forward_s, backward_s) = self._share(prices.mesh, prices.count), prices.exposed_s
-        total_s, own_s, layer_s, _ = (share * seconds for seconds in self.work)
-        return Work(total_s + forward_s + backward_s, own_s + forward_s, layer_s, prices.message_s)
+        total_s, own_s, layer_s, _, first_s = (share * seconds for seconds in self.work)
+        total_s += forward_s + backward_s
+        return Work(total_s, own_s + forward_s, layer_s, prices.message_s, first_s)
 
     def sharded_s(
         self,
@@ -224,14 +224,14 @@ class _Timeline(NamedTuple):
 
 @derived
 def _timeline(stages: Stages, mode: str) -> _Timeline:
-    times, prices, (_, pp, virtual, _) = stages.times(mode), stages.prices, stages.schedule
+    times, prices, pp = stages.times(mode), stages.prices, stages.schedule.pp
     # A stage waits for the forwards of the chunks before its own, and they wait for its backward.
-    around = np.cumsum([0, *(times.forward_s if stages.split else times.total_s)])
-    sends = np.full(pp, 2 * virtual)
-    np.subtract.at(sends, [stages.schedule.homes[end] for end in (0, -1)], 1)
-    each_s = (
-        stages.sum(times.total_s) + sends * (1 - prices.space.cluster.overlap) * prices.message_s
-    )
+    waited_s, busy_s = times.forward_s if stages.split else times.total_s, times.total_s
+    if prices.count > 1 and times.first_s.any():
+        waited_s, busy_s = waited_s - times.forward_s + times.first_s, busy_s + times.first_s
+    around = np.cumsum([0, *waited_s])
+    sends = np.bincount(np.array(stages.schedule.links, dtype=int).ravel(), minlength=pp)
+    each_s = stages.sum(busy_s) + sends * (1 - prices.space.cluster.overlap) * prices.message_s
     one_s = (times.forward_s + times.backward_s if stages.split else times.total_s).sum()
     slowest_s = np.add.reduceat(times.forward_s, stages.bounds[:-1]).max()
     return _Timeline(

@@ -18,7 +18,8 @@ from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement
 from autopar.ir.sharding.completion import Choices
 from autopar.ir.sharding.dist_attr import AxisAttrs, DistAttrs, OpAttr, op_attr
 from autopar.runtime.lower.groups import Collective, Group
-from autopar.runtime.lower.partition import Call, Move, direct_operand
+from autopar.runtime.lower.partition import Call, Move, direct_operands
+from autopar.runtime.lower.passes.stages import stages_of
 from autopar.runtime.lower.reshard import reshard_steps
 
 Op = tuple[Choices, int]
@@ -128,15 +129,17 @@ def _op_attrs(block: Choices, at: int, others: dict[str, Any]) -> list[OpAttr]:
 
 def _op_s(pricer: BlockPricer, pattern: int, op: OpAttr) -> float:
     cluster, traffic = pricer.cluster, pricer.traffic
-    cost = pricer.op(pattern, op, direct_operand(op.node) is not None)
-    seconds = cost.forward.device_s + cost.backward.device_s + cost.weight_grad.device_s
-    seconds += sum(pricer.collectives_s(Call(op, (), ()), backward) for backward in (False, True))
-    for value, size, grad in zip(op.node.inputs, cost.sizes, op.input_grads):
+    seconds, direct = 0.0, bool(direct_operands(op.node))
+    for stage in stages_of(op, False, 0.0):
+        cost, call = pricer.op(pattern, stage, direct), Call(stage, (), ())
+        seconds += cost.forward.device_s + cost.backward.device_s + cost.weight_grad.device_s
+        seconds += sum(pricer.collectives_s(call, backward) for backward in (False, True))
+    for value, layout, grad in zip(op.node.inputs, op.inputs, op.input_grads):
         if value.kind == "parameter" and value.requires_grad:  # Paid once a step, within a bucket.
             axes = tuple(axis for axis, placement in grad if placement is PARTIAL and axis != MICRO)
             per_byte = traffic.seconds(Collective("allreduce", Group(axes), 1 << 25)) / (1 << 25)
             per_byte += cluster.optimizer_s(1 << 23, True) / (1 << 25)
-            seconds += size * per_byte / pricer.micro_batches
+            seconds += pricer.bytes(value, layout) * per_byte / pricer.micro_batches
     return seconds * (1 + 1e-6 * ("tp" in op.options))  # On a tie, leave the op alone.
 
 

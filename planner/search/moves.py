@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from autopar.ir.mesh import AXES
 from autopar.ir.plan.cuts import even_cuts
-from autopar.planner.search.prices import SHAPING
 from autopar.planner.search.solve import Solver
 from autopar.planner.search.space import (
     LAYERS,
@@ -16,6 +15,7 @@ from autopar.planner.search.space import (
     MICRO_BATCHES,
     MODE,
     SCHEDULE,
+    SHAPING,
     VIRTUAL,
     Candidate,
     Space,

@@ -19,19 +19,19 @@ from autopar.planner.search.cuts import balanced_cuts
 from autopar.planner.search.lumps import Lumps, Weights, lumps_of
 from autopar.planner.search.score import BARE, Scorer
 from autopar.planner.search.space import (
+    EP_OVERLAP,
     LEVEL,
     MICRO_BATCHES,
-    SEQUENCE,
+    SHAPING,
     Candidate,
     Settings,
 )
 from autopar.runtime.lower.groups import count_communicators
 from autopar.runtime.lower.partition import BlockProgram
+from autopar.runtime.lower.passes.gradient_merge import collectors_of
 from autopar.runtime.lower.passes.pipeline import crossing
 from autopar.runtime.lower.passes.recompute import recomputed
 from autopar.runtime.lower.program import Program
-
-SHAPING = (MICRO_BATCHES, LEVEL, SEQUENCE)  # The toggles that decide a rank's ops and shapes.
 
 
 class Lowered(NamedTuple):
@@ -42,6 +42,7 @@ class Lowered(NamedTuple):
     places: np.ndarray  # For each block, its place among those.
     is_layer: np.ndarray  # Whether it can be recomputed.
     has_one_kind_of_layer: bool
+    collectors: list[tuple[int, BlockProgram]]  # Each block's, if micro-batches need a first pass.
 
 
 class Times(NamedTuple):
@@ -50,6 +51,7 @@ class Times(NamedTuple):
     forward_s: np.ndarray
     backward_s: np.ndarray  # Without the weight gradients.
     total_s: np.ndarray
+    first_s: np.ndarray  # Apart from that: in a first pass, which one micro-batch does without.
 
 
 class Bytes(NamedTuple):
@@ -71,17 +73,21 @@ def _same(scorer: Scorer, attrs: AxisAttrs | None) -> _Same:
 
 
 @derived
-def _lowered(scorer: Scorer, mesh: ProcessMesh, level: str, count: int, tp: _Same) -> Lowered:
-    settings = scorer.space.settle(mesh, BARE) | BARE | {MICRO_BATCHES: count, LEVEL: level}
+def _lowered(
+    scorer: Scorer, mesh: ProcessMesh, level: str, count: int, overlap: bool, tp: _Same
+) -> Lowered:
+    shaping = {MICRO_BATCHES: count, LEVEL: level, EP_OVERLAP: overlap}
+    settings = scorer.space.settle(mesh, BARE) | BARE | shaping
     program = scorer.program(Candidate(mesh, settings, tp.attrs, ()))
     pairs = [(b.pattern, lowered) for b, lowered in zip(program.graph.blocks, program.blocks)]
     places = {pair: at for at, pair in enumerate(dict.fromkeys(pairs))}
     is_layer = np.array([block.is_layer for block in program.graph.blocks])
     is_layer |= ~is_layer.any()
     at = np.array([places[pair] for pair in pairs])
-    return Lowered(
-        program, [*places], at, is_layer, len({p for p, _ in places if is_layer[p]}) == 1
-    )
+    is_uniform = len({pattern for pattern, _ in places if is_layer[pattern]}) == 1
+    collectors = () if scorer.space.coupling else collectors_of(program.graph, program.blocks)
+    first = [(pattern, collector) for (pattern, _), collector in zip(pairs, collectors)]
+    return Lowered(program, [*places], at, is_layer, is_uniform, first)
 
 
 class Prices:
@@ -100,7 +106,8 @@ class Prices:
         mesh = self.mesh
         degrees = {a: size if a == "sep" else min(size, 2) for a, size in mesh.degrees.items()}
         small = ProcessMesh(**degrees | {"pp": 1})  # type: ignore[arg-type]
-        return _lowered(self.scorer, small, self.settings[LEVEL], min(self.count, 2), self._tp)
+        level, overlap = self.settings[LEVEL], self.settings[EP_OVERLAP]
+        return _lowered(self.scorer, small, level, min(self.count, 2), overlap, self._tp)
 
     @functools.cached_property
     def pricer(self) -> BlockPricer:
@@ -115,7 +122,14 @@ class Prices:
     def _times(self, pricer: BlockPricer, mode: str, split: bool) -> Times:
         costs = (pricer.block(*block, split) for block in self._distinct(mode))
         rows = [(c.forward_s, c.backward_s - c.hidden_s, c.total_s) for c in costs]
-        return Times(*np.array(rows)[self.lowered.places].T)
+        forward_s, backward_s, total_s = np.array(rows)[self.lowered.places].T
+        return Times(forward_s, backward_s, total_s, self._first_s(pricer))
+
+    @derived
+    def _first_s(self, pricer: BlockPricer) -> np.ndarray:
+        collectors = self.lowered.collectors
+        seconds = {one: pricer.block(*one, False).forward_s for one in set(collectors)}
+        return np.array([seconds[one] for one in collectors] or [0.0] * len(self.lowered.places))
 
     @derived
     def times(self, mode: str, split: bool) -> Times:

@@ -17,6 +17,7 @@ from autopar.ir.sharding.completion import complete, mesh_attrs
 from autopar.ir.sharding.dist_attr import AxisAttrs, BlockAttrs, WeightAttrs, resolve
 from autopar.planner.search.space import (
     DEGREE,
+    FOLD,
     LEVEL,
     MICRO_BATCHES,
     MODE,
@@ -30,7 +31,7 @@ from autopar.planner.search.space import (
 )
 from autopar.runtime.lower.folding import block_kinds
 from autopar.runtime.lower.passes import run_passes
-from autopar.runtime.lower.passes.partition import RowsCoupled
+from autopar.runtime.lower.passes.gradient_merge import RowsCoupled
 from autopar.runtime.lower.passes.recompute import recomputable
 from autopar.runtime.lower.program import Program
 from autopar.units import parse_bytes
@@ -71,13 +72,14 @@ class Scorer:
         return max(scored.memory_bytes - self.memory_cap, 0), scored.time_s, scored.memory_bytes
 
     @derived
-    def _textbook(self, level: str, sequence: bool, degree: int) -> AxisAttrs:
-        return complete(
-            self.space.choices({LEVEL: level, SEQUENCE: sequence}), degree, textbook=True
-        )
+    def _textbook(self, level: str, sequence: bool, fold: bool, degree: int) -> AxisAttrs:
+        choices = self.space.choices({LEVEL: level, SEQUENCE: sequence, FOLD: fold})
+        return complete(choices, degree, textbook=True)
 
     def textbook(self, mesh: ProcessMesh, settings: Settings) -> AxisAttrs | None:
-        return self._textbook(settings[LEVEL], settings[SEQUENCE], mesh.tp) if mesh.tp > 1 else None
+        if mesh.tp == 1:
+            return None
+        return self._textbook(settings[LEVEL], settings[SEQUENCE], settings[FOLD], mesh.tp)
 
     def strategy(self, candidate: Candidate) -> Strategy:
         return self.space.strategy.updated(

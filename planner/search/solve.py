@@ -15,16 +15,18 @@ from autopar.ir.sharding.data_axes import split_rows
 from autopar.ir.sharding.dist_attr import AxisAttrs
 from autopar.planner.search.cuts import Chain, cuts_under_cap
 from autopar.planner.search.lumps import Weights
-from autopar.planner.search.prices import SHAPING, Prices, Stages, room
+from autopar.planner.search.prices import Prices, Stages, room
 from autopar.planner.search.score import Scored, Scorer
 from autopar.planner.search.space import (
     DEGREE,
+    FOLD,
     LAYERS,
     LEVEL,
     MICRO_BATCHES,
     MODE,
     SCHEDULE,
     SEQUENCE,
+    SHAPING,
     STAGE,
     VIRTUAL,
     Candidate,
@@ -62,6 +64,7 @@ class Solver:
             mesh.row_parts * settings[MICRO_BATCHES],
             settings[LEVEL],
             settings[SEQUENCE],
+            settings[FOLD],
         )
         if key not in self._relaxed:
             self._relaxed[key] = self._relax(mesh, settings)
@@ -81,7 +84,7 @@ class Solver:
 
         Once the relaxation has done no better than the textbook, that serves the other degrees.
         """
-        key = (settings[LEVEL], settings[SEQUENCE])
+        key = (settings[LEVEL], settings[SEQUENCE], settings[FOLD])
         if mesh.tp > 1 and (mesh.tp, *key) not in self._attrs:
             chosen = self.scorer.textbook(mesh, settings)
             if key not in self._by_the_book:

@@ -14,6 +14,7 @@ from autopar.frontend.capture_cache import cached_capture
 from autopar.frontend.job import Job
 from autopar.ir.graph import Graph, derived
 from autopar.ir.mesh import AXES, WEIGHT_AXES, ProcessMesh
+from autopar.ir.ops.base import STAGED
 from autopar.ir.plan.cuts import Cuts, pinned_cuts
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.schedules import SCHEDULES
@@ -41,7 +42,9 @@ SCHEDULE, VIRTUAL = "pipeline.schedule", "pipeline.virtual_stages"
 SEQUENCE = "mp_optimization.sequence_parallel"
 MATMUL_OVERLAP = "mp_optimization.allreduce_matmul_grad_overlapping"
 FUSE, BUCKET_MB = "dp_optimization.fuse_all_reduce_ops", "dp_optimization.fuse_grad_size_in_MB"
-_LAYOUT_TOGGLES = (MICRO_BATCHES, LEVEL, SEQUENCE, STAGE, DEGREE, MODE, SCHEDULE, VIRTUAL)
+FOLD, EP_OVERLAP = "ep_optimization.fold_tp", "ep_optimization.overlap"
+SHAPING = (MICRO_BATCHES, LEVEL, SEQUENCE, FOLD, EP_OVERLAP)  # They decide a rank's ops and shapes.
+_LAYOUT_TOGGLES = (*SHAPING, STAGE, DEGREE, MODE, SCHEDULE, VIRTUAL)
 _MAX_INNER_RANKS = 64  # Of tp×sep, unless they are pinned or nothing else fills the devices.
 _MAX_VIRTUAL_STAGES = 8
 Settings = Mapping[str, Any]
@@ -105,8 +108,8 @@ class Space:
         return pins_of(self.graph(level), self.job.model, self.annotations)
 
     def choices(self, settings: Settings) -> list[Choices]:
-        level = settings[LEVEL]
-        return tp_choices(self.graph(level), settings[SEQUENCE], self.pins(level))
+        graph, pins = self.graph(settings[LEVEL]), self.pins(settings[LEVEL])
+        return tp_choices(graph, settings[SEQUENCE], pins, fold=settings[FOLD])
 
     def mesh(self, degrees: Mapping[str, int]) -> ProcessMesh:
         """Neighbouring positions of the mesh share a node, however the launcher numbers ranks."""
@@ -154,7 +157,7 @@ class Space:
         ]
         limits = {axis: (1, "the search does not use it") for axis in AXES if axis != "dp"} | {
             "pp": (
-                len(graph.blocks) // self.pinned.get(VIRTUAL, 1),
+                len(graph.blocks) // self.strategy.pipeline.virtual_stages,
                 f"the model has {len(graph.blocks)} blocks to cut between",
             ),
             "sep": (
@@ -254,6 +257,11 @@ class Space:
             return ["O2", "O1"] if Precision.of(self.strategy.amp).mixed else ["O1"]
         if toggle == SEQUENCE:
             return [False, True] if mesh.tp > 1 and sequence_inputs(self.example_graph) else [False]
+        if toggle == FOLD:
+            can_fold = mesh.tp > 1 and mesh.tp * mesh.ep <= self.limits["ep"][0]
+            return [False, True] if can_fold and not self._pins_experts else [False]
+        if toggle == EP_OVERLAP:
+            return [False, True] if mesh.ep > 1 or (mesh.tp > 1 and chosen[FOLD]) else [False]
         if toggle == STAGE:
             return [0, 1, 2, 3] if replicas > 1 and not self.whole_weights else [0]
         if toggle == DEGREE:
@@ -267,10 +275,16 @@ class Space:
             counts = {name: self._virtual(mesh.pp, name) for name in SCHEDULES}
             return [n for n, c in counts.items() if c and (c != [1] or 2 not in SCHEDULES[n][1])]
         if toggle == VIRTUAL:
-            return self._virtual(mesh.pp, chosen[SCHEDULE]) or [1]
+            return self._virtual(mesh.pp, chosen[SCHEDULE]) or [SCHEDULES[chosen[SCHEDULE]][1][0]]
         tried = FIELDS[toggle].tried
         assert tried is not None
         return list(tried(mesh, chosen))
+
+    @functools.cached_property
+    def _pins_experts(self) -> bool:
+        """Annotations may say how tp splits them."""
+        pins, nodes = self.pins(self.first_level), self.example_graph.nodes()
+        return any(v in pins for node in nodes if node.op in STAGED for v in node.inputs)
 
     @derived
     def _virtual(self, pp: int, schedule: str) -> list[int]:
@@ -289,8 +303,10 @@ class Space:
             parts = mesh.row_parts * divisors(mesh.sep)[1]
             counts = [n for n in counts if self.rows % (parts * n) or n == counts[-1]]
         return [
-            {MICRO_BATCHES: count, LEVEL: level, SEQUENCE: sequence}
+            dict(zip(SHAPING, (count, level, sequence, fold, overlap)))
             for count, sequence in itertools.product(counts, sequences)
+            for fold in self.values(FOLD, mesh, {})
+            for overlap in self.values(EP_OVERLAP, mesh, {FOLD: fold})
         ]
 
     @derived

@@ -1,7 +1,7 @@
 """Writes a lowered block as a Python function over local tensors, and runs it in a Frame."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 
 from autopar.ir.graph import Placeholder, Value, tensors_in
-from autopar.ir.ops.base import SPLIT_BACKWARDS
+from autopar.ir.ops.base import SPLIT_BACKWARDS, Stage
 from autopar.ir.placement import Place
 from autopar.ir.sizes import Sym
-from autopar.runtime.execute.moves import BoundStep, Reshard, bind_steps, linked_part, run_steps
+from autopar.runtime.execute.moves import (
+    BoundStep,
+    Collected,
+    Reshard,
+    bind_steps,
+    linked_part,
+    run_steps,
+)
 from autopar.runtime.lower.local import bound, local_shape_arg, own_lowering, random_stream
-from autopar.runtime.lower.partition import BlockProgram, Call, Move
+from autopar.runtime.lower.partition import ABSENT, BlockProgram, Call, Move
 from autopar.runtime.ranks.links import Communicator
 
 
@@ -30,7 +37,7 @@ class BlockCode:
 def generate(
     block: BlockProgram, links: Communicator, device: torch.device, compiled: bool
 ) -> BlockCode:
-    writer = _Writer(links, device)
+    writer = _Writer(links, device, compiled)
     last_use = {
         r: at
         for at, instruction in enumerate(block.body)
@@ -45,7 +52,8 @@ def generate(
         )
         dead = [f"r{r}" for r, last in last_use.items() if last == at and r not in block.outputs]
         lines += [f"del {', '.join(dead)}"] if dead else []
-    lines.append(f"return ({''.join(f'r{register}, ' for register in block.outputs)})")
+    results = ("None" if register == ABSENT else f"r{register}" for register in block.outputs)
+    lines.append(f"return ({''.join(f'{result}, ' for result in results)})")
     source = "\n    ".join(lines)
     exec(compile(source, "<autopar block>", "exec"), writer.names)
     function = writer.names["block"]
@@ -55,8 +63,8 @@ def generate(
 
 
 class _Writer:
-    def __init__(self, links: Communicator, device: torch.device) -> None:
-        self.links, self.device = links, device
+    def __init__(self, links: Communicator, device: torch.device, compiled: bool) -> None:
+        self.links, self.device, self.compiled = links, device, compiled
         self.names: dict[str, Any] = {"__name__": __name__}
         self.binders: list[Callable[[Place], Any]] = []
 
@@ -100,8 +108,17 @@ class _Writer:
         args += [f"{name}={written(arg)}" for name, arg in node.kwargs.items()]
         own = own_lowering(op)
         part = self.per_place(lambda place: linked_part(op, place, self.links)) if own else "None"
-        function = self.constant(own or getattr(node.op, "__wrapped__", node.op))
-        if call.direct:
+        called = own or getattr(node.op, "__wrapped__", node.op)
+        # A stage's sizes change with every batch.
+        function = self.constant(
+            torch.compiler.disable(called) if self.compiled and op.whole else called
+        )
+        if isinstance(node, Stage) and call.overlap and node.starts and not node.carries:
+            args.append("frame.meanwhile")
+        if call.keep and not call.direct:
+            head = f"{self.constant(call)}, {at}, {function}, {part}"
+            text = f"frame.carried({head}, {', '.join(args)})"
+        elif call.direct:
             head = f"{self.constant(call)}, {at}, {function}, {part}"
             text = f"frame.with_handle({head}, {', '.join(args)})"
         else:
@@ -109,9 +126,11 @@ class _Writer:
         lines = []
         if node.random:
             stream = self.per_place(lambda place: random_stream(op, place))
-            lines.append(f"frame.seed({at}, {stream})")
+            lines.append(f"frame.seed({call.outputs[0]}, {stream})")
         results = "".join(f"r{register}, " for register in call.outputs)
         returns = getattr(getattr(node.op, "_schema", None), "returns", ())
+        if op.whole:
+            return [*lines, f"{results.removesuffix(', ')} = {text}"]
         plain = hasattr(node.op, "__wrapped__") and len(call.outputs) == 1
         if plain or [str(r.type) for r in returns] == ["Tensor"]:
             return [*lines, f"r{call.outputs[0]} = {text}"]
@@ -141,7 +160,7 @@ class _WithHandle(torch.autograd.Function):
         args, at, (is_trained, _, *needed) = list(ctx.args), ctx.split.weight, ctx.needs_input_grad
         slot, args[at], needed[at] = args[at], args[at].data, is_trained
         for position, saved in zip(ctx.saves, ctx.saved_tensors):
-            args[position] = saved.detach()
+            args[position] = None if saved is None else saved.detach()
         grads, add_weight_grad = ctx.split.function(grad, needed, ctx.part, *args)
         if is_trained:
             ctx.later(lambda: add_weight_grad(*slot.gradient()))
@@ -149,7 +168,15 @@ class _WithHandle(torch.autograd.Function):
 
 
 class Frame:
-    def __init__(self, seed: int, generator: torch.Generator, anchor: Tensor, split: bool) -> None:
+    def __init__(
+        self,
+        seed: int,
+        generator: torch.Generator,
+        anchor: Tensor,
+        split: bool,
+        collected: Mapping[int, Collected],
+    ) -> None:
+        self._collected = collected  # By the register that a move fills.
         self._seed, self._generator, self._anchor = seed, generator, anchor
         self._split = split  # All weight gradients wait for the schedule's BW action.
         self._kept: dict[int, list[Tensor]] = {}
@@ -159,11 +186,15 @@ class Frame:
 
     @torch.compiler.disable
     def seed(self, op: int, stream: int) -> None:
-        """Seeding each random op makes recompute replay it."""
+        """Seeding each random op makes a first pass and a recompute draw alike."""
         self._generator.manual_seed(hash((self._seed, op, stream)) & (1 << 63) - 1)
 
     def later(self, work: Deferred) -> None:
         self._deferred.append(work) if self._split else work()
+
+    def meanwhile(self) -> None:
+        if not self._split:
+            self.run_deferred()
 
     def run_deferred(self) -> None:
         while self._deferred:
@@ -176,7 +207,16 @@ class Frame:
         run = functools.partial(function, part) if part else function
         replay = kept is not None
         result: Tensor = _WithHandle.apply(anchor, (split, run, part, later, kept), *args)
-        if call.keep and not replay:
+        return result if replay else self._keep(call, at, result)
+
+    @torch.compiler.disable
+    def carried(self, call: Call, at: int, function: Any, *args: Any) -> Tensor:
+        kept = self._kept.pop(at, None)
+        result: Tensor = function(*args, kept=kept)
+        return self._keep(call, at, result) if kept is None else result
+
+    def _keep(self, call: Call, at: int, result: Tensor) -> Tensor:
+        if call.keep:
             shape_only = call.keep == "shape"
             self._kept[at] = [
                 result.new_empty(()).expand(result.shape) if shape_only else result.detach()
@@ -189,10 +229,12 @@ class Frame:
     ) -> Tensor:
         kept = self._kept.pop(at, None)
 
-        def compute(x: Tensor) -> Tensor:
-            return kept[0] if kept else run_steps(x, steps[0], owned=move.owned[0])
+        collected = self._collected[move.outputs[0]] if move.collects else None
 
-        meanwhile = self.run_deferred if move.overlap and not self._split else None
+        def compute(x: Tensor) -> Tensor:
+            return kept[0] if kept else run_steps(x, steps[0], None, move.owned[0], collected)
+
+        meanwhile = self.meanwhile if move.overlap else None
         result: Tensor = Reshard.apply(x, compute, (steps[1], meanwhile, move.owned[1]))
         if move.keep and not kept:
             self._kept[at] = [result.detach()]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Place, Shard, window
+from autopar.ir.plan.schedules import Action
 from autopar.ir.sizes import Env, concrete
 from autopar.runtime.execute.block import BlockCode, Frame, generate
 from autopar.runtime.execute.hoisted import Hoisted
-from autopar.runtime.execute.moves import bind_steps, run_steps
-from autopar.runtime.lower.actions import action_table
+from autopar.runtime.execute.moves import Collected, bind_steps, run_steps
+from autopar.runtime.lower.actions import action_table, forwards_of
 from autopar.runtime.lower.collectives import own_groups
 from autopar.runtime.lower.groups import BACKWARDS, ONWARDS
 from autopar.runtime.lower.hoisting import inputs_read_whole, is_own_rows
@@ -53,10 +54,10 @@ class Executor:
         self.stage = self.links.coordinates["pp"]
         self.actions = action_table(program.schedule, program.micro_batches)[self.stage]
         self.links.create(own_groups(program.blocks))
+        self.links.prepare_all_to_all(dict.fromkeys(own_groups(program.blocks, staged=True)))
         self.hoisted = Hoisted(self.graph, self.links, self.device)
-        mine = {
-            program.blocks[at] for chunk in program.chunks_on(self.stage) for at in chunk.blocks
-        }
+        held = [at for chunk in program.chunks_on(self.stage) for at in chunk.blocks]
+        mine = {every[at] for every in (program.blocks, program.collectors) if every for at in held}
         compiled = program.strategy.compile.enable and may_compile
         self.code: dict[BlockProgram, BlockCode] = {
             b: generate(b, self.links, self.device, compiled) for b in mine
@@ -112,7 +113,8 @@ class Run:
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._sending: dict[str, list[Wait]] = {}
         self.parts: dict[Value, dict[int, Tensor]] = defaultdict(dict)  # By micro-batch.
-        self._adding, self._records = False, True
+        self._collected = defaultdict[int, dict[int, Collected]](lambda: defaultdict(Collected))
+        self._adding, self._records, self._is_first_pass = False, True, False
         self._loss_gradient: Any = 1.0
         self._seeds: Mapping[Value, Tensor] = {}
         self._reached: Collection[str] = executor.trained
@@ -151,6 +153,8 @@ class Run:
         try:
             with self._running():
                 self._start(loss_scale)
+                if self.program.collectors:
+                    self._run_first_pass()
                 self._run_schedule(phases)
                 if replay:
                     return {}
@@ -202,11 +206,14 @@ class Run:
             else:
                 self._on_bucket(task)
 
-    def _run_schedule(self, phases: str) -> None:
-        """Each phase keeps the table's order of messages, and so cannot deadlock."""
-        for kind, chunk, micro in self.executor.actions:
-            if ("F" if kind.endswith("F") else "B") not in phases:
-                continue
+    def _run_first_pass(self) -> None:
+        self._is_first_pass = True
+        self._run_actions(forwards_of(self.executor.actions))
+        self._is_first_pass = False
+        self._in_flight.clear()
+
+    def _run_actions(self, actions: Iterable[Action]) -> None:
+        for kind, chunk, micro in actions:
             flight = self._flight(chunk, micro)
             PROGRESS.count += 1
             if kind.startswith("SEND"):
@@ -215,6 +222,11 @@ class Run:
                 self._receive(kind, chunk, flight)
             else:
                 self._compute(kind, chunk, micro, flight)
+
+    def _run_schedule(self, phases: str) -> None:
+        """Each phase keeps the table's order of messages, and so cannot deadlock."""
+        actions = self.executor.actions
+        self._run_actions(a for a in actions if ("F" if a.kind.endswith("F") else "B") in phases)
         for waits in self._sending.values():
             _wait_for(waits)
         if "B" in phases:
@@ -260,12 +272,14 @@ class Run:
         flight.hoisted.clear()
 
     def _forward(self, index: int, flight: _InFlight) -> None:
-        block, lowered = self.graph.blocks[index], self.program.blocks[index]
+        block, is_first = self.graph.blocks[index], self._is_first_pass
+        lowered = (self.program.collectors if is_first else self.program.blocks)[index]
         frame = Frame(
             hash((self._seed, index)),
             self.executor.generator,
             self.executor.anchor,
             self.executor.split,
+            self._collected[index],
         )
         for feed in lowered.feeds:
             value = block.inputs[feed.position]
@@ -282,18 +296,24 @@ class Run:
                     else flight.values[value]
                 )
                 frame.feeds.append(held.detach().requires_grad_(value.requires_grad))
-        trains = self._records and any(value.requires_grad for value in block.outputs)
+        trains = (
+            self._records and not is_first and any(value.requires_grad for value in block.outputs)
+        )
         with torch.set_grad_enabled(trains and lowered.recompute == "none"):
             outputs = self.executor.code[lowered].function(
                 frame, self.executor.bound(lowered, flight.place), *frame.feeds
             )
         readers = last_readers(self.graph)
         flight.values.update(
-            (v, self._lasting(t)) for v, t in zip(block.outputs, outputs) if v in readers
+            (v, self._lasting(t))
+            for v, t in zip(block.outputs, outputs)
+            if v in readers and t is not None
         )
         for value in block.inputs:
             if readers.get(value) == index:
-                del flight.values[value]
+                flight.values.pop(value, None)
+        if is_first:
+            return
         for value, tensor in zip(
             self.executor.results_of.get(index, ()), outputs[len(block.outputs) :]
         ):
@@ -450,7 +470,7 @@ def join(
     made = program.layout(value)
     layout = dict(made)
     whole = torch.zeros(concrete(value.shape, env), dtype=value.dtype, device=device)
-    in_time = layout.get(MICRO) if role != "update" else None
+    in_time = layout.get(MICRO)
     if isinstance(in_time, Shard) and parts:
         for micro, part in parts.items():
             place = program.place(env, links.rank, micro)
@@ -459,8 +479,9 @@ def join(
         steps = bind_steps(reshard_steps(rows, ()), value, place, links)
         whole = run_steps(window(value.shape, rows, place).take(whole), steps).contiguous()
     elif parts:
-        summed = in_time is PARTIAL
-        whole = torch.stack([*parts.values()]).sum(0) if summed else parts[0].contiguous()
+        last = parts[max(parts)]  # Only then is all collected.
+        whole = torch.stack([*parts.values()]).sum(0) if in_time is PARTIAL else last
+        whole = whole.to(value.dtype).contiguous()
     if role == "loss":
         others = [axis for axis in program.attrs if axis != MICRO and axis not in layout]
         return torch.zeros_like(whole) if any(links.coordinates[a] for a in others) else whole

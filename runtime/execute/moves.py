@@ -1,5 +1,6 @@
 """Moves tensors between ranks within a block, as forward and backward pairs."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.runtime.lower.local import FactorPart, part_of
 from autopar.runtime.lower.reshard import LOCAL, Geometry, Step, geometry
 from autopar.runtime.ranks.links import Communicator, Link
+from autopar.runtime.ranks.transfers import upload
 
 Meanwhile = Callable[[], None] | None  # Work to do while a collective is under way.
 
@@ -83,14 +85,41 @@ def _finish(wait: Callable[[], Any], meanwhile: Meanwhile) -> None:
     wait()
 
 
+class Collected:
+    """One value's parts from the micro-batches that have run so far."""
+
+    def __init__(self) -> None:
+        self._whole: Tensor | None = None
+        self._seen: set[int] = set()
+
+    def with_part(self, x: Tensor, shape: Geometry) -> Tensor:
+        if self._whole is None:
+            # Thousands of parts would be lost in the rounding of half precision.
+            is_narrow_sum = shape.leaving is None and x.is_floating_point() and x.itemsize < 4
+            self._whole = x.new_zeros(shape.box, dtype=torch.float32 if is_narrow_sum else None)
+        if shape.index not in self._seen:
+            self._seen.add(shape.index)
+            own = self._whole
+            own = own if shape.leaving is None else _own_part(own, shape.leaving, shape)
+            own.add_(x.reshape(own.shape))
+        return self._whole.to(x.dtype, copy=True)
+
+
 def run_steps(
-    x: Tensor, steps: Sequence[BoundStep], meanwhile: Meanwhile = None, owned: bool = False
+    x: Tensor,
+    steps: Sequence[BoundStep],
+    meanwhile: Meanwhile = None,
+    owned: bool = False,
+    collected: Collected | None = None,
 ) -> Tensor:
     """`owned` allows an all-reduce to overwrite `x`."""
     for kind, shape, link in steps:
         if kind == "allreduce":
             x = x.contiguous() if owned else x.clone(memory_format=torch.contiguous_format)
             _finish(link.all_reduce(x), meanwhile)
+        elif kind == "collect":
+            assert collected is not None
+            x = collected.with_part(x, shape)
         elif kind == "mask":
             x = x if shape.index == 0 else torch.zeros_like(x)
         elif kind == "slice":
@@ -121,18 +150,6 @@ class Reshard(torch.autograd.Function):
         return run_steps(grad, *ctx.back), None, None
 
 
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, link: Link, sent: list[int], received: list[int]) -> Tensor:
-        ctx.way_back = link, received, sent
-        return link.all_to_all(rows, sent, received)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        link, sent, received = ctx.way_back
-        return link.all_to_all(grad, sent, received), None, None, None
-
-
 @dataclass
 class LinkedPart(FactorPart):
     """For an op's own lowering, which may exchange tensors with the other parts."""
@@ -146,13 +163,22 @@ class LinkedPart(FactorPart):
     @torch.compiler.disable
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked. No gradient flows through it."""
-        stacked = tensor.new_empty((self.ranks, *tensor.shape))
+        stacked = tensor.new_empty((len(self.lengths), *tensor.shape))
         self.links[self.group].all_gather(stacked, tensor.contiguous())()
         return stacked
 
-    @torch.compiler.disable
-    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return _AllToAll.apply(rows, self.links[self.group], sent, received)
+    @functools.cached_property
+    def owners(self) -> Tensor:
+        ranks = [rank for rank, length in enumerate(self.lengths) for _ in range(length)]
+        return upload(torch.tensor(ranks), self.links.device)
+
+    def start_all_to_all(
+        self, rows: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        return self.links[self.group].start_all_to_all(rows, sent, received)
+
+    def note_loads(self, loads: Sequence[int]) -> None:
+        self.links.routing.note(loads, self.lengths)
 
 
 def linked_part(op: OpAttr, place: Place, links: Communicator) -> LinkedPart:

@@ -22,7 +22,7 @@ from autopar.ir.graph import MODES, Graph
 from autopar.ir.plan.precision import Precision
 from autopar.runtime.execute.executor import Executor
 from autopar.runtime.lower.lower import lower
-from autopar.runtime.lower.passes.partition import RowsCoupled
+from autopar.runtime.lower.passes.gradient_merge import RowsCoupled
 from autopar.runtime.lower.program import Program
 from autopar.runtime.state.ownership import check_same_memory, check_same_parameters
 from autopar.runtime.state.weights import Weights

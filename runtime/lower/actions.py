@@ -5,6 +5,7 @@ Sends and receives are placed here, in the same way for all schedules.
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,11 @@ def action_table(schedule: Schedule, count: int) -> Table:
             if homes[target] != homes[chunk]:
                 rows[homes[target]].append((turn, Action(f"RECV_{way}", target, micro)))
     return tuple(tuple(action for _, action in sorted(row)) for row in rows)
+
+
+def forwards_of(row: Iterable[Action]) -> list[Action]:
+    """With their messages. They keep the table's order, and so cannot deadlock by themselves."""
+    return [action for action in row if action.kind.endswith("F")]
 
 
 class Dependencies(NamedTuple):

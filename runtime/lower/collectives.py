@@ -2,9 +2,8 @@
 
 import bisect
 import functools
-import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from autopar.ir.graph import Value
@@ -12,9 +11,9 @@ from autopar.ir.mesh import ROW_AXES
 from autopar.ir.placement import MICRO, Layout, Place, Shard, portion
 from autopar.ir.plan.schedules import Action, Table
 from autopar.ir.sizes import Env, evaluate
-from autopar.runtime.lower.actions import action_table
+from autopar.runtime.lower.actions import action_table, forwards_of
 from autopar.runtime.lower.groups import WORLD, Collective, Group, count_communicators, wire_op
-from autopar.runtime.lower.local import local_bytes, local_value, own_factor
+from autopar.runtime.lower.local import local_bytes, local_value, own_factor, part_of
 from autopar.runtime.lower.partition import BlockProgram, Call, Move, joined_layout
 from autopar.runtime.lower.program import Program, Task, result_roles
 from autopar.runtime.lower.reshard import collective_of, reshard_steps
@@ -22,11 +21,15 @@ from autopar.runtime.lower.reshard import collective_of, reshard_steps
 AGREEMENT_BYTES = 40  # Each step starts by checking that all ranks hold the same batch.
 
 
-def own_groups(blocks: Iterable[BlockProgram]) -> list[Group]:
-    """The groups within which ops' own lowerings exchange tensors."""
+def own_groups(blocks: Iterable[BlockProgram], staged: bool = False) -> list[Group]:
+    """The groups within which ops' own lowerings exchange tensors; or only their stages do."""
     ops = [i.op for block in dict.fromkeys(blocks) for i in block.body if isinstance(i, Call)]
-    rules = [(op, op.node.rule.rule) for op in ops if op.node.rule.rule.exchanges]
-    return [split[1] for op, rule in rules if (split := own_factor(op.options, rule.own))]
+    rules = [(op, op.node.rule.rule) for op in ops if op.whole or not staged]
+    return [
+        split[1]
+        for op, rule in rules
+        if rule.exchanges and (split := own_factor(op.options, rule.own))
+    ]
 
 
 def communicators(program: Program) -> int:
@@ -49,11 +52,11 @@ def instruction_collectives(
         or (backward and not any(v.requires_grad for v in op.node.outputs))
     ):
         return []
-    factor, group = split
-    operands = [local_value(v, layout, place) for v, layout in zip(op.node.inputs, op.inputs)]
-    exchanges = rule.exchanges(factor, math.prod(place.degrees[a] for a in group.axes), *operands)
+    whole = op.whole or op
+    operands = [local_value(v, layout, place) for v, layout in zip(whole.node.inputs, whole.inputs)]
+    exchanges = rule.exchanges(part_of(op, place), *operands)
     return [
-        Collective(e.op, group, e.bytes)
+        Collective(e.op, split[1], e.bytes)
         for e in exchanges
         if e.backward == backward and (e.bytes or e.op == "alltoall")
     ]
@@ -135,7 +138,7 @@ def step_collectives(
     table: Table | None = None,
     gathered: Collection[Value] = (),
 ) -> list[Collective]:
-    """What one rank sends in one steady training step. Expert routing is taken as balanced.
+    """What one rank sends in one steady training step. Experts are taken as equally likely.
 
     `table` replaces the actions of the program's schedule. `gathered` are the inputs that a rank
     needs whole, where a dataloader gives it only its own rows.
@@ -150,7 +153,7 @@ def step_collectives(
 
 
 def _runs(
-    program: Program, env: Env, rank: int, row: Iterable[Action], gathered: Collection[Value]
+    program: Program, env: Env, rank: int, row: Sequence[Action], gathered: Collection[Value]
 ) -> list[list[Collective]]:
     """Before the schedule, in each action, and after it. Actions that send alike share a list."""
     mesh, graph, count = program.mesh, program.graph, program.micro_batches
@@ -172,11 +175,14 @@ def _runs(
         return list(_block_collectives(block, kind, program.place(env, rank, micro)))
 
     @functools.cache
-    def of_action(*action: Any) -> list[Collective]:
-        place = program.place(env, rank, action[-1])
-        return list(_action_collectives(program, Action(*action), place, of_block))
+    def of_action(is_first: bool, *action: Any) -> list[Collective]:
+        place, running = program.place(env, rank, action[-1]), is_first and program.first_pass
+        return list(_action_collectives(running or program, Action(*action), place, of_block))
 
-    runs += [of_action(*a[:2], steps[bisect.bisect(steps, a.micro) - 1]) for a in row]
+    for is_first, actions in ((True, forwards_of(row) if program.collectors else ()), (False, row)):
+        runs += [
+            of_action(is_first, *a[:2], steps[bisect.bisect(steps, a.micro) - 1]) for a in actions
+        ]
     for task in program.held(program.after, stage):
         found += task_collectives(program, task)
     roles = result_roles(graph)

@@ -42,7 +42,8 @@ def fold(program: Program, spans: Sequence[range]) -> tuple[tuple[int, ...], dic
     """Each chunk's original, and for each block that is lowered, how many it stands for."""
     if not program.kinds:
         return tuple(range(len(spans))), dict.fromkeys(range(len(program.blocks)), 1)
-    marks = list(zip(program.kinds, program.resolved, program.blocks))
+    lowered = (program.blocks, program.collectors or program.blocks)
+    marks = list(zip(program.kinds, program.resolved, *lowered))
     firsts: dict[Any, int] = {}
     # The first chunk also holds the weights that nothing reads.
     originals = tuple(

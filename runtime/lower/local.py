@@ -1,6 +1,6 @@
 """What one op's arguments become on one rank: local shapes, global sizes, and its Part."""
 
-import math
+import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,7 @@ class FactorPart:
     offset: int
     length: int
     size: int
-    ranks: int
+    lengths: tuple[int, ...]
     group: Group
 
 
@@ -35,14 +35,17 @@ def part_of(op: OpAttr, place: Place) -> FactorPart:
     split = own_factor(op.options, op.node.rule.rule.own)
     assert split is not None
     name, group = split
-    whole = op.node.rule.factors[name].size
-    axes = tuple(sorted(group.axes, key=lambda axis: depth(axis, Shard(0, 1, whole))))
-    offset, length = 0, evaluate(whole, place.env)
-    for axis in axes:
-        start, length = portion(length, place.degrees[axis], place.coordinates.get(axis, 0))
-        offset += start
-    ranks = math.prod(place.degrees[axis] for axis in axes)
-    return FactorPart(offset, length, evaluate(whole, place.env), ranks, group)
+    whole = (op.whole or op).node.rule.factors[name].size
+    size, index, lengths = evaluate(whole, place.env), 0, (evaluate(whole, place.env),)
+    for axis in sorted(group.axes, key=lambda axis: depth(axis, Shard(0, 1, whole))):
+        lengths = _divided(lengths, place.degrees[axis])
+        index = index * place.degrees[axis] + place.coordinates.get(axis, 0)
+    return FactorPart(sum(lengths[:index]), lengths[index], size, lengths, group)
+
+
+@functools.lru_cache(maxsize=1024)
+def _divided(lengths: tuple[int, ...], parts: int) -> tuple[int, ...]:
+    return tuple(portion(length, parts, at)[1] for length in lengths for at in range(parts))
 
 
 def local_shape_arg(op: OpAttr, place: Place) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autopar.ir.graph import Block, Node, Value
-from autopar.ir.ops.base import SPLIT_BACKWARDS
+from autopar.ir.ops.base import SPLIT_BACKWARDS, STAGED
 from autopar.ir.placement import (
     MICRO,
     PARTIAL,
@@ -19,6 +19,8 @@ from autopar.ir.placement import (
 )
 from autopar.ir.sharding.dist_attr import BlockAttrs, OpAttr
 from autopar.runtime.lower.reshard import Step, reshard_steps
+
+ABSENT = -1  # The register of an output that is not computed.
 
 
 class Feed(NamedTuple):
@@ -38,11 +40,13 @@ class Call:
     outputs: tuple[int, ...]
     direct: bool = False
     defer: bool = False  # Its weight gradient waits for a collective to hide.
-    keep: str = ""  # Under selective recompute: "result", or "shape" if a later move keeps that.
+    keep: str = ""  # Under selective recompute: "result", or "shape" if a later step keeps that.
+    overlap: bool = False  # Other work runs while its transfers are under way.
 
     @property
     def is_product(self) -> bool:
-        return self.direct and SPLIT_BACKWARDS[self.op.node.op].is_product
+        split = SPLIT_BACKWARDS.get(self.op.node.op)
+        return self.direct and split is not None and split.is_product
 
     def __str__(self) -> str:
         ins, outs = (", ".join(f"r{r}" for r in side) for side in (self.inputs, self.outputs))
@@ -62,6 +66,10 @@ class Move:
     keep: str = ""
     owned: tuple[bool, bool] = (False, False)  # Nothing else reads its input; or its gradient.
 
+    @property
+    def collects(self) -> bool:
+        return any(step.kind == "collect" for step in self.forward)
+
     def __str__(self) -> str:
         steps = " / ".join(" ".join(map(str, s)) or "-" for s in (self.forward, self.backward))
         return f"r{self.outputs[0]} = reshard(r{self.inputs[0]})  # {steps}"
@@ -73,6 +81,7 @@ class BlockProgram:
     body: tuple[Call | Move, ...]
     outputs: tuple[int, ...]  # The block's outputs, then the graph's results among them.
     recompute: str = "none"
+    only_collects: bool = False  # It belongs to the first pass, which has no backward.
 
     def readers(self) -> dict[int, list[Call | Move]]:
         found = defaultdict(list)
@@ -90,7 +99,7 @@ class BlockProgram:
 
 Arrival = tuple[Layout, Layout] | None  # An input's layout and its gradient's; None if hoisted.
 
-Returned = tuple[int, str]  # A position among the outputs, and "loss", "output" or "update".
+Returned = tuple[int, str]  # A position among the outputs, and "loss" or "output".
 
 
 def result_layout(role: str, made: Layout) -> Layout:
@@ -100,14 +109,14 @@ def result_layout(role: str, made: Layout) -> Layout:
     """
     if role == "loss":
         return made
-    in_time = dict(made).get(MICRO) if role == "output" else None
+    in_time = dict(made).get(MICRO)
     if not isinstance(in_time, Shard):
         return ((MICRO, in_time),) if in_time else ()
     return tuple((a, p) for a, p in made if p == in_time and depth(a, p) <= depth(MICRO, p))
 
 
 def joined_layout(role: str, made: Layout) -> Layout:
-    """Of an output or update whose micro-batches are joined. It is gathered once a step."""
+    """Of an output whose micro-batches are joined. It is gathered once a step."""
     return tuple(pair for pair in result_layout(role, made) if pair[0] != MICRO)
 
 
@@ -142,21 +151,21 @@ class _Partitioner:
         for op in self.attrs.ops:
             node = op.node
             differentiated = any(output.requires_grad for output in node.outputs)
-            at = direct_operand(node) if self.direct_weights else None
-            if at is not None and not self._as_stored(
-                node.inputs[at], op.inputs[at], op.input_grads[at]
-            ):
-                at = None
+            handles = [
+                at
+                for at in (direct_operands(node) if self.direct_weights else ())
+                if self._as_stored(node.inputs[at], op.inputs[at], op.input_grads[at])
+            ]
             inputs = tuple(
                 self._feed(value, layout, direct=True)
-                if index == at
+                if index in handles
                 else self._read(value, layout, grad if differentiated else None)
                 for index, (value, layout, grad) in enumerate(
                     zip(node.inputs, op.inputs, op.input_grads)
                 )
             )
             outputs = tuple(self._register((v, *self.source[v])) for v in node.outputs)
-            self.body.append(Call(op, inputs, outputs, direct=at is not None))
+            self.body.append(Call(op, inputs, outputs, direct=bool(handles)))
         outputs = [self._made(value) for value in self.block.outputs]  # type: ignore[assignment]
         for position, role in results:
             value = self.block.outputs[position]
@@ -232,8 +241,11 @@ def _merged(given: list[Layout], wanted: Layout) -> Layout:
     return layout_of(merged)
 
 
-def direct_operand(node: Node) -> int | None:
-    """Which of the node's inputs can be given as a handle."""
-    split = SPLIT_BACKWARDS.get(node.op)
-    is_direct = split and node.inputs[split.weight].kind == "parameter"
-    return split.weight if split and is_direct and not split.unless(*node.args) else None
+def direct_operands(node: Node) -> list[int]:
+    """Which of the node's inputs can be given as handles."""
+    if staged := STAGED.get(node.op):
+        weights = staged.weights
+    else:
+        split = SPLIT_BACKWARDS.get(node.op)
+        weights = (split.weight,) if split and not split.unless(*node.args) else ()
+    return [at for at in weights if node.inputs[at].kind == "parameter"]

@@ -66,6 +66,8 @@ class Program:
     micro_batches: int = 1
     resolved: Sequence[BlockAttrs] = ()
     blocks: tuple[BlockProgram, ...] = ()
+    # Where rows are coupled: what each block runs in a first pass over all micro-batches.
+    collectors: tuple[BlockProgram, ...] = ()
     # For each block that is lowered: how many it stands for, and the buckets that it reads.
     repeats: Mapping[int, int] = field(default_factory=dict)
     uses: Mapping[int, list[int]] = field(default_factory=dict)
@@ -81,7 +83,18 @@ class Program:
     @functools.cached_property
     def schedule(self) -> Schedule:
         name = self.strategy.pipeline.schedule
-        return Schedule.of(name, self.mesh.pp, len(self.cuts) + 1, self.graph.trains)
+        trains = self.graph.trains and not (self.blocks and self.blocks[0].only_collects)
+        return Schedule.of(name, self.mesh.pp, len(self.cuts) + 1, trains)
+
+    @functools.cached_property
+    def first_pass(self) -> "Program | None":
+        """It follows the forward actions of the schedule, and has the tasks of `before`."""
+        if not self.collectors:
+            return None
+        chunks = tuple(chunk._replace(tasks={"F": chunk.tasks["F"]}) for chunk in self.chunks)
+        return replace(
+            self, blocks=self.collectors, collectors=(), chunks=chunks, after=(), update=()
+        )
 
     def chunks_on(self, stage: int) -> list[Chunk]:
         return [self.chunks[at] for at in self.schedule.chunks_on(stage)]
@@ -126,14 +139,13 @@ class Program:
         ]
         for lowered, block in dict(zip(self.blocks[::-1], self.graph.blocks[::-1])).items():
             lines += [f"{block.name}:", *(f"  {line}" for line in lowered.body)]
-        return "\n".join(lines)
+        return "\n".join([*lines, f"first pass: {self.first_pass}"] if self.collectors else lines)
 
 
 def result_roles(graph: Graph) -> dict[Value, str]:
     """One that is `kept` stays in parts, as its op made it, until somebody reads it."""
     roles = dict.fromkeys(graph.outputs, "kept" if graph.hands_out else "output")
-    roles |= dict.fromkeys(graph.assertions, "output")
-    roles |= dict.fromkeys(graph.updates.values(), "update")
+    roles |= dict.fromkeys([*graph.assertions, *graph.updates.values()], "output")
     return roles | ({graph.outputs[0]: "loss"} if graph.has_loss else {})
 
 

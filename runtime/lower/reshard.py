@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from autopar.ir.graph import Value
 from autopar.ir.placement import (
+    MICRO,
     PARTIAL,
     REPLICATE,
     Layout,
@@ -22,7 +23,7 @@ from autopar.runtime.lower.groups import Collective, Group
 
 # Steps that shrink a tensor come first, so that the others move less.
 KINDS = ("slice", "reduce_scatter", "alltoall", "allreduce", "mask", "allgather", "pad")
-LOCAL = ("slice", "mask", "pad")
+LOCAL = ("slice", "mask", "pad", "collect")  # Between micro-batches a collective is `collect`.
 
 
 class Step(NamedTuple):
@@ -86,7 +87,9 @@ def reshard_steps(source: Layout, target: Layout) -> tuple[Step, ...]:
             moves, key=lambda m: KINDS.index(_kind(now.get(m[0], REPLICATE), m[1]))
         )
         held = now.pop(axis, REPLICATE)
-        steps.append(Step(_kind(held, placement), axis, held, placement, layout_of(now)))
+        kind = _kind(held, placement)
+        kind = "collect" if axis == MICRO and kind not in LOCAL else kind
+        steps.append(Step(kind, axis, held, placement, layout_of(now)))
         if placement is not REPLICATE:
             now[axis] = placement
     return tuple(steps)

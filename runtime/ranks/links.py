@@ -18,6 +18,7 @@ from autopar.runtime.lower.groups import (
 )
 from autopar.runtime.ranks.process import uses_gloo
 from autopar.runtime.ranks.process_groups import shared_group
+from autopar.runtime.ranks.routing import RoutingRecord
 from autopar.runtime.ranks.transfers import upload
 from autopar.runtime.ranks.watchdog import PROGRESS
 
@@ -92,17 +93,29 @@ class Link:
         return wait
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        return self.start_all_to_all(rows, sent, received)()
+
+    def start_all_to_all(
+        self, rows: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
         order = self._by_rank
         if order is not None:
             parts = rows.split(sent)
             rows = torch.cat([parts[index] for index in order])
             sent, received = [sent[i] for i in order], [received[i] for i in order]
         result = rows.new_empty((sum(received), *rows.shape[1:]))
-        dist.all_to_all_single(result, rows.contiguous(), received, sent, self._group)
-        if order is None:
-            return result
-        parts = result.split(received)
-        return torch.cat([parts[order.index(index)] for index in range(self.size)])
+        work = dist.all_to_all_single(
+            result, rows.contiguous(), received, sent, self._group, async_op=True
+        )
+
+        def wait() -> Tensor:
+            work.wait()
+            if order is None:
+                return result
+            parts = result.split(received)
+            return torch.cat([parts[order.index(index)] for index in range(self.size)])
+
+        return wait
 
     def send(self, tensors: Sequence[Tensor], index: int) -> Wait:
         return self._exchange([(dist.isend, tensor, index) for tensor in tensors])
@@ -124,11 +137,15 @@ class Link:
         self.all_reduce(whole)()
         self.all_gather(whole, whole[self.index])()
         if len(group.axes) == 1 and AXES[group.axes[0]].trades:
-            self.all_to_all(whole, [1] * self.size, [1] * self.size)
+            self.connect_pairs()
         if group in (ONWARDS, BACKWARDS):
             step = 1 if group == ONWARDS else -1
             ahead, behind = ((self.index + way) % self.size for way in (step, -step))
             self._exchange([(dist.isend, whole[:1], ahead), (dist.irecv, whole[1:2], behind)])()
+
+    def connect_pairs(self) -> None:
+        ones = [1] * self.size
+        self.all_to_all(torch.zeros(self.size, device=self._device), ones, ones)
 
 
 class _LinkThroughHost(Link):
@@ -157,8 +174,11 @@ class _LinkThroughHost(Link):
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> Wait:
         return self._filling([part], lambda copy: self._host.reduce_scatter(copy, whole.cpu()))
 
-    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return self._host.all_to_all(rows.cpu(), sent, received).to(rows.device)
+    def start_all_to_all(
+        self, rows: Tensor, sent: list[int], received: list[int]
+    ) -> Callable[[], Tensor]:
+        wait, device = self._host.start_all_to_all(rows.cpu(), sent, received), rows.device
+        return lambda: wait().to(device)
 
     def send(self, tensors: Sequence[Tensor], index: int) -> Wait:
         return self._host.send([tensor.cpu() for tensor in tensors], index)
@@ -191,6 +211,7 @@ class Communicator:
         self.coordinates = mesh.coordinates(self.rank)
         self._links: dict[Group, Link] = {}
         self._created: set[Group] = set()
+        self.routing = RoutingRecord()
         self.create(MESH_GROUPS)
 
     def create(self, groups: Iterable[Group]) -> None:
@@ -208,6 +229,12 @@ class Communicator:
                 self._links[group] = _link(members, made, self.device)
                 if self.device.type == "cuda" and not uses_gloo():
                     self._links[group].connect(group)
+
+    def prepare_all_to_all(self, groups: Iterable[Group]) -> None:
+        """For groups that `create` has made. Those along one axis that trades are prepared."""
+        for group in groups if self.device.type == "cuda" and not uses_gloo() else ():
+            if len(group.axes) > 1 or not AXES[group.axes[0]].trades:
+                self[group].connect_pairs()
 
     def __getitem__(self, group: Group | str) -> Link:
         return self._links[Group((group,)) if isinstance(group, str) else group]

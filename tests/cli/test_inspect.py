@@ -174,7 +174,7 @@ def test_the_trace_is_the_simulated_step(tmp_path):
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
 def test_omitted_micro_batches_do_not_pass_for_bubbles(schedule):
     events, stretches = [], np.zeros((2, 4, 2, 5)) + Stretch(1, 0, 0, 0, 0)
-    run_schedule(Schedule(schedule, 2, 1), 20, stretches, [0, 0], events)
+    run_schedule(Schedule(schedule, 2, 1), 20, stretches, [0, 0], [0, 0], events)
     kept = [event for event in events if not 4 <= event[3] < 16]
     found = spans({"micro_batches": 20, "complete": False, "events": kept})
     gaps = [gap for gap in found if gap.kind == OMITTED]

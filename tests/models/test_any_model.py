@@ -16,7 +16,7 @@ from autopar.engine import Engine
 from autopar.ir.ops.custom import register_rule
 from autopar.ir.rules import RULES
 from autopar.runtime.lower.lower import lower
-from autopar.runtime.lower.passes.partition import RowsCoupled
+from autopar.runtime.lower.passes.gradient_merge import RowsCoupled
 from autopar.runtime.ranks.launch import run_ranks
 
 MICRO = {"gradient_merge.micro_batches": 2}

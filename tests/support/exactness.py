@@ -19,6 +19,7 @@ from autopar.ir.mesh import AXES, ProcessMesh, parse_degrees
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.cuts import even_cuts
 from autopar.ir.plan.precision import Precision
+from autopar.ir.plan.schedules import SCHEDULES
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.completion import complete, tp_choices
 from autopar.runtime.checks.collective_log import CollectiveLog
@@ -60,7 +61,8 @@ def plan_for(model, graph, mesh, strategy=None, seed=None):
     strategy = Strategy(strategy)
     stages = mesh.chunks(strategy.pipeline.virtual_stages)
     parallel = strategy.mp_optimization.sequence_parallel
-    choices = tp_choices(graph, parallel, split_weights=seed is None)
+    fold = strategy.ep_optimization.fold_tp
+    choices = tp_choices(graph, parallel, fold=fold, split_weights=seed is None)
     if seed is None:
         tp, cuts = complete(choices, mesh.tp, textbook=True), even_cuts(graph, stages)
     else:
@@ -81,10 +83,11 @@ def random_plan(plan, seed, ranks, blocks, axes=("dp", "tp", "pp", "sep")):
     shuffled = tuple(chance.sample(range(ranks), ranks)) if chance.random() < 0.5 else ()
     mesh = ProcessMesh(**degrees, order=tuple(chance.sample([*AXES], len(AXES))), ranks=shuffled)
     replicas = mesh.dp * mesh.sep * mesh.ep
-    schedule = chance.choice(["1f1b", "gpipe", "interleaved", "zero_bubble"])
+    most = blocks // mesh.pp
+    schedule = chance.choice([name for name, (_, counts) in SCHEDULES.items() if counts[0] <= most])
     choices = {
         "pipeline.schedule": [schedule],
-        "pipeline.virtual_stages": [min(3, blocks // mesh.pp) if schedule == "interleaved" else 1],
+        "pipeline.virtual_stages": [max(n for n in SCHEDULES[schedule][1][:3] if n <= most)],
         "gradient_merge.micro_batches": [1, 2, 3, 4],
         "sharding.stage": [0, 1, 2, 3],
         "sharding.degree": [None, *(n for n in range(2, replicas) if replicas % n == 0)],
@@ -95,6 +98,8 @@ def random_plan(plan, seed, ranks, blocks, axes=("dp", "tp", "pp", "sep")):
         "dp_optimization.overlap_comm_calc": [True, False],
         "mp_optimization.allreduce_matmul_grad_overlapping": [True, False],
         "mp_optimization.sequence_parallel": [True, False],
+        "ep_optimization.overlap": [True, False],
+        "ep_optimization.fold_tp": [True, False],
     }
     strategy = {name: chance.choice(values) for name, values in choices.items()}
     return plan(mesh, strategy, seed if chance.random() < 0.8 else None)

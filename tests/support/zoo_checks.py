@@ -12,7 +12,7 @@ from autopar.ir.sharding.data_axes import mentions_batch, split_rows
 from autopar.ir.sizes import Sym
 from autopar.planner.tune import tune
 from autopar.runtime.lower.lower import lower
-from autopar.runtime.lower.passes.partition import RowsCoupled
+from autopar.runtime.lower.passes.gradient_merge import RowsCoupled
 
 MICRO_BATCHES = "gradient_merge.micro_batches"
 

@@ -5,20 +5,23 @@ import pkgutil
 from collections.abc import Callable
 
 from autopar.runtime.lower.passes.dp_optimization import reduce_gradients
-from autopar.runtime.lower.passes.gradient_merge import split_in_time
+from autopar.runtime.lower.passes.gradient_merge import add_first_pass, split_batch
 from autopar.runtime.lower.passes.matmul_overlap import overlap_input_grad
 from autopar.runtime.lower.passes.packing import pack_weights
 from autopar.runtime.lower.passes.partition import partition_blocks
 from autopar.runtime.lower.passes.pipeline import cut_into_chunks
 from autopar.runtime.lower.passes.recompute import recompute_layers
 from autopar.runtime.lower.passes.sharding import gather_weights
+from autopar.runtime.lower.passes.stages import split_into_stages
 from autopar.runtime.lower.passes.update import update_weights
 from autopar.runtime.lower.program import Program
 
 Pass = Callable[[Program], Program]
 PASSES: list[Pass] = [  # In the order in which they run.
-    split_in_time,
+    split_batch,
     partition_blocks,
+    split_into_stages,
+    add_first_pass,
     recompute_layers,
     overlap_input_grad,
     cut_into_chunks,  # It folds, so passes that change blocks come before it.

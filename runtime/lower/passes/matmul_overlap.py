@@ -24,7 +24,7 @@ def _overlapped(block: BlockProgram) -> BlockProgram:
     matmuls = [i for i in block.body if isinstance(i, Call) and i.direct and i.inputs[0] in summed]
     hidden = {call.inputs[0] for call in matmuls}
     body = tuple(
-        replace(i, defer=i in matmuls)
+        replace(i, defer=i.defer or i in matmuls)
         if isinstance(i, Call)
         else replace(i, overlap=i.outputs[0] in hidden)
         for i in block.body

@@ -3,17 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from autopar.errors import PlanError
 from autopar.ir.graph import Block, Value, derived
-from autopar.ir.placement import MICRO, PARTIAL, Layout, Placement, layout_of
+from autopar.ir.placement import PARTIAL, Layout, Placement, layout_of
 from autopar.ir.sharding.dist_attr import WeightAttr, resolve
 from autopar.runtime.lower.partition import BlockProgram, Call, Move, partition
 from autopar.runtime.lower.program import Program, results_by_block
-from autopar.runtime.lower.reshard import LOCAL
-
-
-class RowsCoupled(PlanError):
-    """The rows of a batch meet before the loss is summed, so micro-batches would change it."""
 
 
 def partition_blocks(program: Program) -> Program:
@@ -35,10 +29,7 @@ def partition_blocks(program: Program) -> Program:
     def lowered(at: int) -> BlockProgram:
         block = graph.blocks[at]
         how = (resolved[at], tuple(map(arrival, block.inputs)), tuple(results[at]), direct)
-        found = _lowered(graph.blocks[block.pattern], *how)
-        if MICRO in axes and (reason := _coupling(found)):
-            raise RowsCoupled(f"micro-batches would change the result: {reason}")
-        return found
+        return _lowered(graph.blocks[block.pattern], *how)
 
     # A block of a known kind is lowered as the first was, if it and the one before are split so.
     marks = list(zip(program.kinds or range(len(resolved)), resolved, [None, *resolved]))
@@ -71,30 +62,3 @@ def _lowered(pattern: Block, *how: Any) -> BlockProgram:
         return replace(move, owned=(forward, backward))
 
     return replace(block, body=tuple(marked(i) if isinstance(i, Move) else i for i in block.body))
-
-
-@derived
-def _coupling(block: BlockProgram) -> str | None:
-    readers = block.readers()
-    for instruction in block.body:
-        if isinstance(instruction, Call):
-            option = instruction.op.options.get(MICRO)
-            node = instruction.op.node
-            if (
-                not option
-                or option.factor not in node.rule.rule.own
-                or not node.rule.rule.exchanges
-            ):
-                continue
-        else:
-            steps = (*instruction.forward, *instruction.backward)
-            if not any(step.axis == MICRO and step.kind not in LOCAL for step in steps):
-                continue
-            calls = [r for r in readers[instruction.outputs[0]] if isinstance(r, Call)]
-            node = calls[0].op.node if calls else instruction.value.node  # type: ignore[assignment]
-        where = f"{node.op_name} in {node.module or 'the loss'}" if node else "a block"
-        return (
-            f"{where} needs all rows of the batch at once, as batch norm and contrastive or "
-            "load-balancing losses do."
-        )
-    return None

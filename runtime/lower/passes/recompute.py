@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from autopar.errors import PlanError
 from autopar.ir.graph import Graph, derived
+from autopar.ir.ops.base import Stage
 from autopar.ir.plan.cuts import Cuts
 from autopar.ir.plan.schedules import Schedule
 from autopar.runtime.lower.partition import BlockProgram, Call, Move
@@ -43,14 +44,22 @@ def recomputed(block: BlockProgram, mode: str) -> BlockProgram:
 
 
 def _keeping_matmuls(block: BlockProgram) -> tuple[Call | Move, ...]:
-    """Where a matmul's result is summed over ranks, the sum is kept, so that is not repeated."""
+    """Where a matmul's result goes to other ranks, what arrives is kept, so that is sent once."""
     readers, keep = block.readers(), {}
     for call in block.body:
         if isinstance(call, Call) and call.is_product:
             (result,) = call.outputs
-            users = readers[result] if result not in block.outputs else []
-            if len(users) == 1 and isinstance(users[0], Move) and users[0].forward:
-                keep[result], keep[users[0].outputs[0]] = "shape", "result"
-            else:
-                keep[result] = "result"
+            while len(users := readers[result]) == 1 and result not in block.outputs:
+                if not _carries(users[0]):
+                    break
+                keep[result], (result,) = "shape", users[0].outputs
+                if isinstance(users[0], Move):
+                    break
+            keep[result] = "result"
     return tuple(replace(i, keep=keep.get(i.outputs[0], "")) for i in block.body)
+
+
+def _carries(step: Call | Move) -> bool:
+    if isinstance(step, Move):
+        return bool(step.forward)
+    return isinstance(step.op.node, Stage) and step.op.node.carries

@@ -29,7 +29,9 @@ def test_bubbles_equal_their_closed_forms(schedule, pp, rounds, virtual):
     virtual, count = virtual if schedule == "interleaved" else 1, rounds * pp
     stretches = np.zeros((pp * virtual, len(KINDS), 2, len(Stretch._fields)))
     stretches[..., 0] = [[SECONDS[kind] / virtual] for kind in KINDS]
-    run = run_schedule(Schedule(schedule, pp, virtual), count, stretches, [0.0] * pp * virtual)
+    run = run_schedule(
+        Schedule(schedule, pp, virtual), count, stretches, [0.0] * pp * virtual, [0.0] * pp
+    )
     bubble = (pp - 1) * (1 if schedule == "zero_bubble" else 3 / virtual)
     assert max(run.ends) == pytest.approx(3 * count + bubble)
 

@@ -1,0 +1,310 @@
+"""The experts of one rank: tokens sorted by expert, and one grouped matmul for each matrix.
+
+Neither product keeps its rows. They are gathered from the tokens again where dW needs them.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopar.ir.ops.base import SPLIT_BACKWARDS, AddWeightGrad, Gradients, Stage, gradients
+from autopar.ir.ops.cost import (
+    FUNCTION_CALLS,
+    OpCost,
+    Site,
+    Work,
+    dtype_name,
+    prices,
+    slowdown,
+)
+from autopar.ir.ops.expert_loads import Load
+from autopar.ir.placement import portion
+from autopar.torch_internals import is_fake
+
+WAIT_CALLS = 8  # From the end of a wait for a GPU until its next large kernel starts.
+SORT_CALLS = 14
+
+
+class Fan(NamedTuple):
+    """Rows that each belong to one token."""
+
+    tokens: Tensor  # Each row's.
+    by_token: Tensor  # The rows, in the order of their tokens,
+    starts: Tensor  # and where each token's begin in that.
+
+    @classmethod
+    def of(cls, tokens: Tensor, counts: Tensor) -> "Fan":
+        return cls(tokens, tokens.argsort(stable=True), counts.cumsum(0) - counts)
+
+    def spread(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.tokens)
+
+    def summed(self, rows: Tensor, shares: Tensor | None = None) -> Tensor:
+        """Unlike `index_add_`, this is repeatable on a GPU, and adds in fp32."""
+        if not rows.numel():
+            return rows.new_zeros(len(self.starts), rows.shape[1])
+        shares = None if shares is None else shares.index_select(0, self.by_token).to(rows.dtype)
+        return F.embedding_bag(
+            self.by_token, rows, self.starts, mode="sum", per_sample_weights=shares
+        )
+
+
+@dataclass(eq=False)
+class Order:
+    """A row for each choice of an expert on this rank, sorted by expert."""
+
+    fan: Fan
+    choices: Tensor  # Each row's place among all tokens' choices.
+    experts: Tensor  # Each row's.
+    ends: Tensor  # Of each expert's rows.
+    known_counts: list[int] | None
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        """Without a grouped kernel, the one wait of a layer. A dry run assumes equal loads."""
+        if self.known_counts is not None:
+            return self.known_counts
+        if is_fake(self.ends):
+            return [
+                portion(len(self.choices), len(self.ends), at)[1] for at in range(len(self.ends))
+            ]
+        ends = self.ends.tolist()
+        return [end - start for start, end in zip([0, *ends], ends)]
+
+    def one_hot(self, dtype: torch.dtype) -> Tensor:
+        every = torch.arange(len(self.ends), device=self.experts.device)
+        return (every.unsqueeze(1) == self.experts).to(dtype)
+
+
+def sort_choices(ids: Tensor, experts: int, counts: list[int] | None = None) -> Order:
+    """With `counts` of each expert's rows, the id `experts` marks a choice that is left out."""
+    flat = ids.flatten().long()
+    # Not `bincount`, for which the host waits twice.
+    tally = flat.new_zeros(experts + (counts is not None))
+    tally.scatter_add_(0, flat, torch.ones_like(flat))
+    rows = len(flat) if counts is None else sum(counts)
+    owners, choices = (column[:rows] for column in flat.sort(stable=True))
+    fan = Fan.of(choices // ids.shape[1], (ids < experts).sum(1))
+    return Order(fan, choices, owners, tally[:experts].cumsum(0, dtype=torch.int32), counts)
+
+
+def is_grouped(dtype: torch.dtype, widths: Sequence[int], on_gpu: bool, has_kernel: bool) -> bool:
+    """Elsewhere on a GPU torch would loop too, and wait for it in every product."""
+    supported = dtype == torch.bfloat16 and has_kernel if on_gpu else dtype.itemsize <= 4
+    return supported and all(widths) and math.gcd(*widths) * dtype.itemsize % 16 == 0
+
+
+def _runs_grouped(rows: Tensor, matrices: Tensor) -> bool:
+    on_gpu = rows.is_cuda
+    has_kernel = on_gpu and (
+        is_fake(rows) or torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    )
+    return len(rows) > 0 and is_grouped(rows.dtype, matrices.shape[1:], on_gpu, has_kernel)
+
+
+def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    if is_fake(left):  # torch's rule for shapes knows only bf16.
+        return left.new_empty(*ends.shape[: right.ndim == 2], len(left), right.shape[-1])
+    return F.grouped_mm(left, right, offs=ends)
+
+
+def _product(rows: Tensor, weight: Tensor, order: Order, is_in_out: bool) -> Tensor:
+    matrices = weight.to(rows.dtype).contiguous()
+    matrices = matrices if is_in_out else matrices.mT
+    if _runs_grouped(rows, matrices):
+        return _grouped_mm(rows.contiguous(), matrices, order.ends)
+    result = rows.new_empty(len(rows), matrices.shape[2])
+    for own, matrix, room in zip(rows.split(order.counts), matrices, result.split(order.counts)):
+        torch.mm(own, matrix, out=room)
+    return result
+
+
+def _weight_gradient(
+    inputs_and_grads: Callable[[], tuple[Tensor, Tensor]], order: Order, transposed: bool
+) -> AddWeightGrad:
+    def add(target: Tensor, fresh: bool) -> None:
+        left, right = (rows.contiguous() for rows in inputs_and_grads()[:: 1 if transposed else -1])
+        if _runs_grouped(left, target):
+            product = _grouped_mm(left.t(), right, order.ends)
+            target.copy_(product) if fresh else target.add_(product)
+            return
+        for room, a, b in zip(target, left.split(order.counts), right.split(order.counts)):
+            if room.dtype == a.dtype:
+                torch.mm(a.t(), b, out=room) if fresh else room.addmm_(a.t(), b)
+            else:
+                room.copy_(a.t() @ b) if fresh else room.add_(a.t() @ b)
+
+    return add
+
+
+def _add_bias(rows: Tensor, bias: Tensor | None, order: Order) -> Tensor:
+    return rows if bias is None else rows.add_(bias.to(rows.dtype).index_select(0, order.experts))
+
+
+class _Product(torch.autograd.Function):
+    """For a weight that is a tensor, not a handle."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Any, run: Callable[..., Tensor], *args: Any) -> Tensor:
+        ctx.op, ctx.rest = op, args[-2:]
+        ctx.save_for_backward(*args[:-2])
+        return run(*args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        needed, args = ctx.needs_input_grad[2:], (*ctx.saved_tensors, *ctx.rest)
+        grads, add = SPLIT_BACKWARDS[ctx.op].function(grad, needed, None, *args)
+        if needed[1]:
+            grads[1] = args[1].new_empty(args[1].shape)
+            add(grads[1], True)
+        return None, None, *map(grads.get, range(len(args)))
+
+
+def _up(x: Tensor, weight: Tensor, bias: Any, order: Order, transposed: bool) -> Tensor:
+    return _add_bias(_product(order.fan.spread(x), weight, order, transposed), bias, order)
+
+
+def experts_up(*args: Any) -> Tensor:
+    """From tokens to rows."""
+    return _Product.apply(experts_up, _up, *args)
+
+
+@gradients(experts_up, weight=1, saves_for_weight=(0,), is_product=True)
+def _up_gradients(
+    grad: Tensor,
+    needed: Sequence[bool],
+    _: None,
+    x: Tensor,
+    weight: Tensor,
+    __: Any,
+    order: Order,
+    transposed: bool,
+) -> Gradients:
+    grads = {}
+    if needed[0]:
+        grads[0] = order.fan.summed(_product(grad, weight, order, not transposed))
+    if needed[2]:
+        grads[2] = order.one_hot(grad.dtype) @ grad
+    return grads, _weight_gradient(lambda: (order.fan.spread(x), grad), order, transposed)
+
+
+def _down(
+    rows: Tensor, weight: Tensor, bias: Any, shares: Tensor, order: Order, transposed: bool
+) -> Tensor:
+    rows = _add_bias(_product(rows, weight, order, transposed), bias, order)
+    return order.fan.summed(rows, shares.flatten().index_select(0, order.choices))
+
+
+def experts_down(*args: Any) -> Tensor:
+    """From rows to tokens, each the sum of its rows times their shares."""
+    return _Product.apply(experts_down, _down, *args)
+
+
+@gradients(experts_down, weight=1, saves=(0, 2, 3), is_product=True)
+def _down_gradients(
+    grad: Tensor,
+    needed: Sequence[bool],
+    _: None,
+    rows: Tensor,
+    weight: Tensor,
+    bias: Any,
+    shares: Tensor,
+    order: Order,
+    transposed: bool,
+) -> Gradients:
+    """A share's gradient is found before the matrix, so the rows after that need not be kept."""
+    own = shares.flatten().index_select(0, order.choices).to(rows.dtype).unsqueeze(1)
+    arriving, grads = order.fan.spread(grad), {}
+    unshared = _product(arriving, weight, order, not transposed)
+    if needed[2]:
+        grads[2] = (order.one_hot(grad.dtype) * own.t()) @ arriving
+    if needed[3]:
+        of_rows = (unshared * rows).sum(1, dtype=shares.dtype)
+        if bias is not None:
+            of_rows += arriving.mul_(bias.index_select(0, order.experts)).sum(1, dtype=shares.dtype)
+        every = shares.new_zeros(shares.numel())
+        grads[3] = every.index_copy_(0, order.choices, of_rows).view(shares.shape)
+    if needed[0]:
+        grads[0] = unshared.mul_(own)
+    return grads, _weight_gradient(lambda: (rows * own, order.fan.spread(grad)), order, transposed)
+
+
+def _is_priced_grouped(site: Site, dtype: torch.dtype, *widths: int) -> bool:
+    cluster = site.cluster
+    return is_grouped(dtype, widths, cluster.device_type == "cuda", cluster.device.has_grouped_mm)
+
+
+def sorting_cost(site: Site, load: Load) -> Work:
+    return site.copies(*[16 * load.rows] * 4).plus(Work(0, SORT_CALLS))
+
+
+def waited_for(site: Site, work: Work) -> Work:
+    """The host waits for the GPU, and so loses its lead."""
+    cluster = site.cluster
+    if cluster.device_type != "cuda":
+        return work
+    return work._replace(device_s=work.seconds(cluster) + WAIT_CALLS * cluster.launch_s)
+
+
+@prices(sort_choices, probed=False)
+def _sort_cost(site: Site, cost: OpCost) -> None:
+    load = Load.at(site, cost)
+    cost.forward, dtype = sorting_cost(site, load), cast(Stage, site.node).operands[0].dtype
+    if not _is_priced_grouped(site, dtype, load.width, load.wide, load.narrow):
+        cost.forward = waited_for(site, cost.forward)
+
+
+@prices(experts_up, probed=False)
+@prices(experts_down, probed=False)
+def _product_cost(site: Site, cost: OpCost) -> None:
+    load, cluster, node = Load.at(site, cost), site.cluster, site.node
+    (x, weight, bias), is_up = node.args[:3], node.op is experts_up
+    inner, size, count = load.wide if is_up else load.narrow, x.dtype.itemsize, load.experts
+    grouped, each = _is_priced_grouped(site, x.dtype, load.width, inner), -(-load.rows // count)
+    batch = count if grouped and cluster.device_type == "cuda" else 1
+
+    def matmul(m: int, n: int, k: int) -> Work:
+        seconds = cluster.matmul_s(m, n, k, dtype_name(x.dtype), batch) * count / batch
+        factor = slowdown(cluster, x.dtype, load.width, inner)
+        return Work(seconds * factor, 3 if batch > 1 else 2 * count)
+
+    outer_bytes, inner_bytes = load.rows * load.width * size, load.rows * inner * size
+    matrices = count * load.width * inner * size
+    cast_bytes = matrices * (weight.dtype != x.dtype)
+    around = site.copies(*[cost.sizes[1] + matrices] * bool(cast_bytes)).plus(
+        Work(0, FUNCTION_CALLS)
+    )
+    if bias is not None:
+        around = around.plus(site.copies(4 * (inner_bytes if is_up else outer_bytes)))
+    spread = site.copies(2 * outer_bytes)
+    inwards = matmul(each, inner, load.width).plus(spread).plus(around)
+    outwards = matmul(each, load.width, inner).plus(around).plus(Work(0, 4))
+    outwards = outwards.plus(site.copies(outer_bytes + load.visitors * load.width * size))
+    if is_up:
+        cost.forward, cost.backward = inwards, outwards if x.requires_grad else around
+    else:
+        shared = site.copies(3 * inner_bytes, inner_bytes, 2 * inner_bytes).plus(Work(0, 6))
+        cost.forward, cost.backward = outwards, inwards.plus(shared)
+    cost.forward_scratch = outer_bytes + cast_bytes
+    cost.backward_scratch = outer_bytes + max(cast_bytes, inner_bytes * (not is_up))
+    saves_input = weight.requires_grad or not is_up
+    cost.saved = frozenset([0] * saves_input + [*range(2, len(node.inputs))])
+    if weight.requires_grad:
+        wide = (site.grad_dtype or weight.dtype).itemsize
+        work = matmul(inner, load.width, each).plus(spread)
+        work = work if is_up else work.plus(site.copies(2 * inner_bytes))
+        if grouped or wide != size:
+            work = work.plus(site.copies(matrices + 2 * matrices // size * wide))
+        cost.backward_scratch = max(
+            cost.backward_scratch, outer_bytes + inner_bytes * (not is_up) + matrices * grouped
+        )
+        if site.direct:
+            cost.weight_grad = work
+        else:
+            cost.backward = cost.backward.plus(work)
