@@ -72,6 +72,8 @@ def _plans(ranks: int) -> Iterator[tuple[str, dict[str, int], dict[str, Any], di
         yield f"{mode} recompute", {"tp": n}, {"recompute.mode": mode}, {}
     yield "experts", {"ep": n}, {}, {"expert_count": 2 * n, "length": 16}
     if ranks > 1:
+        folded = {"ep_optimization": {"fold_tp": True, "overlap": True}}
+        yield "folded experts", {"tp": n}, folded, {"expert_count": 2 * n, "length": 16}
         for stage in (1, 2, 3):
             yield f"sharding {stage}", {}, {"sharding.stage": stage, _MICRO: 2}, {}
         overlap = {"mp_optimization.allreduce_matmul_grad_overlapping": True}

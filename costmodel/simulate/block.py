@@ -121,7 +121,10 @@ def _sends(step: Call | Move, backward: bool) -> tuple[object, list[_Part], tupl
     """One object for all steps that send alike, and the operands and axes that decide how much."""
     if isinstance(step, Call):
         split = own_factor(step.op.options, step.op.node.rule.rule.own)
-        return (step.op, backward), _operands(step.op), split[1].axes if split else ()
+        node, whole = step.op.node, step.op.whole
+        # Stages of one op send alike however it is split, but for these shapes and axes.
+        axes = split[1].axes if split else ()
+        return (node if whole else step.op, axes, backward), _operands(step.op), axes
     steps = step.backward if backward else step.forward
     axes = tuple(one.axis for one in steps if one.kind not in LOCAL)
     return _alike(step.value.shape, step.value.dtype, steps), _operands(step), axes
@@ -257,9 +260,10 @@ class BlockPricer:
         (sends, operands, axes), known = _sends(instruction, backward), self._shared.collectives
         if not axes:
             return 0.0
-        key = (sends, *map(self._shape, operands), *map(self.place.degrees.get, axes))
+        shapes = [*map(self._shape, operands)]
+        key = (sends, *shapes, *map(self.place.degrees.get, axes))
         if key not in known:
-            known[key] = instruction_collectives(instruction, self.place, backward)
+            known[key] = instruction_collectives(instruction, self.place, backward, shapes)
         return sum(map(self.traffic.seconds, known[key]))
 
     def _key(self, block: BlockProgram) -> tuple[Any, ...]:

@@ -164,9 +164,7 @@ def scatter_add(x: Value, dim: int, ids: Value, source: Value) -> Rule | None:
 @rewrite(aten.masked_scatter.default)
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     """As a look-up, which splits by rows. That is how images get into a text's embeddings."""
-    shapes_suit = x.ndim == mask.ndim == 3 and all(
-        statically_known_true(x.shape[dim] == mask.shape[dim]) for dim in (0, 1)
-    )
+    shapes_suit = x.ndim == mask.ndim == 3 and x.shape[:2] == mask.shape[:2]
     if not shapes_suit or not traced_value(mask).hoisted or x.dtype != source.dtype:
         return NotImplemented
     rows, length, width = x.shape

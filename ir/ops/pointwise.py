@@ -57,8 +57,11 @@ def untagged(*args: Any, **kwargs: Any) -> Rule:
 
 @rule(aten.add.Tensor, aten.sub.Tensor)
 def add(a: Any, b: Any, alpha: Any = 1) -> Rule:
-    both = isinstance(a, Value) and isinstance(b, Value)
-    return elementwise(2, linear="all" if both and a.dtype == b.dtype != torch.bool else ())
+    if not (isinstance(a, Value) and isinstance(b, Value)) or torch.bool in (a.dtype, b.dtype):
+        return elementwise(2)
+    floats = [x.dtype for x in (a, b) if x.dtype.is_floating_point]
+    adds_counts = len(floats) == 1 and floats[0].itemsize >= 4
+    return elementwise(2, linear="all" if a.dtype == b.dtype or adds_counts else ())
 
 
 @rewrite(aten.add.Tensor, aten.sub.Tensor)

@@ -65,7 +65,7 @@ class BestFirst:
         self._gaps: dict[Any, float] = {}  # The least of like plans' times, over their bounds.
         self._asked: _Branch | None = None
         for mesh in self.space.meshes:
-            for toggles in self.space.shapings(mesh, floors.level):
+            for toggles in self.space.likely_shapings(mesh, floors.level):
                 self._push(0.0, _Branch(mesh, toggles, _DEGREES))
 
     def __bool__(self) -> bool:
@@ -139,6 +139,8 @@ class BestFirst:
                 for schedule in space.values(SCHEDULE, mesh, {})
                 for virtual in space.values(VIRTUAL, mesh, {SCHEDULE: schedule})
             ]
+        elif branch.depth == _COLLECTIVES:
+            changes = [*space.overlaps(mesh, branch.toggles)]
         elif branch.depth == _PRICES:
             changes = [{STAGE: stage, DEGREE: degree} for stage, degree in space.shardings(mesh)]
         return (_Branch(mesh, {**branch.toggles, **more}, branch.depth + 1) for more in changes)

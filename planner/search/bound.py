@@ -90,6 +90,8 @@ class Floors:
         )
         kept, spike, _ = whole.bytes("none", False)
         self.kept, self.spike = float(kept.sum()), float(spike[-1])
+        # Whatever is recomputed, some stage holds this much of one micro-batch.
+        self.largest = float((kept + spike * ~whole.lowered.is_layer).max())
         # What each recompute mode saves at the most, and the least work that a byte of that takes.
         scale = self.work.total_s / priced(whole).total_s
         self.modes = [
@@ -155,6 +157,8 @@ class Floors:
     def shared_s(self, mesh: ProcessMesh, count: int, cap: int) -> float:
         """It needs nothing of the mesh but its degrees."""
         share, weights = self._share(mesh, count), self.whole.weights(0, None)
+        if share * self.largest > room(self.solver.scorer, mesh, cap):
+            return math.inf
         # Sharding can do without a second copy of the weights, which is under half of the state.
         free = room(self.solver.scorer, mesh, cap) - weights.bytes / 2 / mesh.world_size
         return self._step_s(mesh, count, Work(*(share * s for s in self.work)), free, 0.0)
@@ -211,7 +215,9 @@ class Floors:
                 rough = self.with_collectives(prices)
                 if self._step_s(mesh, prices.count, rough, prices.room(cap), 0.0) >= least_s:
                     continue
-                if hopeful := list(self._hopeful(prices, cap, least_s)):
+                hopeful = list(self._hopeful(prices, cap, least_s))
+                for shaping in space.overlaps(mesh, toggles) if hopeful else ():
+                    prices = self.solver.prices(mesh, shaping)
                     one = Work.of(prices, prices.best_times())
                     least_s = min(least_s, self.sharded_s(prices, one, hopeful, cap))
         return least_s

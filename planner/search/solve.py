@@ -154,7 +154,8 @@ class Solver:
     ) -> Stages:
         prices, schedule = balanced.prices, balanced.schedule
         free = balanced.cuts and self.space.strategy.pipeline.split_spec is None
-        if not free or (balanced.peaks(weights, base) <= rooms).all():
+        is_v = schedule.homes[0] == schedule.homes[-1]  # Then all stages hold about as much.
+        if not free or is_v or (balanced.peaks(weights, base) <= rooms).all():
             return balanced
         homes, is_layer = [*schedule.homes], prices.lowered.is_layer
         plain_s, again_s = (balanced.times(one).total_s for one in (base, mode))

@@ -296,7 +296,10 @@ class Space:
         return (fitting[1:] if fitting[:2] == [1, 2] else fitting) if pp > 1 else []
 
     def shapings(self, mesh: ProcessMesh, level: str) -> list[dict[str, Any]]:
-        """The settings of the toggles that decide a rank's ops and their shapes, at one level."""
+        """The settings of the toggles that decide a rank's ops and their shapes, at one level.
+
+        Each stands for its `overlaps`, of which it has the one that can hide the most.
+        """
         counts, sequences = (self.values(name, mesh, {}) for name in (MICRO_BATCHES, SEQUENCE))
         if mesh.sep > 1 and not {"dp", "sep"} & self.degrees.keys():
             # Where a micro-batch's rows divide, dp splits the same tokens with less traffic.
@@ -306,8 +309,21 @@ class Space:
             dict(zip(SHAPING, (count, level, sequence, fold, overlap)))
             for count, sequence in itertools.product(counts, sequences)
             for fold in self.values(FOLD, mesh, {})
-            for overlap in self.values(EP_OVERLAP, mesh, {FOLD: fold})
+            for overlap in self.values(EP_OVERLAP, mesh, {FOLD: fold})[-1:]
         ]
+
+    def likely_shapings(self, mesh: ProcessMesh, level: str) -> list[dict[str, Any]]:
+        """Beside ep, folding sends no more, and then needs tokens split. Moves reach the others."""
+        last = {toggle: self.values(toggle, mesh, {})[-1] for toggle in (FOLD, SEQUENCE)}
+        return [
+            shaping
+            for shaping in self.shapings(mesh, level)
+            if last.items() <= shaping.items()
+            or not (shaping[FOLD] or (last[FOLD] and mesh.ep > 1))
+        ]
+
+    def overlaps(self, mesh: ProcessMesh, shaping: Settings) -> list[dict[str, Any]]:
+        return [{**shaping, EP_OVERLAP: on} for on in self.values(EP_OVERLAP, mesh, shaping)]
 
     @derived
     def shardings(self, mesh: ProcessMesh) -> list[tuple[int, int | None]]:

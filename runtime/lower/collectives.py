@@ -8,12 +8,12 @@ from typing import Any
 
 from autopar.ir.graph import Value
 from autopar.ir.mesh import ROW_AXES
-from autopar.ir.placement import MICRO, Layout, Place, Shard, portion
+from autopar.ir.placement import MICRO, Layout, Place, Shard, portion, window
 from autopar.ir.plan.schedules import Action, Table
-from autopar.ir.sizes import Env, evaluate
+from autopar.ir.sizes import Env, Shape, evaluate
 from autopar.runtime.lower.actions import action_table, forwards_of
 from autopar.runtime.lower.groups import WORLD, Collective, Group, count_communicators, wire_op
-from autopar.runtime.lower.local import local_bytes, local_value, own_factor, part_of
+from autopar.runtime.lower.local import local_bytes, own_factor, part_of
 from autopar.runtime.lower.partition import BlockProgram, Call, Move, joined_layout
 from autopar.runtime.lower.program import Program, Task, result_roles
 from autopar.runtime.lower.reshard import collective_of, reshard_steps
@@ -39,8 +39,9 @@ def communicators(program: Program) -> int:
 
 
 def instruction_collectives(
-    instruction: Call | Move, place: Place, backward: bool
+    instruction: Call | Move, place: Place, backward: bool, shapes: Iterable[Shape] = ()
 ) -> list[Collective]:
+    """`shapes` are a call's local ones, if they are known."""
     if isinstance(instruction, Move):
         steps = instruction.backward if backward else instruction.forward
         return list(filter(None, (collective_of(s, instruction.value, place) for s in steps)))
@@ -53,7 +54,11 @@ def instruction_collectives(
     ):
         return []
     whole = op.whole or op
-    operands = [local_value(v, layout, place) for v, layout in zip(whole.node.inputs, whole.inputs)]
+    values = whole.node.inputs
+    shapes = shapes or (
+        window(v.shape, at, place).local_shape for v, at in zip(values, whole.inputs)
+    )
+    operands = [Value(shape, value.dtype) for value, shape in zip(values, shapes)]
     exchanges = rule.exchanges(part_of(op, place), *operands)
     return [
         Collective(e.op, split[1], e.bytes)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -63,10 +63,6 @@ def random_stream(op: OpAttr, place: Place) -> int:
     """Replicas draw the same numbers; shards and micro-batches each draw their own."""
     axes = sorted((*TENSOR_AXES, MICRO), key=lambda axis: depth(axis, REPLICATE))
     return hash(tuple(place.coordinates.get(axis, 0) if axis in op.options else 0 for axis in axes))
-
-
-def local_value(value: Value, layout: Layout, place: Place) -> Value:
-    return replace(value, shape=window(value.shape, layout, place).local_shape)
 
 
 def local_bytes(value: Value, layout: Layout, place: Place) -> int:

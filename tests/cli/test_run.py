@@ -9,6 +9,7 @@ import pytest
 import tiny_gpt
 import torch
 from exactness import hand_plan
+from routed_models import Routed, routed_to
 
 import autopar
 from autopar.cli.main import main
@@ -214,3 +215,14 @@ def test_no_command_overwrites_a_users_file(line, name, capfd):
     Path(name).write_text(mine := '{"format": 1, "base": "h100"}')
     assert name in command(capfd, line.replace("MODEL", MODEL), status=2)["error"]
     assert Path(name).read_text() == mine
+
+
+def test_run_reports_the_imbalance_of_experts(capfd):
+    Path("model.py").write_text(
+        "from routed_models import Routed, routed_to\n"
+        "build_model = Routed\n"
+        "def example_batch(): return routed_to([(0, 1), (0, 1), (0, 1), (2, 3)])\n"
+    )
+    hand_plan(Routed(), routed_to([(0, 1)]), "ep=2").save("plan.pkl")
+    assert main(["run", "model.py", "--context", "plan.pkl", "--steps", "2"]) == 0
+    assert "the busiest rank had 1.50× an even load" in capfd.readouterr().out

@@ -100,17 +100,18 @@ def test_figures_and_overflows_that_are_read_late_are_the_same():
     run_ranks(late_and_prompt, 1, planner(SMALL, tokens(), with_a_metric)("dp=1", amp))
 
 
-def routed_steps(build, contexts):
-    for context in contexts:
+def routed_steps(build, budgets):
+    for context, waits in budgets:
         engine = warmed_up(build, context)
-        with wait_budget(2):  # One for each layer.
+        with wait_budget(waits):
             engine.step(tokens(3))
 
 
-def test_experts_wait_once_a_layer():
+def test_experts_wait_once_a_layer_and_only_to_travel_or_without_a_grouped_kernel():
     build = functools.partial(mixtral, False)
-    plan = planner(build, tokens(), with_a_metric)
-    run_ranks(routed_steps, 2, build, [plan("ep=2"), plan("dp=2")])
+    plan, overlap = planner(build, tokens(), with_a_metric), {"ep_optimization.overlap": True}
+    budgets = [(plan("ep=2"), 2), (plan("ep=2", BF16 | overlap), 2), (plan("dp=2"), 2)]
+    run_ranks(routed_steps, 2, build, [*budgets, (plan("dp=2", BF16), 0)])
 
 
 def own_rows_are_gathered_as_listed(context):

@@ -15,8 +15,6 @@ from torch.utils.checkpoint import checkpoint
 from autopar.engine import Engine
 from autopar.ir.ops.custom import register_rule
 from autopar.ir.rules import RULES
-from autopar.runtime.lower.lower import lower
-from autopar.runtime.lower.passes.gradient_merge import RowsCoupled
 from autopar.runtime.ranks.launch import run_ranks
 
 MICRO = {"gradient_merge.micro_batches": 2}
@@ -61,11 +59,10 @@ def a_contrastive_loss_keeps_all_its_negatives():
 
     ids = torch.arange(4)
     assert float(start(build(), loss, ids, "dp=2").step(ids)) == pytest.approx(0.340753, abs=1e-6)
-    assert_exact_on([("dp=2",)], build, loss, [ids])
-    plan = hand_plan(build(), ids, "dp=2", MICRO, loss)
-    graph = start(build(), loss, ids, "dp=2").programs["train"].find(ids)[0].graph
-    with pytest.raises(RowsCoupled, match="needs all rows of the batch at once"):
-        lower(graph, plan)
+    assert float(start(build(), loss, ids, "dp=2", MICRO).step(ids)) == pytest.approx(
+        0.340753, abs=1e-6
+    )
+    assert_exact_on([("dp=2",), ("dp=2", MICRO)], build, loss, [ids])
 
 
 @case

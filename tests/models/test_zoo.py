@@ -8,14 +8,14 @@ SAMPLE = ("T5", "U-Net", "Recommender", "CLIP", "ResNet", "LSTM")
 NAMES = [name if name in SAMPLE else pytest.param(name, marks=pytest.mark.slow) for name in ZOO]
 # Mamba loops over the sequence in Python. LLaVA fills places that only the data tells.
 FIXED_SIZES = {"Mamba": ["length"], "LLaVA": ["rows"]}
-COUPLE_ROWS = {"Mixtral", "CLIP", "ResNet", "SegFormer", "LLaVA"}
+COUPLE_ROWS = {"ResNet", "SegFormer"}  # By batch norm.
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_splits_its_work_and_stays_exact(name):
     subject = Subject(ZOO[name])
     assert subject.fixed_sizes() == FIXED_SIZES.get(name, [])
-    assert name == "LLaVA" or subject.ops_that_gather_rows() == []
+    assert subject.ops_that_gather_rows() == []
     assert subject.couples_rows() == (name in COUPLE_ROWS)
     assert not ZOO[name].is_transformer or subject.block_weight_share() < 0.65
     subject.assert_exact([subject.plan("dp=2"), *subject.random_plans(2, range(3))])

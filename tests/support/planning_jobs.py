@@ -51,18 +51,19 @@ def mlp(rows, width, inners, classes=1024, frozen=0):
     return autopar.Job(model, torch.ones(rows, 512, 64), mean_output)
 
 
-def experts(rows, length, layers):
+def experts(rows, length, layers, **settings):
     from transformers import MixtralConfig, MixtralForCausalLM
 
     sizes = dict(hidden_size=1024, intermediate_size=4096, num_attention_heads=8, vocab_size=8000)
     with autopar.lazy_init():
-        model = MixtralForCausalLM(MixtralConfig(num_hidden_layers=layers, **sizes))
+        model = MixtralForCausalLM(MixtralConfig(num_hidden_layers=layers, **sizes, **settings))
     return autopar.Job(model, small_models.tokens(rows=rows, length=length, mask=False))
 
 
 JOBS = {
     "llama": lambda: wide_llama(32, 2048, 22, 2048, vocab_size=32000),
     "experts": lambda: experts(24, 1024, 13),
+    "balanced experts": lambda: experts(16, 1024, 6, output_router_logits=True),
     "uneven": lambda: mlp(64, 1024, [4096] * 9 + [512] * 14, 16000, frozen=3),
     "small layers": lambda: mlp(16, 256, [1024] * 41),
 }

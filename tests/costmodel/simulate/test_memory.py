@@ -6,6 +6,7 @@ import pytest
 import small_models
 import torch
 from cpu_profile import cpu_cluster
+from routed_models import Routed, evenly, routed_to
 
 import autopar
 from autopar.planner.predict import predict
@@ -93,6 +94,35 @@ def test_levers_on_activations():
 def test_other_kinds_of_block(build):
     dp, tp = levers(build, MANY, [("dp=2", {}), ("tp=2", {})])
     assert dp < tp  # Here activations fill memory, and tp keeps some of them whole.
+
+
+def test_experts_with_balanced_routing():
+    build, even = functools.partial(Routed, 8, 64, 96, 4), {"ep_optimization.load_spread": 0}
+    overlap, fold = {"ep_optimization.overlap": True}, {"ep_optimization.fold_tp": True}
+    layouts = [
+        ("dp=2", {}),
+        ("ep=2", {}),
+        ("ep=2", overlap),
+        ("ep=2", overlap | {MODE: "selective"}),
+        ("ep=2", {MODE: "full"}),
+        ("tp=2", fold),
+        ("pp=2", {MICRO: 4, SCHEDULE: "zbv"}),
+        ("pp=2", {MICRO: 4, SCHEDULE: "dualpipe_v"}),
+    ]
+    levers(build, evenly(8, 2, length=224), [(mesh, own | even) for mesh, own in layouts])
+
+
+def test_imbalance_costs_the_busiest_rank_time_and_memory():
+    job = autopar.Job(Routed(8, 64, 96, 4), evenly(8, 2, length=224))
+    even, usual, worst = (
+        predict(job, cpu_cluster(4), "ep=4", strategy).predicted
+        for strategy in ({"ep_optimization.load_spread": 0}, {}, {"ep_optimization.load_spread": 9})
+    )
+    for figure in ("step_time_s", "peak_memory_bytes"):
+        assert even[figure] < usual[figure] < worst[figure]
+    # All tokens choose the two experts of the first rank.
+    plan = predict(job, cpu_cluster(4), "ep=4", {"ep_optimization.load_spread": 9})
+    measured(functools.partial(Routed, 8, 64, 96, 4), routed_to([(0, 1)], length=224), [plan])
 
 
 def test_winners_run_under_each_lower_cap():

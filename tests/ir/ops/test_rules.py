@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from shardings import assert_every_sharding_matches, captured, nodes_of
 
+from autopar.ir.ops import dispatch
 from autopar.ir.ops.base import aten
 from autopar.ir.ops.experts import ExpertForm, experts
+from autopar.ir.ops.reductions import count_in_bins
 from autopar.ir.rules import RULES
 from autopar.ir.sharding.annotations import Shard, shard_tensor
 
@@ -187,6 +189,10 @@ CASES = {
     "windows": (lambda a: a.unfold(1, 3, 2), x(5, 7, 2)),
     "triangles": (each(torch.tril, torch.triu), x(5, 3, 4)),
     # Reductions
+    "histograms": (lambda a, i: (a.detach().histc(4, -1, 1), a.detach().histc(3), count_in_bins(i, 3, 1, 7)), x(5, 3), ids(5, 4, high=9)),
+    "counts added": (lambda a, i: a.sum(0) + i.sum(0), x(5, 3), ids(5, 3, high=9)),
+    "images among words": (lambda a, m, b: a.masked_scatter(m, b), x(5, 4, 2), (ids(5, 1, high=4) != torch.arange(4)).unsqueeze(2), x(5, 3, 2)),
+    "uneven images": (lambda a, m, b: a.masked_scatter(m.expand_as(a), b), x(5, 4, 2), mask(5, 4, 1), x(20, 2)),
     "sums": (lambda a: (a.sum(), a.sum(1, True), a.mean((0, 2)), a.nansum(1)), x(5, 3, 4)),
     "spread": (lambda a: (a.var(1), a.std(0, correction=0), torch.var_mean(a), torch.std_mean(a, 2, keepdim=True)), x(5, 3, 4)),
     "no spread": (lambda a: a.std(1), torch.ones(5, 3, dtype=torch.float64)),
@@ -241,7 +247,15 @@ def test_every_rule_has_a_case():
         return getattr(op, "overloadpacket", op)
 
     covered = {family(node.op) for name in CASES for node in nodes_of(graph_of(name))}
-    assert not {family(op).__name__ for op in RULES if family(op) not in covered}
+    ops = [op for op in RULES if op.__module__ != dispatch.__name__]  # Those need real ranks.
+    assert not {family(op).__name__ for op in ops if family(op) not in covered}
+
+
+def test_whole_numbers_fall_into_the_bins_of_histc():
+    numbers = ids(200, high=23) - 5
+    for bins, low, high in [(8, 0, 8), (3, -2, 10), (16, 1, 5)]:
+        expected = numbers.double().histc(bins, low, high).long()
+        assert torch.equal(count_in_bins(numbers, bins, low, high), expected)
 
 
 def test_no_case_needs_the_static_fallback():

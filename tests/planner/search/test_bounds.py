@@ -26,7 +26,8 @@ def solved_at_random(solver, chance):
     """With a cap between the least and the most that these toggles can need."""
     space = solver.space
     mesh = chance.choice(space.meshes)
-    toggles = dict(chance.choice(space.shapings(mesh, space.first_level)))
+    shaping = chance.choice(space.shapings(mesh, space.first_level))
+    toggles = chance.choice(space.overlaps(mesh, shaping))
     toggles[STAGE], toggles[DEGREE] = chance.choice(space.shardings(mesh))
     for name in (SCHEDULE, VIRTUAL):
         toggles[name] = chance.choice(space.values(name, mesh, toggles))

@@ -199,10 +199,23 @@ def test_when_nothing_fits(tiny_batch):
         autopar.tune(tiny_batch, "2xh100", memory="4GiB")
 
 
-def test_when_nothing_fits_it_says_that_the_loss_rules_out_micro_batches():
-    job = autopar.Job(small_models.mixtral(), small_models.tokens())
-    with pytest.raises(CheckFailed, match=r"(?s)one micro-batch.*load-balancing.*a sum over rows"):
-        autopar.tune(job, "2xh100", memory="1MiB")
+def test_when_nothing_fits_it_says_that_batch_norm_rules_out_micro_batches():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    with pytest.raises(CheckFailed, match=r"(?s)one micro-batch.*batch norm.*only in its loss"):
+        autopar.tune(autopar.Job(model, torch.ones(16, 8), mean_output), "2xh100", memory="1MiB")
+
+
+def test_a_first_pass_is_paid_for_only_where_one_piece_does_not_fit():
+    job = autopar.Job(small_models.mixtral(), small_models.tokens(rows=32, length=64))
+    free = autopar.tune(job, cpu_cluster(2), mesh={"ep": 2}, trials=6).best
+    assert (free.strategy[MICRO], free.predicted["first_pass_s"]) == (1, 0)
+    cap = free.predicted["peak_memory_bytes"] // 6
+    capped = autopar.tune(job, cpu_cluster(2), mesh={"ep": 2}, memory=cap, trials=6)
+    predicted = capped.best.predicted
+    assert capped.best.strategy[MICRO] > 1
+    assert 0.1 < predicted["first_pass_s"] / predicted["step_time_s"] < 0.4
+    notes = " ".join(capped.facts["notes"])
+    assert "a first forward pass" in notes and "load_spread=0.25" in notes
 
 
 def test_amounts_of_memory():

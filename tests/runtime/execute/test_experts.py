@@ -35,7 +35,7 @@ def slow_but(*quick):
     return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in COUPLED]
 
 
-@pytest.mark.parametrize("name", slow_but("Mixtral", "CLIP", "LLaVA"))
+@pytest.mark.parametrize("name", slow_but("Mixtral"))
 def test_four_micro_batches_under_every_schedule(name):
     chunks = {"interleaved": {"pipeline.virtual_stages": 2}}
     settings = [{MICRO: 4, SCHEDULE: one} | chunks.get(one, {}) for one in SCHEDULES]
@@ -49,7 +49,9 @@ def random_plans(name, ranks, seeds):
     return [random_plan(plan, seed, ranks, len(plan("dp=1").stages[0]), axes) for seed in seeds]
 
 
-@pytest.mark.parametrize("name", ["Qwen3-MoE", "GPT-OSS", "DeepSeek-V3"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("Qwen3-MoE", marks=pytest.mark.slow), "GPT-OSS", "DeepSeek-V3"]
+)
 def test_folded_and_overlapped(name):
     plan, levers = plans_of(name), {MICRO: 2} | OVERLAP
     plans = [plan("ep=2", levers | SELECTIVE), plan("tp=2", levers | FOLD | SEQUENCE)]
