@@ -1,4 +1,4 @@
-"""Hand-written baselines for a Hugging Face Llama: serial | ddp | fsdp2 | tp | pp.
+"""Hand-written baselines for a Hugging Face Llama or Qwen3-MoE: serial | ddp | fsdp2 | tp | pp.
 
     OMP_NUM_THREADS=1 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 by_hand.py --mode tp
 
@@ -23,6 +23,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -31,19 +32,27 @@ RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 
 def build_model(a):
     torch.manual_seed(a.seed)
-    return LlamaForCausalLM(
-        LlamaConfig(
-            hidden_size=a.hidden,
-            intermediate_size=a.ffn or 4 * a.hidden,
-            num_hidden_layers=a.layers,
-            num_attention_heads=a.heads,
-            num_key_value_heads=a.kv_heads or a.heads,
-            vocab_size=a.vocab,
-            max_position_embeddings=a.seq,
-            tie_word_embeddings=a.tie,
-            use_cache=False,
-        )
-    ).train()
+    sizes = dict(
+        hidden_size=a.hidden,
+        intermediate_size=a.ffn or 4 * a.hidden,
+        num_hidden_layers=a.layers,
+        num_attention_heads=a.heads,
+        num_key_value_heads=a.kv_heads or a.heads,
+        vocab_size=a.vocab,
+        max_position_embeddings=a.seq,
+        tie_word_embeddings=a.tie,
+        use_cache=False,
+    )
+    if not a.experts:
+        return LlamaForCausalLM(LlamaConfig(**sizes)).train()
+    config = transformers.Qwen3MoeConfig(
+        **sizes,
+        num_experts=a.experts,
+        num_experts_per_tok=a.top,
+        moe_intermediate_size=sizes["intermediate_size"],
+        experts_implementation=a.kernel,
+    )
+    return transformers.Qwen3MoeForCausalLM(config).train()
 
 
 def make_batch(a, step):
@@ -246,6 +255,7 @@ def pp(model, a):
     return params, fwd_bwd, grad_norm
 
 
+EXPERT_KERNELS = ("grouped_mm", "eager", "batched_mm")  # All that transformers has for a CPU.
 MODES = {f.__name__: f for f in (serial, ddp, fsdp2, tp, pp)}
 
 
@@ -265,12 +275,15 @@ def parse(argv=None):
         ("warmup", 2, "steps left out of the timing"),
         ("kv-heads", 0, "default: heads"),
         ("ffn", 0, "default: 4 x hidden"),
+        ("experts", 0, "in each layer, each as wide as ffn; not for tp"),
+        ("top", 2, "experts for each token"),
         ("seed", 0, ""),
         ("micro", 0, "micro-batches per rank (default 1; pp: 2)"),
         ("bucket-mb", 25, "ddp"),
         ("split", 0, "pp on 2 ranks: layers on the first stage"),
     ]:
         p.add_argument(f"--{name}", type=int, default=default, help=text)
+    p.add_argument("--kernel", choices=EXPERT_KERNELS, default="grouped_mm")
     p.add_argument("--lr", type=float, default=3e-4)
     for name, text in [
         ("tie", "tie embeddings"),

@@ -1,4 +1,4 @@
-"""The Llama training jobs that the benchmarks on this machine share, and how one is timed."""
+"""The training jobs that the benchmarks on this machine share, and how one is timed."""
 
 import os
 import statistics
@@ -15,7 +15,7 @@ from autopar.runtime.checks.memory_meter import TensorMemory, measure_peak_bytes
 from autopar.runtime.ranks.launch import preload_in_ranks, run_ranks
 
 RANKS = 2
-WARM_UP, TIMED = 1, 3
+WARM_UP, TIMED = 4, 3  # The Engine checks its capture anew at steps 2, 4, 8, …
 preload_in_ranks(["transformers.models.llama.modeling_llama", "torch.distributed.fsdp", "networkx"])
 
 
@@ -28,6 +28,9 @@ class Shape:
     batch: int
     seq: int
     memory_share: float | None = None  # A cap, as a share of DDP's peak.
+    experts: int = 0
+    top: int = 2
+    ffn: int = 0
 
     def arguments(self, *more):
         sizes = {
@@ -35,6 +38,9 @@ class Shape:
             "layers": self.layers,
             "heads": self.heads,
             "vocab": self.vocab,
+            "experts": self.experts,
+            "top": self.top,
+            "ffn": self.ffn,
         }
         sizes |= {
             "global-batch": self.batch,
@@ -52,6 +58,8 @@ SHAPES = {
     "vocabulary": Shape(512, 2, 8, 32000, 4, 64),
     "long": Shape(256, 4, 4, 1024, 2, 1024),
     "capped": Shape(384, 16, 6, 1024, 8, 32, memory_share=0.7),
+    "experts": Shape(512, 2, 8, 1024, 4, 128, experts=64, top=8, ffn=192),
+    "busy-experts": Shape(256, 2, 4, 1024, 16, 128, experts=64, top=4, ffn=192),
 }
 
 

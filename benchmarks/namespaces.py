@@ -27,9 +27,9 @@ def namespaces():
             subprocess.run(["ip", "netns", "delete", name])
 
 
-def on_four_ranks(names, port, *arguments):
-    """Run Python with the ranks in the worst order: 0 and 2 share a node."""
-    shared = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": str(port), "WORLD_SIZE": "4"}
+def on_ranks(count, names, port, *arguments):
+    """Run Python with the ranks in the worst order: the even ones share a node."""
+    shared = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
     shared |= {"GLOO_SOCKET_IFNAME": "wire", "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen(
@@ -37,7 +37,7 @@ def on_four_ranks(names, port, *arguments):
             env=os.environ | shared | {"RANK": str(rank)},
             stdout=subprocess.DEVNULL,
         )
-        for rank in range(4)
+        for rank in range(count)
     ]
     try:
         if any(rank.wait(600) for rank in ranks):

@@ -8,6 +8,7 @@ scaling:   ten times the layers, and ten times the devices.
 screening: winners and fronts, beside the last search that screened with a cost model of its own.
 quality:   against a grid of hand layouts, the bound, other seeds, random draws and a dry run.
 mcmc:      what the chain gains over the study's best, under tight memory caps.
+experts:   two mixtures of experts, beside NVIDIA's layouts and the time of Llama-405B's search.
 """
 
 import argparse
@@ -33,7 +34,14 @@ from autopar.planner.report.phrases import describe
 from autopar.planner.search.best_first import Proposal
 from autopar.planner.search.run import Search
 from autopar.planner.search.score import make_scorer
-from autopar.planner.search.space import LEVEL, MICRO_BATCHES, MODE, STAGE, random_candidate
+from autopar.planner.search.space import (
+    LEVEL,
+    MICRO_BATCHES,
+    MODE,
+    STAGE,
+    VIRTUAL,
+    random_candidate,
+)
 from autopar.planner.search.study import Study
 from autopar.runtime.checks.dry_run import dry_run
 
@@ -61,6 +69,12 @@ TIGHT = [  # model, cluster, batch, cap, mesh, pinned schedule; the sequence is 
     ("mixtral-8x7b", "32xa100-40g", 64, None, None, None),
 ]
 BF16 = {"amp.dtype": "bf16"}
+# Devices and batch; then dp, tp, pp, ep, chunks on a stage and the sharding stage of NVIDIA's runs
+# with Megatron-Bridge, NeMo Automodel and DGX Cloud. Their expert groups include the ranks of tp.
+PUBLISHED = {
+    ("qwen3-30b-a3b", 16, 1024): [(1, 1, 1, 16, 1, 1), (1, 1, 2, 8, 12, 1)],
+    ("deepseek-v3", 1024, 8192): [(2, 2, 8, 32, 4, 1), (1, 2, 16, 32, 1, 1), (4, 1, 4, 64, 8, 3)],
+}
 
 
 def cold_command(config, devices, batch, seq):
@@ -165,12 +179,13 @@ def screening(names):
 
 
 def best_hand_layout(job, cluster):
-    """Every dp×tp×pp, sharding stage, recompute mode and micro-batch count, with tp up to 8.
+    """Every dp×tp×pp×ep, sharding stage, recompute mode, micro-batch count and interleaving.
 
-    One is skipped only if the same layout with full recompute does not fit, or if its bound, which
-    counts on neither sharding nor recompute, is above the best so far.
+    tp goes up to 8. One is skipped only if the same layout with full recompute does not fit, or if
+    its bound, which counts on neither sharding nor recompute, is above the best so far.
     """
-    scorer = make_scorer(job, load_cluster(cluster), {"sep": 1, "ep": 1}, BF16 | {LEVEL: "O2"})
+    plain = {LEVEL: "O2", "ep_optimization.overlap": False, "ep_optimization.fold_tp": False}
+    scorer = make_scorer(job, load_cluster(cluster), {"sep": 1}, BF16 | plain)
     floors, space = Search(scorer).floors("O2"), scorer.space
     shapes = [
         (m, toggles) for m in space.meshes if m.tp <= 8 for toggles in space.shapings(m, "O2")
@@ -179,18 +194,25 @@ def best_hand_layout(job, cluster):
     def floor_s(shape):
         return floors.shared_s(shape[0], shape[1][MICRO_BATCHES], 1 << 60)
 
-    for (mesh, toggles), stage in itertools.product(sorted(shapes, key=floor_s), range(4)):
+    layers = sum(block.is_layer for block in space.example_graph.blocks)
+    layouts = [
+        (mesh, toggles | {STAGE: stage, VIRTUAL: virtual})
+        for mesh, toggles in sorted(shapes, key=floor_s)
+        for stage, virtual in itertools.product(range(4), (1, 2, 4))
+        if virtual == 1 or 1 < mesh.pp <= layers // virtual
+    ]
+    for mesh, toggles in layouts:
         if scorer.best and floor_s((mesh, toggles)) > scorer.best.time_s:
             break
         for mode in ("full", "selective", "none"):
-            strategy = autopar.Strategy(toggles | {STAGE: stage, MODE: mode})
+            strategy = autopar.Strategy(toggles | {MODE: mode})
             if not scorer.fits(scorer.score(hand_layout(scorer, mesh, strategy), "hand")):
                 break
     best = scorer.best
     return (
         best.time_s,
         describe(best.candidate.mesh, scorer.strategy(best.candidate)),
-        12 * len(shapes),
+        3 * len(layouts),
     )
 
 
@@ -230,6 +252,37 @@ def mcmc(names):
             "step_time_s": round(result.best.predicted["step_time_s"], 4),
             "mcmc_gain": mcmc_gain(result.facts["search"]),
         }
+    return figures
+
+
+def at_its_best(job, cluster, dp, tp, pp, ep, virtual, stage):
+    """A published layout, with the recompute, overlap, cuts and micro-batches that suit it here."""
+    mesh = {"dp": dp, "tp": tp, "pp": pp, "ep": ep, "sep": 1}
+    pins = BF16 | {STAGE: stage, VIRTUAL: virtual, "ep_optimization.fold_tp": tp > 1}
+    pins["pipeline.schedule"] = "interleaved" if virtual > 1 else "1f1b"
+    try:
+        return figures_of(autopar.tune(job, cluster, mesh=mesh, strategy=pins).best)
+    except autopar.AutoparError as error:
+        return {"plan": str(mesh), "failed": str(error).splitlines()[0]}
+
+
+def figures_of(plan):
+    return {
+        "plan": describe(plan.mesh, plan.strategy),
+        "step_time_s": round(plan.predicted["step_time_s"], 2),
+        "first_pass_s": round(plan.predicted["first_pass_s"], 2),
+        "peak_gib": round(plan.predicted["peak_memory_bytes"] / 2**30, 1),
+    }
+
+
+def experts(names):
+    cases = {case: layouts for case, layouts in PUBLISHED.items() if case[0] in names}
+    runs = {"llama-405b": (ROOT, *SHAPES["llama-405b"])} | {c[0]: (ROOT, *c, 4096) for c in cases}
+    figures = interleaved(runs)
+    for (name, devices, batch), layouts in cases.items():
+        job, cluster = job_of(name, batch, 4096), f"{devices}xh100"
+        figures[name]["winner"] = figures_of(autopar.tune(job, cluster, strategy=BF16).best)
+        figures[name]["published"] = [at_its_best(job, cluster, *layout) for layout in layouts]
     return figures
 
 
@@ -276,6 +329,7 @@ def main():
         "screening": screening,
         "quality": lambda names: {n: quality_of(n, args.seeds) for n in names if n in CASES},
         "mcmc": mcmc,
+        "experts": experts,
     }
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--models", nargs="*", choices=SHAPES, default=list(SHAPES))

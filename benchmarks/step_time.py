@@ -14,6 +14,7 @@ import statistics
 import sys
 from pathlib import Path
 
+import by_hand
 import jobs
 from jobs import launch
 from scipy.stats import binom
@@ -24,9 +25,15 @@ from autopar.files import write_atomically
 from autopar.planner.report.phrases import describe
 from autopar.runtime.ranks.launch import RankFailed
 
+BRIEFLY = ("--warmup=1", "--steps=4")
+
 
 def hand_modes(shape):
     rows = shape.batch // jobs.RANKS
+    if shape.experts:
+        for mode, kernel in itertools.product(("ddp", "fsdp2"), by_hand.EXPERT_KERNELS):
+            yield [f"--mode={mode}", f"--kernel={kernel}"]
+        return
     # More micro-batches only cost time, unless they save memory or keep tensors in cache.
     worth_it = shape.memory_share or shape.batch * shape.seq >= 2048
     for micro in (1, 2, 4, 8) if worth_it else (1,):
@@ -46,7 +53,7 @@ def find_rivals(shape, cap):
     times = {}
     for mode in map(" ".join, hand_modes(shape)):
         try:
-            times[mode] = launch(jobs.run_by_hand, shape, mode.split())[0]["step_s"]
+            times[mode] = launch(jobs.run_by_hand, shape, [*mode.split(), *BRIEFLY])[0]["step_s"]
         except RankFailed as failure:
             print(f"{mode} failed: {failure}", file=sys.stderr)
     fitting = (

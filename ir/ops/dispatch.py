@@ -205,7 +205,7 @@ def _routed(function: Callable[..., Any], exchanges: Callable[..., list[Exchange
     return Rule(([["..."]] * 8, [["..."]] * 8), own={"e": function}, exchanges=exchanges)
 
 
-def _sending(function: Callable[..., Any], trips: Value, at: int | None, **how: bool) -> Rule:
+def _sending(function: Callable[..., Any], trips: Value, at: int | None, **how: Any) -> Rule:
     slices = trips.node.args[1]  # type: ignore[union-attr]
     return _routed(function, functools.partial(_traffic, slices=slices, at=at, **how))
 

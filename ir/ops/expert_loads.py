@@ -53,7 +53,8 @@ class Load(NamedTuple):
             round(ranks * tokens * choices * held / experts * imbalance),
             held,
             width,
-            *(math.prod(shape[1:]) // width for shape in (up, down)),
+            math.prod(up[1:]) // width,
+            math.prod(down[1:]) // width,
             imbalance,
         )
         elements = {

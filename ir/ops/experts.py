@@ -126,7 +126,7 @@ def _stages(node: Node, is_routed: bool, slices: int, spread: float) -> list[Sta
     run(dispatch, (x, ids, shares, trips), *outward)
     for at in range(slices):
         arrived = made("visitors"), made("shares", shares), plain("order")
-        done = here(*run(receive, (outward[at], trips, at), *arrived), "visitors")
-        run(give_back, (done, trips, at), homeward[at], carries=True)
+        run(receive, (outward[at], trips, at), *arrived)
+        run(give_back, (here(*arrived, "visitors"), trips, at), homeward[at], carries=True)
     run(combine, (trips, *homeward), made("result"), carries=True)
     return stages

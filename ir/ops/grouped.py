@@ -130,7 +130,8 @@ def _weight_gradient(
 ) -> AddWeightGrad:
     def add(target: Tensor, fresh: bool) -> None:
         left, right = (rows.contiguous() for rows in inputs_and_grads()[:: 1 if transposed else -1])
-        if _runs_grouped(left, target):
+        # A CPU's kernel is the loop below, but into new memory.
+        if left.is_cuda and _runs_grouped(left, target):
             product = _grouped_mm(left.t(), right, order.ends)
             target.copy_(product) if fresh else target.add_(product)
             return
@@ -267,7 +268,8 @@ def _product_cost(site: Site, cost: OpCost) -> None:
     (x, weight, bias), is_up = node.args[:3], node.op is experts_up
     inner, size, count = load.wide if is_up else load.narrow, x.dtype.itemsize, load.experts
     grouped, each = _is_priced_grouped(site, x.dtype, load.width, inner), -(-load.rows // count)
-    batch = count if grouped and cluster.device_type == "cuda" else 1
+    is_one_kernel = grouped and cluster.device_type == "cuda"
+    batch = count if is_one_kernel else 1
 
     def matmul(m: int, n: int, k: int) -> Work:
         seconds = cluster.matmul_s(m, n, k, dtype_name(x.dtype), batch) * count / batch
@@ -299,10 +301,11 @@ def _product_cost(site: Site, cost: OpCost) -> None:
         wide = (site.grad_dtype or weight.dtype).itemsize
         work = matmul(inner, load.width, each).plus(spread)
         work = work if is_up else work.plus(site.copies(2 * inner_bytes))
-        if grouped or wide != size:
+        if is_one_kernel or wide != size:
             work = work.plus(site.copies(matrices + 2 * matrices // size * wide))
         cost.backward_scratch = max(
-            cost.backward_scratch, outer_bytes + inner_bytes * (not is_up) + matrices * grouped
+            cost.backward_scratch,
+            outer_bytes + inner_bytes * (not is_up) + matrices * is_one_kernel,
         )
         if site.direct:
             cost.weight_grad = work

@@ -36,7 +36,8 @@ def part_of(op: OpAttr, place: Place) -> FactorPart:
     assert split is not None
     name, group = split
     whole = (op.whole or op).node.rule.factors[name].size
-    size, index, lengths = evaluate(whole, place.env), 0, (evaluate(whole, place.env),)
+    size, index = evaluate(whole, place.env), 0
+    lengths: tuple[int, ...] = (size,)
     for axis in sorted(group.axes, key=lambda axis: depth(axis, Shard(0, 1, whole))):
         lengths = _divided(lengths, place.degrees[axis])
         index = index * place.degrees[axis] + place.coordinates.get(axis, 0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from namespaces import namespaces, on_four_ranks
+from namespaces import namespaces, on_ranks
 
 from autopar.cli.main import main
 from autopar.costmodel.calibration import bench_kernels
@@ -201,7 +201,7 @@ def two_namespaces():
 @pytest.mark.slow
 def test_calibration_sees_two_levels_in_the_worst_rank_order(two_namespaces, tmp_path):
     out = tmp_path / "cluster.json"
-    on_four_ranks(two_namespaces, 29500, "-m", "autopar", "calibrate", "--effort=0.5", "--out", out)
+    on_ranks(4, two_namespaces, 29500, "-m", "autopar", "calibrate", "--effort=0.5", "--out", out)
     cluster = load_cluster(out)
     seats = [(host.addr, host.ranks) for host in cluster.hosts]
     assert seats == [("192.0.2.1", (0, 2)), ("192.0.2.2", (1, 3))]
