@@ -70,18 +70,20 @@ def _plans(ranks: int) -> Iterator[tuple[str, dict[str, int], dict[str, Any], di
     yield "micro-batches", {}, {_MICRO: 2}, {"padded": True}
     for mode in ("selective", "full"):
         yield f"{mode} recompute", {"tp": n}, {"recompute.mode": mode}, {}
-    yield "experts", {"ep": n}, {}, {"expert_count": 2 * n, "length": 16}
+    routed = {"expert_count": 2 * n, "length": 16}
+    yield "experts", {"ep": n}, {}, routed
+    yield "grouped experts", {"ep": n}, {"amp.dtype": "bf16"}, routed  # A GPU's kernel needs bf16.
     if ranks > 1:
         folded = {"ep_optimization": {"fold_tp": True, "overlap": True}}
-        yield "folded experts", {"tp": n}, folded, {"expert_count": 2 * n, "length": 16}
+        yield "folded experts", {"tp": n}, folded, routed
         for stage in (1, 2, 3):
             yield f"sharding {stage}", {}, {"sharding.stage": stage, _MICRO: 2}, {}
         overlap = {"mp_optimization.allreduce_matmul_grad_overlapping": True}
         yield "tensor parallel", {"tp": n}, overlap, {"padded": True}
         yield "sequence parallel", {"tp": n}, {"mp_optimization.sequence_parallel": True}, {}
         yield "sep", {"sep": n}, {}, {}
-        for schedule in ("1f1b", "gpipe", "interleaved", "zero_bubble"):
-            virtual = 1 + (schedule == "interleaved")
+        for schedule in ("1f1b", "gpipe", "interleaved", "zero_bubble", "zbv"):
+            virtual = 1 + (schedule in ("interleaved", "zbv"))
             settings = {"pipeline": {"schedule": schedule, "virtual_stages": virtual}, _MICRO: 4}
             yield f"pipeline {schedule}", {"pp": n}, settings, {"layers": virtual * n}
     if ranks % 4 == 0:

@@ -179,6 +179,8 @@ class BlockPricer:
         shapes = (cluster, rows, *(mesh[axis] for axis in inner), self.grad_dtype)
         spread = [self.traffic.placed(Group((axis,))) for axis in inner]
         self._known, self._shared = _known(graph, *shapes), _shared(graph, cluster, self.grad_dtype)
+        # Only an op's stages can tell ep from dp.
+        self._unrouted = _known(graph, cluster, rows, mesh.tp, mesh.sep, self.grad_dtype)
         self._spread = tuple(spread)
         self._dp = (mesh.dp, self.traffic.placed(Group(("dp",))))
 
@@ -205,7 +207,7 @@ class BlockPricer:
         return self._known.hoisted[key]
 
     def op(self, pattern: int, op: OpAttr, direct: bool) -> OpCost:
-        known = self._known.ops
+        known = (self._known if op.whole else self._unrouted).ops
         if (op, direct) not in known:
             known[op, direct] = self._op(pattern, op, direct)
         return known[op, direct]

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class Prediction:
             "fits": self.peak_memory_bytes <= memory_cap,
             "time_s": busiest.time_s,
             "memory_bytes": fullest.memory_bytes,
-            "stages": [asdict(stage) for stage in self.stages],
+            "stages": [dict(vars(stage)) for stage in self.stages],
             "basis": self.basis,
             "device_type": self.device_type,
             "attention": self.attention,
