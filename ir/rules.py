@@ -43,7 +43,7 @@ class Part(Protocol):
         self, rows: torch.Tensor, sent: list[int], received: list[int]
     ) -> Callable[[], torch.Tensor]: ...
 
-    def note_loads(self, loads: Sequence[int]) -> None:
+    def note_loads(self, loads: Sequence[int], choices: int) -> None:
         """The rows that each rank works on, for the record."""
 
 

@@ -148,6 +148,8 @@ class PlannedEngine(Training):
         context = context.with_dtypes({name: dtype for name, (_, dtype) in specs.items()})
         check_optimizer(self.optimizer, context, self.model.named_parameters())
         links = Communicator(context.mesh, self.device)
+        links.routing.spread = context.strategy.ep_optimization.load_spread
+        links.prepare_messages(context.schedule.links)
         self.weights = Weights(self.model, context, links, self.device)
         with torch.no_grad():
             self.weights.take_over(self.optimizer, self.seed, fake)
@@ -477,8 +479,7 @@ class PlannedEngine(Training):
         """
         self._ensure_started()
         self.agree("expert_imbalance")
-        assumed = self.weights.context.strategy.ep_optimization.load_spread
-        return self.weights.links.routing.of_all_ranks(assumed)
+        return self.weights.links.routing.of_all_ranks()
 
     def local_parameters(self) -> dict[str, Tensor]:
         """This rank's piece of each parameter that its pipeline stages hold."""

@@ -129,6 +129,9 @@ def as_attention(
         raise RuntimeError(
             f"attention cannot join {list(q.shape)}, {list(k.shape)}, {list(v.shape)}"
         )
+    if statically_known_true(v.shape[3] < q.shape[3]):  # Fused kernels need equal widths.
+        wide = F.pad(v, (0, q.shape[3] - v.shape[3]))
+        return as_attention(q, k, wide, mask, dropout, causal, scale)[..., : v.shape[3]]
     if not q.shape[0] == k.shape[0] == v.shape[0]:
         rows = torch.broadcast_shapes(q.shape[:1], k.shape[:1], v.shape[:1])
         q, k, v = (x.expand(*rows, -1, -1, -1) for x in (q, k, v))

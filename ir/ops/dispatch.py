@@ -79,7 +79,8 @@ def plan_trips(part: Part, ids: Tensor, slices: int) -> list[Trip]:
     else:
         rows = table.tolist()
         bounds = list(itertools.accumulate(part.lengths, initial=2 * ranks))
-        part.note_loads([sum(sum(r[a:b]) for r in rows) for a, b in itertools.pairwise(bounds)])
+        loads = [sum(sum(row[a:b]) for row in rows) for a, b in itertools.pairwise(bounds)]
+        part.note_loads(loads, ids.shape[1])
     trips = []
     for row, cut in zip(rows, cuts):
         sent, received, counts = row[:ranks], row[ranks : 2 * ranks], row[2 * ranks + part.offset :]
@@ -90,9 +91,10 @@ def plan_trips(part: Part, ids: Tensor, slices: int) -> list[Trip]:
 
 
 def _balanced_row(part: Part, tokens: int, choices: int) -> list[int]:
-    rows = len(part.lengths) * tokens * choices
-    counts = [portion(rows, part.size, at)[1] for at in range(part.size)]
-    return [*itertools.chain(*_expected(part, tokens, choices)), *counts]
+    sent, received = _expected(part, tokens, choices)
+    rows = min(len(sent) * tokens * choices * part.length // part.size, sum(received) * choices)
+    own = [portion(rows, part.length, at)[1] for at in range(part.length)]
+    return [*sent, *received, *[0] * part.offset, *own]
 
 
 class _Leg(torch.autograd.Function):

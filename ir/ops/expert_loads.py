@@ -25,6 +25,12 @@ def excess_per_spread(experts: int, ranks: int) -> float:
     return NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25)) * math.sqrt(ranks / experts)
 
 
+def busiest_load(spread: float, experts: int, ranks: int, choices: int) -> float:
+    """Over an even one. At worst a rank gets all rows, or all tokens for each of its experts."""
+    worst = experts / max(-(-experts // ranks), choices)
+    return max(min(1 + spread * excess_per_spread(experts, ranks), worst), 1)
+
+
 class Load(NamedTuple):
     """Of one slice of the tokens, on the busiest rank."""
 
@@ -44,8 +50,7 @@ class Load(NamedTuple):
         (_, width), (tokens, choices), _, up, down = site.shapes[:5]
         tokens, held, ranks = -(-tokens // stage.slices), max(up[0], 1), site.ranks
         experts = cast(int, stage.operands[3].shape[0])
-        imbalance = 1 + stage.spread * excess_per_spread(experts, ranks)
-        imbalance = max(min(imbalance, experts / held, experts / choices), 1)
+        imbalance = busiest_load(stage.spread, experts, ranks, choices)
         visitors = ranks * expected_visitors(tokens, choices, experts, held)
         load = cls(
             tokens,

@@ -27,8 +27,9 @@ from autopar.ir.ops.expert_loads import Load
 from autopar.ir.placement import portion
 from autopar.torch_internals import is_fake
 
-WAIT_CALLS = 8  # From the end of a wait for a GPU until its next large kernel starts.
-SORT_CALLS = 14
+_WAIT_CALLS = 8  # From the end of a wait for a GPU until its next large kernel starts.
+_SORT_CALLS = 14
+_MOST_GROUPS = 1024  # CUDA's kernel sets up all groups in one block of threads.
 
 
 class Fan(NamedTuple):
@@ -94,8 +95,10 @@ def sort_choices(ids: Tensor, experts: int, counts: list[int] | None = None) -> 
     return Order(fan, choices, owners, tally[:experts].cumsum(0, dtype=torch.int32), counts)
 
 
-def is_grouped(dtype: torch.dtype, widths: Sequence[int], on_gpu: bool, has_kernel: bool) -> bool:
+def is_grouped(dtype: torch.dtype, shape: Sequence[int], on_gpu: bool, has_kernel: bool) -> bool:
     """Elsewhere on a GPU torch would loop too, and wait for it in every product."""
+    count, *widths = shape
+    has_kernel = has_kernel and count < _MOST_GROUPS
     supported = dtype == torch.bfloat16 and has_kernel if on_gpu else dtype.itemsize <= 4
     return supported and all(widths) and math.gcd(*widths) * dtype.itemsize % 16 == 0
 
@@ -105,7 +108,7 @@ def _runs_grouped(rows: Tensor, matrices: Tensor) -> bool:
     has_kernel = on_gpu and (
         is_fake(rows) or torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
     )
-    return len(rows) > 0 and is_grouped(rows.dtype, matrices.shape[1:], on_gpu, has_kernel)
+    return len(rows) > 0 and is_grouped(rows.dtype, matrices.shape, on_gpu, has_kernel)
 
 
 def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
@@ -236,13 +239,13 @@ def _down_gradients(
     return grads, _weight_gradient(lambda: (rows * own, order.fan.spread(grad)), order, transposed)
 
 
-def _is_priced_grouped(site: Site, dtype: torch.dtype, *widths: int) -> bool:
+def _is_priced_grouped(site: Site, dtype: torch.dtype, *shape: int) -> bool:
     cluster = site.cluster
-    return is_grouped(dtype, widths, cluster.device_type == "cuda", cluster.device.has_grouped_mm)
+    return is_grouped(dtype, shape, cluster.device_type == "cuda", cluster.device.has_grouped_mm)
 
 
 def sorting_cost(site: Site, load: Load) -> Work:
-    return site.copies(*[16 * load.rows] * 4).plus(Work(0, SORT_CALLS))
+    return site.copies(*[16 * load.rows] * 4).plus(Work(0, _SORT_CALLS))
 
 
 def waited_for(site: Site, work: Work) -> Work:
@@ -250,14 +253,14 @@ def waited_for(site: Site, work: Work) -> Work:
     cluster = site.cluster
     if cluster.device_type != "cuda":
         return work
-    return work._replace(device_s=work.seconds(cluster) + WAIT_CALLS * cluster.launch_s)
+    return work._replace(device_s=work.seconds(cluster) + _WAIT_CALLS * cluster.launch_s)
 
 
 @prices(sort_choices, probed=False)
 def _sort_cost(site: Site, cost: OpCost) -> None:
     load = Load.at(site, cost)
     cost.forward, dtype = sorting_cost(site, load), cast(Stage, site.node).operands[0].dtype
-    if not _is_priced_grouped(site, dtype, load.width, load.wide, load.narrow):
+    if not _is_priced_grouped(site, dtype, load.experts, load.width, load.wide, load.narrow):
         cost.forward = waited_for(site, cost.forward)
 
 
@@ -267,7 +270,10 @@ def _product_cost(site: Site, cost: OpCost) -> None:
     load, cluster, node = Load.at(site, cost), site.cluster, site.node
     (x, weight, bias), is_up = node.args[:3], node.op is experts_up
     inner, size, count = load.wide if is_up else load.narrow, x.dtype.itemsize, load.experts
-    grouped, each = _is_priced_grouped(site, x.dtype, load.width, inner), -(-load.rows // count)
+    grouped, each = (
+        _is_priced_grouped(site, x.dtype, count, load.width, inner),
+        -(-load.rows // count),
+    )
     is_one_kernel = grouped and cluster.device_type == "cuda"
     batch = count if is_one_kernel else 1
 

@@ -55,8 +55,9 @@ def split_in_time(graph: Graph) -> InTime:
             break
     if not tail:
         return InTime(by_rows)
-    if any(map(_holds_weights, (value for node in tail for value in node.inputs))):
-        return InTime(by_rows, (), _name(next(iter(tail))), True)
+    main = first if graph.trains else [*tail]  # Metrics may read what they like.
+    if any(_holds_weights(value) for node in main for value in node.inputs):
+        return InTime(by_rows, (), _name(main[0]), True)
     alike: dict[object, tuple[Option | None, ...]] = {}
     marked = (
         tuple(WHOLE if node in tail else option for node, option in zip(block.nodes, options))

@@ -11,11 +11,13 @@ from typing import Any
 from autopar.costmodel.simulate.step import Prediction, pricer_for
 from autopar.errors import CheckFailed
 from autopar.ir.mesh import ProcessMesh
-from autopar.ir.ops.expert_loads import excess_per_spread
+from autopar.ir.ops.base import STAGED
+from autopar.ir.ops.expert_loads import busiest_load
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.strategy import Strategy
 from autopar.ir.sharding.coupling import split_in_time
+from autopar.ir.sizes import concrete
 from autopar.planner.report.phrases import describe
 from autopar.planner.results.rank_mapping import rank_mapping
 from autopar.planner.results.result import FORMAT, Result
@@ -122,7 +124,9 @@ def _routing_notes(scorer: Scorer, best: Scored) -> Iterator[str]:
     mesh, options = best.candidate.mesh, strategy.ep_optimization
     ranks, experts = mesh.ep * mesh.tp**options.fold_tp, scorer.space.limits["ep"][0]
     if min(ranks, experts) > 1:
-        excess = options.load_spread * excess_per_spread(experts, ranks)
+        ids = next(node.inputs[1] for node in graph.nodes() if node.op in STAGED)
+        choices = concrete(ids.shape, graph.example)[1]
+        excess = busiest_load(options.load_spread, experts, ranks, choices) - 1
         yield (
             f"the busiest of the {ranks} ranks that share a layer's experts is assumed to get "
             f"{excess:.0%} more than an even load (ep_optimization.load_spread="

@@ -155,10 +155,12 @@ class Space:
             for option in allowed
             if option and splits_weight(node, option)
         ]
+        virtual = self.strategy.pipeline.virtual_stages
         limits = {axis: (1, "the search does not use it") for axis in AXES if axis != "dp"} | {
             "pp": (
-                len(graph.blocks) // self.strategy.pipeline.virtual_stages,
-                f"the model has {len(graph.blocks)} blocks to cut between",
+                len(graph.blocks) // virtual,
+                f"the model has {len(graph.blocks)} blocks to cut between"
+                + f", and each stage needs {virtual} chunks" * (virtual > 1),
             ),
             "sep": (
                 max(lengths, default=1),

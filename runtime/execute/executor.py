@@ -317,13 +317,18 @@ class Run:
         for value, tensor in zip(
             self.executor.results_of.get(index, ()), outputs[len(block.outputs) :]
         ):
-            self.parts[value][flight.place.coordinates[MICRO]] = self._lasting(tensor)
+            self._keep_part(value, tensor, flight.place)
         for value, tensor in zip(block.outputs, outputs) if self.keep else ():
             if value in self.keep:
-                self.parts[value][flight.place.coordinates[MICRO]] = self._lasting(tensor)
+                self._keep_part(value, tensor, flight.place)
         if trains:
             frame.outputs = self._of_use(index, outputs) if lowered.recompute == "none" else ()
             flight.frames[index] = frame
+
+    def _keep_part(self, value: Value, tensor: Tensor, place: Place) -> None:
+        if MICRO not in dict(self.program.layout(value)):  # It is whole, and the latest counts.
+            self.parts[value].clear()
+        self.parts[value][place.coordinates[MICRO]] = self._lasting(tensor)
 
     def _of_use(self, index: int, outputs: Sequence[Tensor]) -> Sequence[Any]:
         """A result that nobody has asked for, as logits beside a loss, takes no room."""
@@ -479,9 +484,9 @@ def join(
         steps = bind_steps(reshard_steps(rows, ()), value, place, links)
         whole = run_steps(window(value.shape, rows, place).take(whole), steps).contiguous()
     elif parts:
-        last = parts[max(parts)]  # Only then is all collected.
-        whole = torch.stack([*parts.values()]).sum(0) if in_time is PARTIAL else last
-        whole = whole.to(value.dtype).contiguous()
+        tensors = [*parts.values()]
+        whole = torch.stack(tensors).sum(0, dtype=value.dtype) if in_time else tensors[-1]
+        whole = whole.contiguous()
     if role == "loss":
         others = [axis for axis in program.attrs if axis != MICRO and axis not in layout]
         return torch.zeros_like(whole) if any(links.coordinates[a] for a in others) else whole

@@ -48,7 +48,8 @@ def _all_gather(x: Tensor, shape: Geometry, link: Link, dim: Any) -> Tensor:
     lengths = shape.parts(dim)
     part = _padded(x.reshape(shape.own_box(dim)), dim, lengths[0]).contiguous()
     rows = part.new_empty((shape.ranks, *part.shape))
-    link.all_gather(rows, part)()
+    # gloo knows no fp8.
+    link.all_gather(*(t.view(torch.uint8) if t.itemsize == 1 else t for t in (rows, part)))()
     if lengths[0] == lengths[-1]:
         return rows.movedim(0, dim)
     return torch.cat([row.narrow(dim, 0, n) for row, n in zip(rows, lengths)], dim)
@@ -99,9 +100,11 @@ class Collected:
             self._whole = x.new_zeros(shape.box, dtype=torch.float32 if is_narrow_sum else None)
         if shape.index not in self._seen:
             self._seen.add(shape.index)
-            own = self._whole
-            own = own if shape.leaving is None else _own_part(own, shape.leaving, shape)
-            own.add_(x.reshape(own.shape))
+            if shape.leaving is None:
+                self._whole.add_(x.reshape(shape.box))
+            else:
+                own = _own_part(self._whole, shape.leaving, shape)
+                own.copy_(x.reshape(own.shape))
         return self._whole.to(x.dtype, copy=True)
 
 
@@ -177,8 +180,8 @@ class LinkedPart(FactorPart):
     ) -> Callable[[], Tensor]:
         return self.links[self.group].start_all_to_all(rows, sent, received)
 
-    def note_loads(self, loads: Sequence[int]) -> None:
-        self.links.routing.note(loads, self.lengths)
+    def note_loads(self, loads: Sequence[int], choices: int) -> None:
+        self.links.routing.note(loads, self.lengths, choices)
 
 
 def linked_part(op: OpAttr, place: Place, links: Communicator) -> LinkedPart:

@@ -139,9 +139,12 @@ class Link:
         if len(group.axes) == 1 and AXES[group.axes[0]].trades:
             self.connect_pairs()
         if group in (ONWARDS, BACKWARDS):
-            step = 1 if group == ONWARDS else -1
-            ahead, behind = ((self.index + way) % self.size for way in (step, -step))
-            self._exchange([(dist.isend, whole[:1], ahead), (dist.irecv, whole[1:2], behind)])()
+            self.connect_ring(1 if group == ONWARDS else -1)
+
+    def connect_ring(self, step: int) -> None:
+        ahead, behind = ((self.index + way) % self.size for way in (step, -step))
+        pair = torch.zeros(2, device=self._device)
+        self._exchange([(dist.isend, pair[:1], ahead), (dist.irecv, pair[1:], behind)])()
 
     def connect_pairs(self) -> None:
         ones = [1] * self.size
@@ -227,12 +230,22 @@ class Communicator:
             if made is not None:
                 members = group.members(self.mesh, self.rank)
                 self._links[group] = _link(members, made, self.device)
-                if self.device.type == "cuda" and not uses_gloo():
+                if self._uses_nccl:
                     self._links[group].connect(group)
+
+    @property
+    def _uses_nccl(self) -> bool:
+        return self.device.type == "cuda" and not uses_gloo()
+
+    def prepare_messages(self, stages: Iterable[tuple[int, int]]) -> None:
+        """Where a forward pass goes between these pairs. In a V it also goes against the ring."""
+        if self._uses_nccl and any((source + 1) % self.mesh.pp != to for source, to in stages):
+            self[ONWARDS].connect_ring(-1)
+            self[BACKWARDS].connect_ring(1)
 
     def prepare_all_to_all(self, groups: Iterable[Group]) -> None:
         """For groups that `create` has made. Those along one axis that trades are prepared."""
-        for group in groups if self.device.type == "cuda" and not uses_gloo() else ():
+        for group in groups if self._uses_nccl else ():
             if len(group.axes) > 1 or not AXES[group.axes[0]].trades:
                 self[group].connect_pairs()
 

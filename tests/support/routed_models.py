@@ -27,7 +27,8 @@ def with_sequence_balance(model, batch):
 
 
 def deepseek():
-    model = ZOO["DeepSeek-V3"].build()
+    build = ZOO["DeepSeek-V3"].build
+    model = hf(build.args[0], **build.args[1] | dict(v_head_dim=6))()  # Narrower than the keys.
     nn.init.normal_(model.model.layers[1].mlp.gate.e_score_correction_bias, std=0.1)
     return model
 

@@ -189,6 +189,7 @@ CASES = {
     "windows": (lambda a: a.unfold(1, 3, 2), x(5, 7, 2)),
     "triangles": (each(torch.tril, torch.triu), x(5, 3, 4)),
     # Reductions
+    "narrow values": (lambda q, v: F.scaled_dot_product_attention(q, q * 2, v, is_causal=True), x(5, 2, 3, 6), x(5, 2, 3, 4)),
     "histograms": (lambda a, i: (a.detach().histc(4, -1, 1), a.detach().histc(3), count_in_bins(i, 3, 1, 7)), x(5, 3), ids(5, 4, high=9)),
     "counts added": (lambda a, i: a.sum(0) + i.sum(0), x(5, 3), ids(5, 3, high=9)),
     "images among words": (lambda a, m, b: a.masked_scatter(m, b), x(5, 4, 2), (ids(5, 1, high=4) != torch.arange(4)).unsqueeze(2), x(5, 3, 2)),

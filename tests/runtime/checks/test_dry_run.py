@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from exactness import built, planner, shared_captures
+from routed_models import Routed, routed_to
 from small_models import gpt2, llama, mixtral, tokens
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -136,6 +137,14 @@ def test_experts_in_half_precision_on_many_ranks():
     assert {"op": "alltoall", "group": "ep"}.items() <= next(
         c for c in report["stages"][0]["collectives"] if c["op"] == "alltoall"
     ).items()
+
+
+@pytest.mark.parametrize("length", [15, 17])
+def test_one_choice_and_tokens_that_do_not_divide(length):
+    batch = routed_to([(0,), (3,)], rows=2, length=length)
+    assert dry_run(Job(Routed(hidden=3), batch), planner(lambda: Routed(hidden=3), batch)("ep=2"))[
+        "ok"
+    ]
 
 
 def test_ranks_that_would_hang_are_reported():

@@ -48,6 +48,11 @@ def pairs(model, x):
     return -F.logsigmoid(chosen - rejected).mean()
 
 
+def against_narrow_keys(model, x):
+    y = model(x)
+    return (y * y.detach().to(torch.float8_e4m3fn).roll(1, 0).float()).mean()
+
+
 def in_each_layer(model, x):
     loss = 0
     for layer in model.layers:
@@ -73,7 +78,8 @@ def steered(model, x):
 
 def with_perplexity(model, x):
     loss = model(x).square().mean()
-    return loss, {"perplexity": loss.exp(), "spread": model(x).max() - model(x).min()}
+    tops = model(x).amax(0) * model.layers[0][0].bias
+    return loss, {"perplexity": loss.exp(), "top": tops.sum()}
 
 
 def drawn(seed):
@@ -112,7 +118,7 @@ def test_losses_and_buffers():
         ("pp=2", {MICRO: 4, "pipeline.schedule": "dualpipe_v"}),
         ("tp=2", {MICRO: 12, "recompute.mode": "selective"}),
     ]
-    losses = [contrastive, pairs, in_each_layer, advantages, steered]
+    losses = [contrastive, against_narrow_keys, pairs, in_each_layer, advantages, steered]
     run_ranks(exact_in_micro_batches, 2, losses, layouts)
 
 
