@@ -5,7 +5,6 @@
 speed:     the whole command from a cold start, and its peak memory.
 release:   the search alone, beside that of release 0.1.0.
 scaling:   ten times the layers, and ten times the devices.
-screening: winners and fronts, beside the last search that screened with a cost model of its own.
 quality:   against a grid of hand layouts, the bound, other seeds, random draws and a dry run.
 mcmc:      what the chain gains over the study's best, under tight memory caps.
 experts:   two mixtures of experts, beside NVIDIA's layouts and the time of Llama-405B's search.
@@ -46,8 +45,9 @@ from autopar.planner.search.study import Study
 from autopar.runtime.checks.dry_run import dry_run
 
 ROOT = Path(__file__).resolve().parent.parent
-RELEASE, SCREENING = "d06a85d", "51a02da"  # The second has today's cost model.
+RELEASE = "d06a85d"
 CONFIGS = Path(__file__).parent / "configs"
+BALANCED = Path(__file__).parent / "deepseek_balanced.py"
 CASES = {  # devices, batch, sequence
     "llama-3-8b": (64, 512, 4096),
     "llama-70b": (512, 1024, 4096),
@@ -55,10 +55,7 @@ CASES = {  # devices, batch, sequence
     "mixtral-8x7b": (128, 512, 4096),
 }
 SHAPES = {name: (name, *case) for name, case in CASES.items()} | {
-    "qwen3-30b-a3b": ("qwen3-30b-a3b", 64, 512, 4096),
-    "llama-3-8b at 128K": ("llama-3-8b", 64, 16, 131072),
-    "flan-t5-xxl": ("flan-t5-xxl", 32, 256, 512),
-    "llama-70b in 50 GiB": ("llama-70b", 32, 64, 4096, "50GiB"),
+    "qwen3-30b-a3b": ("qwen3-30b-a3b", 16, 1024, 4096),
     "deepseek-v3": ("deepseek-v3", 1024, 4096, 4096),
 }
 ROUNDS = 3
@@ -151,31 +148,6 @@ def scaling(names):
             path.write_text(json.dumps(config | {"num_hidden_layers": layers}))
             runs[f"{layers} layers on {devices}"] = (ROOT, path, devices, 8 * devices, 4096)
         return interleaved(runs)
-
-
-def hypervolume(points, corner):
-    tops = [corner[1], *(memory for _, memory in points)]
-    return sum((corner[0] - s) * (top - memory) for (s, memory), top in zip(points, tops))
-
-
-def screening(names):
-    figures = {}
-    with tree_of(SCREENING) as old:
-        for name in names:
-            runs = [search_once(tree, *SHAPES[name]) for tree in (ROOT, old)]
-            fronts = [[plan["predicted"] for plan in run["front"]] for run in runs]
-            new, before = ([(p["step_time_s"], p["peak_memory_bytes"]) for p in f] for f in fronts)
-            corner = [1.1 * max(column) for column in zip(*new, *before)]
-            figures[name] = {
-                "step_time_s": round(new[0][0], 4),
-                "winner_over_screening": round(new[0][0] / before[0][0], 4),
-                "hypervolume_over_screening": round(
-                    hypervolume(new, corner) / hypervolume(before, corner), 3
-                ),
-                "winner_over_bound": round(new[0][0] / runs[0]["search"]["lower_bound_s"], 3),
-                "found_by": runs[0]["search"]["found_by"],
-            }
-    return figures
 
 
 def best_hand_layout(job, cluster):
@@ -278,9 +250,13 @@ def figures_of(plan):
 def experts(names):
     cases = {case: layouts for case, layouts in PUBLISHED.items() if case[0] in names}
     runs = {"llama-405b": (ROOT, *SHAPES["llama-405b"])} | {c[0]: (ROOT, *c, 4096) for c in cases}
+    if "deepseek-v3" in names:
+        runs[BALANCED.stem] = (ROOT, BALANCED, *runs["deepseek-v3"][2:])
     figures = interleaved(runs)
     for (name, devices, batch), layouts in cases.items():
         job, cluster = job_of(name, batch, 4096), f"{devices}xh100"
+        if name == "deepseek-v3":
+            name, job = BALANCED.stem, autopar.Job.from_file(str(BALANCED))
         figures[name]["winner"] = figures_of(autopar.tune(job, cluster, strategy=BF16).best)
         figures[name]["published"] = [at_its_best(job, cluster, *layout) for layout in layouts]
     return figures
@@ -326,7 +302,6 @@ def main():
         "speed": speed,
         "release": release,
         "scaling": scaling,
-        "screening": screening,
         "quality": lambda names: {n: quality_of(n, args.seeds) for n in names if n in CASES},
         "mcmc": mcmc,
         "experts": experts,

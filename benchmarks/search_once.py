@@ -1,12 +1,15 @@
 """One cold search, as JSON. It uses only public names, so that any release can run it.
 
 python benchmarks/search_once.py CONFIG DEVICES BATCH SEQUENCE [MEMORY]
+
+CONFIG may be a model file, which has its own batch.
 """
 
 import gc
 import json
 import os
 import resource
+import runpy
 import sys
 import tempfile
 import time
@@ -23,7 +26,10 @@ def import_everything(config):
     toy = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
     job = autopar.Job(toy, torch.ones(4, 8), lambda model, x: model(x).mean())
     autopar.tune(job, "2xh100", mesh={"tp": 2}, trials=1)
-    getattr(transformers, json.loads(Path(config).read_text())["architectures"][0])
+    if config.endswith(".py"):
+        runpy.run_path(config)
+    else:
+        getattr(transformers, json.loads(Path(config).read_text())["architectures"][0])
 
 
 def main(config, devices, batch, sequence, memory=None):
@@ -32,7 +38,8 @@ def main(config, devices, batch, sequence, memory=None):
         os.environ["AUTOPAR_CACHE"] = folder
         import_everything(config)
         started = time.process_time()
-        job = autopar.Job.from_file(f"hf:{config}", int(batch), int(sequence))
+        source = [config] if config.endswith(".py") else [f"hf:{config}", int(batch), int(sequence)]
+        job = autopar.Job.from_file(*source)
         built = time.process_time()
         options = {"strategy": {"amp.dtype": "bf16"}, "memory": memory, "study": f"{folder}/s.log"}
         result = autopar.tune(job, f"{devices}xh100", **options)

@@ -137,7 +137,7 @@ def share_of_flops(build, mesh):
 
     batch, model, serial = tokens(rows=8), built(build), built(build)
     if hasattr(serial.config, "num_local_experts"):
-        serial.set_experts_implementation("eager")  # The counter knows no grouped product.
+        serial.set_experts_implementation("eager")
     engine = Engine(model, context=hand_plan(model, batch, mesh))
     engine.step(batch)
     ours = counted(lambda: engine.forward_backward(batch))
@@ -154,6 +154,7 @@ def _attention(multiple):
 
 aten = torch.ops.aten
 _UNCOUNTED = {
+    aten._grouped_mm: lambda rows, matrices, *_, **__: 2 * rows.numel() * matrices[2],
     aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
     aten._scaled_dot_product_flash_attention_for_cpu: _attention(4),
     aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention(10),

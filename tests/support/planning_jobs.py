@@ -63,7 +63,7 @@ def experts(rows, length, layers, **settings):
 JOBS = {
     "llama": lambda: wide_llama(32, 2048, 22, 2048, vocab_size=32000),
     "experts": lambda: experts(24, 1024, 13),
-    "balanced experts": lambda: experts(16, 1024, 6, output_router_logits=True),
+    "balanced experts": lambda: experts(16, 1024, 14, output_router_logits=True),
     "uneven": lambda: mlp(64, 1024, [4096] * 9 + [512] * 14, 16000, frozen=3),
     "small layers": lambda: mlp(16, 256, [1024] * 41),
 }
