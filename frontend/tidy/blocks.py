@@ -1,8 +1,8 @@
 """Groups nodes into blocks, and finds the blocks that repeat."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -66,11 +66,54 @@ def group_into_blocks(nodes: list[Node], results: list[Value]) -> list[Block]:
             blocks[-1].name = name if names[name] == 1 else f"{name}#{names[name]}"
             blocks[-1].is_layer = bool(node.unit)
         blocks[-1].nodes.append(node)
+    _keep_side_work_with_layers(blocks, results)
     _connect(blocks, results)
     kinds: dict[Any, int] = {}
     for index, block in enumerate(blocks):
         block.pattern = kinds.setdefault(_structure(block), index)
     return blocks
+
+
+def _keep_side_work_with_layers(blocks: list[Block], results: list[Value]) -> None:
+    """What a loss does with one layer's side output alone, such as its router's, joins that layer.
+
+    It is then lowered once for all layers, and only its small results travel down a pipeline.
+    """
+    home = {v: at for at, block in enumerate(blocks) for node in block.nodes for v in node.outputs}
+    readers: dict[Value, list[Node]] = defaultdict(list)
+    moving: dict[int, list[Node]] = defaultdict(list)
+    passed_on = set()
+    for at, block in enumerate(blocks):
+        for node in block.nodes:
+            read = [value for value in node.inputs if not value.hoisted]
+            for value in read:
+                readers[value].append(node)
+            passed_on.update(v for v in read if home.get(v) == at - 1 and v.node.unit)  # type: ignore[union-attr]
+            homes = {home.get(value, at) for value in read}
+            if block.is_layer or len(homes) != 1 or not passed_on.isdisjoint(read):
+                continue
+            if (source := homes.pop()) < at and blocks[source].is_layer:
+                moving[source].append(node)
+                home.update(dict.fromkeys(node.outputs, source))
+    moved: set[Node] = set()
+    for source, nodes in moving.items():
+        own = set(nodes)
+        made = {value for node in nodes for value in node.outputs}
+        taken = {v for node in nodes for v in node.inputs if not v.hoisted} - made
+        leaving = (v for v in made if v in results or not own.issuperset(readers[v]))
+        if _rough_bytes(leaving) < _rough_bytes(taken):
+            blocks[source].nodes += nodes
+            moved |= own
+    for block in blocks if moved else ():
+        block.nodes = [node for node in block.nodes if block.is_layer or node not in moved]
+    blocks[:] = [block for block in blocks if block.nodes]
+
+
+def _rough_bytes(values: Iterable[Value]) -> int:
+    return sum(
+        value.dtype.itemsize * math.prod(n if isinstance(n, int) else 64 for n in value.shape)
+        for value in values
+    )
 
 
 def _connect(blocks: list[Block], results: list[Value]) -> None:

@@ -243,9 +243,16 @@ class Stages:
         return held * kept + (self.held[0] - self.held[self.homes]) * deferred * self.split
 
     def spikes(self, weights: Weights, mode: str) -> np.ndarray:
-        """A stage's peak comes with the first backward of one of its chunks."""
-        spikes = self.prices.bytes(mode, self.split).spike + weights.buffers
-        return spikes[self.bounds[1:][self.chunks] - 1].min(axis=1)
+        """A stage's peak comes with the first backward of one of its chunks.
+
+        By then that micro-batch has let go of what the chunk's later blocks kept.
+        """
+        kept, spikes, _ = self.prices.bytes(mode, self.split)
+        held, ends = kept.cumsum(), self.bounds[1:] - 1
+        if self.split:  # Gathered weights and whole gradients take turns.
+            return (spikes + weights.buffers)[ends][self.chunks].min(axis=1)
+        tops = np.maximum.reduceat(held + spikes + weights.buffers, self.bounds[:-1]) - held[ends]
+        return tops[self.chunks].min(axis=1)
 
     @functools.cached_property
     def chunks(self) -> np.ndarray:
@@ -256,7 +263,10 @@ class Stages:
     def peaks(self, weights: Weights, mode: str) -> np.ndarray:
         """Each stage's bytes of tensors, if all layers run in `mode`."""
         shares, activations = self.sum(weights.shares), self.sum(self.kept(mode))
+        kept, spikes, _ = self.prices.bytes(mode, self.split)
+        alone = np.maximum.reduceat(np.maximum(kept + spikes, weights.buffers), self.bounds[:-1])
         working = np.maximum(
-            activations + self.spikes(weights, mode), weights.update_scratch * shares
+            activations + self.spikes(weights, mode), alone[self.chunks].max(axis=1)
         )
-        return weights.bytes * shares + working
+        working = np.maximum(working, weights.update_scratch * shares)
+        return np.floor(weights.bytes * shares + working)

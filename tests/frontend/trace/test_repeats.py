@@ -163,3 +163,12 @@ def test_an_index_that_is_not_read_does_not_count():
 def test_a_layer_that_differs_is_traced(name):
     skipped = left_out(autopar.Job(STACKS[name](), torch.ones(3, 4)))
     assert 5 not in skipped or name == "is read later"  # That shows only once the pass has ended.
+
+
+def test_a_balance_loss_does_its_work_on_each_router_within_that_layer():
+    job = experts(2, 8, 6, output_router_logits=True)
+    graph = capture(job.model, job.compute_loss, job.batch)
+    layers = [block for block in graph.blocks if block.is_layer]
+    assert len({block.pattern for block in layers[1:]}) == 1
+    from_layers = {value for block in layers for value in block.outputs}
+    assert {value.shape for value in from_layers & {*graph.blocks[-1].inputs}} == {(8,)}

@@ -67,6 +67,16 @@ def test_no_plan_that_solve_returns_is_under_a_bound_that_prunes_it(name, draws)
     assert sorted(ratios)[len(ratios) // 2] > 0.7  # A bound of 0 would pass too.
 
 
+def test_a_layers_gathered_experts_count_towards_what_must_fit():
+    solver = Solver(scorer_for("experts"))
+    mesh = solver.space.mesh({"dp": 16})
+    toggles = solver.space.settle(mesh, {STAGE: 3, MODE: "full"})
+    prices, plan = solver.prices(mesh, toggles), solver.solve(mesh, toggles, "test", 1)
+    (peak,) = prices.stages("1f1b", 1).peaks(prices.weights(3, None), "full")
+    tensors = plan.memory_bytes - plan.prediction.stages[0].memory_bytes["reserve"]
+    assert 0.7 * tensors < peak <= tensors
+
+
 @pytest.mark.parametrize("draws", DRAWS)
 @pytest.mark.parametrize("name", JOBS)
 def test_the_printed_bound_is_under_every_plan(name, draws):
