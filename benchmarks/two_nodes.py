@@ -31,6 +31,7 @@ from autopar.runtime.ranks.process import start_process_group
 SHAPE = jobs.Shape(hidden=128, layers=4, heads=4, vocab=512, batch=8, seq=128)
 ROUTED = jobs.Shape(256, 2, 4, 256, 32, 128, experts=8, top=2, ffn=1024)
 MESH = {"tp": 2, "pp": 2}
+OVERLAP, SPREAD = "ep_optimization.overlap", "ep_optimization.load_spread"
 ROUNDS, STEPS = 3, 12
 
 
@@ -100,18 +101,21 @@ def mapping(names, folder):
 def overlap(names, folder):
     cluster, job, predicted = calibrated(2, names, folder), jobs.job_of(ROUTED), {}
     for name, on in (("plain", False), ("overlapped", True)):
-        plan = predict(job, cluster, "ep=2", {"ep_optimization.overlap": on})
+        plan = predict(job, cluster, "ep=2", {OVERLAP: on})
         plan.save(folder / f"{name}.pkl")
         predicted[name] = plan.predicted
     steps, figures = on_the_nodes(2, names, folder, "overlap"), {}
     for name, prediction in predicted.items():
         step_s, waiting_s = map(statistics.median, zip(*steps[name]))
+        seen = {OVERLAP: name != "plain", SPREAD: steps["imbalance"]["load_spread"]}
+        informed_s = predict(job, cluster, "ep=2", seen).predicted["step_time_s"]
         figures[name] = {
             "step_s": step_s,
             "all_to_all_s": waiting_s,
             "predicted_s": prediction["step_time_s"],
             "predicted_communication_s": prediction["time_s"]["communication"],
             "error": prediction["step_time_s"] / step_s - 1,
+            "error_with_seen_spread": informed_s / step_s - 1,
         }
     pairs = list(zip(steps["plain"], steps["overlapped"]))
     figures["hidden_share"] = {
