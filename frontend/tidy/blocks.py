@@ -82,7 +82,7 @@ def _keep_side_work_with_layers(blocks: list[Block], results: list[Value]) -> No
     home = {v: at for at, block in enumerate(blocks) for node in block.nodes for v in node.outputs}
     readers: dict[Value, list[Node]] = defaultdict(list)
     moving: dict[int, list[Node]] = defaultdict(list)
-    passed_on = set()
+    passed_on: set[Value] = set()
     for at, block in enumerate(blocks):
         for node in block.nodes:
             read = [value for value in node.inputs if not value.hoisted]
