@@ -10,32 +10,48 @@ from torch.optim import Optimizer
 
 from autopar.errors import AutoparError
 from autopar.frontend.optim.hooks import Hook
-from autopar.frontend.optim.parts import States, fields_of, tensors_in
+from autopar.frontend.optim.parts import States, fields_of, nested, tensors_in
 from autopar.frontend.optim.probe import Needs
 from autopar.runtime.state.parameters.pieces import HOMES, PieceTensor, as_piece, mixed
 from autopar.runtime.state.weights import Weights
 
 
+@contextlib.contextmanager
+def _as_between_steps(weights: Weights) -> Iterator[None]:
+    """Split weights and gradients show as they do between steps, and not as bare pieces."""
+    weights.host.finish()
+    with contextlib.ExitStack() as stack:
+        for name, parameter in weights.parameters.items():
+            home = HOMES.get(parameter)
+            if home is None or home.split is None or isinstance(parameter, PieceTensor):
+                continue
+            if name in weights.with_gradient and name not in weights.slots:
+                stack.callback(setattr, parameter, "grad", None)
+                parameter.grad = torch.empty_like(parameter)  # All ranks must see as many.
+            stack.callback(_unguard, parameter, type(parameter))
+            if parameter.grad is not None:
+                as_piece(parameter.grad, home)
+            parameter.__class__ = mixed(PieceTensor, type(parameter))
+        yield
+
+
 def guarded(weights: Weights, hook: Hook) -> Hook:
-    """It sees split weights and gradients as code between steps does, and not as bare pieces."""
+    return _as_between_steps(weights)(hook)
 
-    def run(*args: Any) -> Any:
-        weights.host.finish()
-        with contextlib.ExitStack() as stack:
-            for name, parameter in weights.parameters.items():
-                home = HOMES.get(parameter)
-                if home is None or home.split is None or isinstance(parameter, PieceTensor):
-                    continue
-                if name in weights.with_gradient and name not in weights.slots:
-                    stack.callback(setattr, parameter, "grad", None)
-                    parameter.grad = torch.empty_like(parameter)  # All ranks must see as many.
-                stack.callback(_unguard, parameter, type(parameter))
-                if parameter.grad is not None:
-                    as_piece(parameter.grad, home)
-                parameter.__class__ = mixed(PieceTensor, type(parameter))
-            return hook(*args)
 
-    return run
+@contextlib.contextmanager
+def around_own_step(weights: Weights, optimizer: Optimizer) -> Iterator[None]:
+    """Where `step` was replaced on the instance, only the class's own gets bare pieces."""
+    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as shown:
+
+        def show(*_: Any) -> None:
+            shown.enter_context(_as_between_steps(weights))
+
+        for one in (one for one in nested(optimizer).values() if len(nested(one)) == 1):
+            hooks.enter_context(one.register_step_pre_hook(lambda *_: shown.close()))
+            hooks.enter_context(one.register_step_post_hook(show))
+        show()
+        yield
 
 
 def _unguard(parameter: Tensor, kind: type) -> None:

@@ -28,7 +28,7 @@ from autopar.runtime.lower.groups import WORLD
 from autopar.runtime.lower.program import Program
 from autopar.runtime.ranks.transfers import Readback, upload
 from autopar.runtime.state.bucket import BucketState
-from autopar.runtime.state.foreign import guarded, watching_state
+from autopar.runtime.state.foreign import around_own_step, guarded, watching_state
 from autopar.runtime.state.optimizers import Optimizers
 from autopar.runtime.state.turns import TurnTaker
 from autopar.runtime.state.weights import Weights
@@ -121,7 +121,7 @@ class _Update:
         self.norm: Any = None
         # A fused Adam divides as it reads, which saves a pass over the gradients.
         is_adam = all(type(one) in (optim.Adam, optim.AdamW) for one in each_of(optimizer))
-        is_adam = is_adam and not any(hooks_of(one, PRE_HOOKS) for one in each_of(optimizer))
+        is_adam = is_adam and not any(one.has_code_before for one in self.steppers)
         groups = optimizer.param_groups
         self.fused = is_adam and all(group["fused"] for group in groups) and _fused_adam_listens()
 
@@ -208,13 +208,15 @@ class _Stepper:
             if weights.bucket(name).offloads or weights.has_owner(name)
         }
         self._counters = Counters(optimizer) if self.in_turns else None
+        self._is_replaced = has_replaced_step(optimizer)
+        self.has_code_before = self._is_replaced or bool(hooks_of(optimizer, PRE_HOOKS))
         if self.in_turns and hooks_of(optimizer, PRE_HOOKS):
             raise AutoparError(
                 f"a hook before {type(optimizer).__name__}'s step would not see the gradient of "
                 f"{min(self.in_turns)}, which this plan steps apart. Drop the hook, and change "
                 "gradients between engine.forward_backward and engine.update."
             )
-        if self.in_turns and has_replaced_step(optimizer):
+        if self.in_turns and self._is_replaced:
             raise AutoparError(
                 f"this {type(optimizer).__name__}'s `step` was replaced on the instance, and this "
                 "plan calls it several times an update. Use a subclass, or a hook after the step."
@@ -237,6 +239,8 @@ class _Stepper:
             if names is not None:
                 kept = {id(self.weights.parameters[name]) for name in names}
                 stack.enter_context(holding_only(self.optimizer, kept, self.needs.drops_groups))
+            if self._is_replaced:
+                stack.enter_context(around_own_step(self.weights, self.optimizer))
             vars(self.optimizer).update(told)
             for name in told:
                 stack.callback(vars(self.optimizer).pop, name, None)

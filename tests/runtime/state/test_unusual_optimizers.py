@@ -137,11 +137,14 @@ def sgd(parameters):
     return optim.SGD(parameters, lr=0.5)
 
 
-def replaced(parameters):
-    optimizer = sgd(parameters)
-    inner = optimizer.step
-    optimizer.step = lambda: inner() or None
-    return optimizer
+def replaced(kind, before=lambda _: None, after=lambda _: None):
+    def build(parameters):
+        optimizer = kind(parameters)
+        inner = optimizer.step
+        optimizer.step = lambda: (before(optimizer), inner(), after(optimizer))
+        return optimizer
+
+    return build
 
 
 def declared(kind):
@@ -182,6 +185,7 @@ def unusual(dp, tp, pp, sharded, offloaded, folder):
             (Anchored, tp),
             (ByIdentity, tp),
             *((hooked(sgd, clip, decay), plan) for plan in (tp, pp, sharded)),
+            *((replaced(sgd, clip, decay), plan) for plan in (tp, pp, sharded)),
             (hooked(sgd, after=decay), offloaded),
         ]:
             assert_exact(optimize, context)
@@ -196,7 +200,8 @@ def unusual(dp, tp, pp, sharded, offloaded, folder):
             (hooked(Base, clip), tp, "hooks around its step"),
             (hooked(optim.Adafactor, after=renormalise), tp, "cannot run norm"),
             (hooked(sgd, after=renormalise), sharded, "cannot run norm"),
-            (replaced, offloaded, "replaced on the instance"),
+            (replaced(sgd), offloaded, "replaced on the instance"),
+            (replaced(sgd, after=renormalise), tp, "cannot run norm"),
             (declared(Nested), tp, "within a list, a dict"),
             (declared(OnParameter), offloaded, "as an attribute of"),
         ]:
