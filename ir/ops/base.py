@@ -114,6 +114,8 @@ class SplitBackward(NamedTuple):
     saves_for_weight: tuple[int, ...] = ()
     is_product: bool = False  # Selective recompute keeps its result, and its dX is new memory.
     unless: Callable[..., Any] = lambda *args: False
+    # `(total, grad, *args)` adds its first argument's dX to that of another op, in the same kernel.
+    adds_input_grad: Callable[..., Any] | None = None
 
 
 SPLIT_BACKWARDS: dict[Any, SplitBackward] = {}

@@ -137,7 +137,17 @@ def dense_embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool
     return Keep((table, ids, padding, by_frequency, False))
 
 
-@gradients(linear, weight=1, saves_for_weight=(0,), is_product=True)
+def _dx_factors(grad: Tensor, weight: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
+    rows, cast = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1]), weight.to(grad.dtype)
+    return rows, cast.t() if transposed else cast
+
+
+def _add_dx(total: Tensor, grad: Tensor, _: Any, weight: Tensor, __: Any, transposed: bool) -> None:
+    rows, cast = _dx_factors(grad, weight, transposed)
+    total.view(len(rows), cast.shape[1]).addmm_(rows, cast)
+
+
+@gradients(linear, weight=1, saves_for_weight=(0,), is_product=True, adds_input_grad=_add_dx)
 def linear_gradients(
     grad: Tensor,
     needed: Sequence[bool],
@@ -149,7 +159,7 @@ def linear_gradients(
 ) -> Gradients:
     rows, grads = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1]), {}
     if needed[0]:
-        dx = rows @ (weight.to(grad.dtype).t() if transposed else weight.to(grad.dtype))
+        dx = torch.mm(*_dx_factors(rows, weight, transposed))
         grads[0] = dx.view(*grad.shape[:-1], dx.shape[1])
     if needed[2]:
         grads[2] = rows.sum(0)

@@ -72,8 +72,14 @@ class _Writer:
         for at, step in listed:
             if isinstance(step, CompiledRun):
                 lines.append(self.run(step, block))
+            elif isinstance(step, Move):
+                lines += self.move(step, at)
+            elif step.direct and at in (places := block.summing.get(step.inputs[0], ())):
+                name = f"s{step.inputs[0]}"
+                lines += [f"{name} = frame.shared(r{step.inputs[0]})"] * (at == places[0])
+                lines += self.call(step, at, name) + [f"del {name}"] * (at == places[-1])
             else:
-                lines += self.call(step, at) if isinstance(step, Call) else self.move(step, at)
+                lines += self.call(step, at)
             dead = [f"r{r}" for r, last in last_use.items() if last == at and r not in outputs]
             lines += [f"del {', '.join(dead)}"] if dead else []
         source = "\n    ".join([*lines, f"return ({_registers(outputs)})"])
@@ -112,7 +118,7 @@ class _Writer:
         arguments = f"r{move.inputs[0]}, {self.per_place(bind)}, {self.constant(move)}, {at}"
         return [f"r{move.outputs[0]} = frame.move({arguments})"]
 
-    def call(self, call: Call, at: int) -> list[str]:
+    def call(self, call: Call, at: int, shared: str = "None") -> list[str]:
         op, node = call.op, call.op.node
         registers = iter(call.inputs)
 
@@ -142,7 +148,7 @@ class _Writer:
             head = f"{self.constant(call)}, {at}, {function}, {part}"
             text = f"frame.carried({head}, {', '.join(args)})"
         elif call.direct:
-            head = f"{self.constant(call)}, {at}, {function}, {part}"
+            head = f"{self.constant(call)}, {at}, {function}, {part}, {shared}"
             text = f"frame.with_handle({head}, {', '.join(args)})"
         else:
             text = f"{function}({', '.join([part, *args] if own else args)})"
@@ -163,6 +169,23 @@ class _Writer:
 Deferred = Callable[[], None]
 
 
+class _Shared(torch.autograd.Function):
+    """The input of several matmuls, which leave the sum of its gradients in `total`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, total: list[Tensor]) -> Tensor:
+        ctx.total = total
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, None]:
+        return ctx.total.pop() if ctx.total else None, None
+
+
+Shared = tuple[Tensor, list[Tensor]] | None
+
+
 class _WithHandle(torch.autograd.Function):
     """An op that holds its weight's Slot, and writes the gradient straight into the bucket.
 
@@ -171,7 +194,7 @@ class _WithHandle(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor | None, how: tuple[Any, ...], *args: Any) -> Tensor:
-        split, run, ctx.part, ctx.later, kept = how
+        split, run, ctx.part, ctx.later, ctx.total, kept = how
         ctx.split, ctx.args = split, [None if isinstance(x, Tensor) else x for x in args]
         ctx.saves = split.saves + split.saves_for_weight * (anchor is not None)
         ctx.save_for_backward(*(args[at] for at in ctx.saves))
@@ -184,7 +207,12 @@ class _WithHandle(torch.autograd.Function):
         slot, args[at], needed[at] = args[at], args[at].data, is_trained
         for position, saved in zip(ctx.saves, ctx.saved_tensors):
             args[position] = None if saved is None else saved.detach()
+        if ctx.total:
+            ctx.split.adds_input_grad(ctx.total[0], grad, *args)
+            needed[0] = False
         grads, add_weight_grad = ctx.split.function(grad, needed, ctx.part, *args)
+        if ctx.total is not None and needed[0]:
+            ctx.total.append(grads.pop(0))
         if is_trained:
             ctx.later(lambda: add_weight_grad(*slot.gradient()))
         return None, None, *map(grads.get, range(len(args)))
@@ -227,13 +255,23 @@ class Frame:
         while self._deferred:
             self._deferred.pop(0)()
 
-    def with_handle(self, call: Call, at: int, function: Any, part: Any, *args: Any) -> Tensor:
+    def shared(self, x: Tensor) -> Shared:
+        total: list[Tensor] = []
+        has_history = x.requires_grad and torch.is_grad_enabled()
+        return (_Shared.apply(x, total), total) if has_history else None
+
+    def with_handle(
+        self, call: Call, at: int, function: Any, part: Any, shared: Shared, *args: Any
+    ) -> Tensor:
+        first, total = shared or (args[0], None)
         split, kept = SPLIT_BACKWARDS[call.op.node.op], self._kept.pop(at, None)
         anchor = self._anchor if args[split.weight].trained else None
         later = self._deferred.append if call.defer else self.later
         run = functools.partial(function, part) if part else function
         replay = kept is not None
-        result: Tensor = _WithHandle.apply(anchor, (split, run, part, later, kept), *args)
+        result: Tensor = _WithHandle.apply(
+            anchor, (split, run, part, later, total, kept), first, *args[1:]
+        )
         return result if replay else self._keep(call, at, result)
 
     def carried(self, call: Call, at: int, function: Any, *args: Any) -> Tensor:

@@ -117,6 +117,17 @@ class BlockProgram:
             found.append(CompiledRun(places, tuple(read), tuple(r for r in made if r in later)))
         return found
 
+    @functools.cached_property
+    def summing(self) -> dict[int, list[int]]:
+        """By register, where the matmuls stand that read it and add up its gradient themselves."""
+        found = defaultdict(list)
+        for at, call in enumerate(self.body):
+            if isinstance(call, Call) and call.is_product:
+                node = call.op.node
+                if SPLIT_BACKWARDS[node.op].adds_input_grad and node.inputs[0].requires_grad:
+                    found[call.inputs[0]].append(at)
+        return {register: places for register, places in found.items() if len(places) > 1}
+
     def moves(self) -> Iterator[Move]:
         return (instruction for instruction in self.body if isinstance(instruction, Move))
 
