@@ -31,6 +31,9 @@ class Shape:
     experts: int = 0
     top: int = 2
     ffn: int = 0
+    kv_heads: int = 0
+    prompt: int = 0  # Tokens of each row whose labels are ignored.
+    flags: tuple[str, ...] = ()  # For by_hand.py.
 
     def arguments(self, *more):
         sizes = {
@@ -41,6 +44,8 @@ class Shape:
             "experts": self.experts,
             "top": self.top,
             "ffn": self.ffn,
+            "kv-heads": self.kv_heads,
+            "prompt": self.prompt,
         }
         sizes |= {
             "global-batch": self.batch,
@@ -48,7 +53,8 @@ class Shape:
             "warmup": WARM_UP,
             "steps": WARM_UP + TIMED,
         }
-        return by_hand.parse([*(f"--{name}={size}" for name, size in sizes.items()), *more])
+        given = (f"--{name}={size}" for name, size in sizes.items())
+        return by_hand.parse([*given, *self.flags, *more])
 
 
 SHAPES = {
@@ -60,7 +66,10 @@ SHAPES = {
     "capped": Shape(384, 16, 6, 1024, 8, 32, memory_share=0.7),
     "experts": Shape(512, 2, 8, 1024, 4, 128, experts=64, top=8, ffn=192),
     "busy-experts": Shape(256, 2, 4, 1024, 16, 128, experts=64, top=4, ffn=192),
+    "sft": Shape(256, 2, 4, 32000, 4, 256, prompt=128),
 }
+# Llama 3.2 1B, with a row for each GPU.
+LLAMA_1B = Shape(2048, 16, 32, 128256, 1, 4096, ffn=8192, kv_heads=8, flags=("--tie", "--bf16"))
 
 
 def shape_of(name):
@@ -74,7 +83,7 @@ def compute_loss(model, batch):
 
 
 def optimizer_for(model, arguments):
-    return torch.optim.AdamW(model.parameters(), lr=arguments.lr, weight_decay=0.01, fused=True)
+    return by_hand.adamw(model.parameters(), arguments)
 
 
 def job_of(shape):
@@ -97,9 +106,9 @@ def timed_step(engine, batch):
     """The seconds, by the same clock as by_hand.train, and the loss."""
     dist.barrier()
     started = time.perf_counter()
-    loss = engine.step(batch)
+    loss = float(engine.step(batch))
     dist.barrier()  # The clock waits for the slowest rank.
-    return time.perf_counter() - started, float(loss)
+    return time.perf_counter() - started, loss
 
 
 def run_plan(shape, context, meter=False):
@@ -111,22 +120,17 @@ def run_plan(shape, context, meter=False):
     return {"step_s": statistics.median(times[WARM_UP:]), "losses": losses, "peak_bytes": peak}
 
 
-def run_by_hand(shape, flags, meter=False, compiled=False):
+def hand_arguments(shape, flags):
     by_hand.RANK, by_hand.WORLD = dist.get_rank(), dist.get_world_size()
-    arguments = shape.arguments(*flags)
-    if compiled:
-        build = by_hand.build_model
+    return shape.arguments(*flags)
 
-        def build_compiled(arguments):
-            model = build(arguments)
-            for layer in model.model.layers:
-                layer.compile()
-            return model
 
-        by_hand.build_model = build_compiled
+def run_by_hand(shape, flags, meter=False):
+    arguments = hand_arguments(shape, flags)
     if not meter:
         result = by_hand.train(arguments)
-        return {"step_s": result["median_step_s"], "losses": result["losses"]}
+        quickest_s = min(result["step_s"][arguments.warmup :])
+        return {"step_s": result["median_step_s"], "quickest_s": quickest_s}
     arguments.steps, adamw = 3, torch.optim.AdamW.step
     with TensorMemory() as memory:
 
@@ -150,12 +154,13 @@ def launch(function, *args, ranks=RANKS):
     return run_ranks(on_one_thread, ranks, function, *args)
 
 
-def peak_bytes(shape, flags):
-    return max(rank["peak_bytes"] for rank in launch(run_by_hand, shape, flags, True))
+def peak_bytes(shape, flags, ranks=RANKS):
+    return max(rank["peak_bytes"] for rank in launch(run_by_hand, shape, flags, True, ranks=ranks))
 
 
-def cap_bytes(shape):
-    return shape.memory_share and int(shape.memory_share * peak_bytes(shape, ["--mode=ddp"]))
+def cap_bytes(shape, ranks=RANKS):
+    share = shape.memory_share
+    return share and int(share * peak_bytes(shape, ["--mode=ddp"], ranks))
 
 
 def host_share():
