@@ -277,18 +277,19 @@ class ScriptEngine(Engine):
 
         So micro-batches, where they would cost that, and a fused loss are the last ways to fit.
         """
-        wishes: list[dict[str, Any]] = []
-        if job.batch is self._example:
-            has_own_loss = self._has_own_loss(job)
-            if _FUSED_LOSS not in strategy.pinned():
-                wishes.append({_FUSED_LOSS: False})
-                strategy = strategy if has_own_loss else strategy.updated(wishes.pop())
-            is_free = _MICRO_BATCHES not in strategy.pinned() and self._mesh.get("pp", 1) == 1
-            if is_free and (self._reads_early or not has_own_loss):
-                wishes.insert(0, dict(*wishes) | {_MICRO_BATCHES: 1})
-        for wish in wishes:
+        if job.batch is not self._example:
+            return super()._search(job, cluster, strategy)
+        has_own_loss = functools.cache(lambda: self._has_own_loss(job))
+        is_free = _MICRO_BATCHES not in strategy.pinned() and self._mesh.get("pp", 1) == 1
+        plain = Strategy({_FUSED_LOSS: False}).updated(strategy)
+        if is_free and (self._reads_early or not has_own_loss()):
             with contextlib.suppress(CheckFailed):
-                return super()._search(job, cluster, strategy.updated(wish))
+                return super()._search(job, cluster, plain.updated({_MICRO_BATCHES: 1}))
+        try:
+            return super()._search(job, cluster, plain)
+        except CheckFailed:
+            if _FUSED_LOSS in strategy.pinned() or not has_own_loss():
+                raise
         return super()._search(job, cluster, strategy)
 
     def _has_own_loss(self, job: Job) -> bool:

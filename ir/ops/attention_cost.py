@@ -35,11 +35,11 @@ def attention_cost(site: Site, cost: OpCost) -> None:
     node, part = site.node, site.part
     form, mask = form_of(node, site.mask_form), node.args[3]
     call = planned_call(node, site.env, form)
-    spans = form if isinstance(form, Spans) else whole_spans(call.lengths[1])
     if part and len(part.lengths) > 1:
+        spans = form if isinstance(form, Spans) else whole_spans(call.lengths[1])
         return _in_a_ring(site, cost, call, spans.fitted(part.size, call.causal or node.args[5]))
     if isinstance(form, Spans):
-        spans = spans.fitted(call.lengths[0], node.args[5])
+        spans = form.fitted(call.lengths[0], node.args[5])
         own = range(part.offset, part.offset + part.length) if part else None
         return _over_spans(site, cost, call, spans.within(own, own) if own else spans)
     _in_one_call(site, cost, call)

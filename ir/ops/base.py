@@ -61,6 +61,11 @@ def named(value: Value, without: Iterable[int] = ()) -> list[str]:
     return ["_" if dim in fixed else f"d{dim}" for dim in range(value.ndim)]
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+
+
 def is_capturing() -> bool:
     return hasattr(current_mode(), "record_primitive")
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.ir.ops.attention_kernels import empty_mask, span_kernel
-from autopar.ir.ops.base import aten
+from autopar.ir.ops.base import aten, default_generator
 from autopar.ir.ops.spans import NO_LIMIT, Pack, Spans, Tile
 
 _TOTALS_ALIGNMENT = 32  # Of the efficient kernel.
@@ -114,11 +114,6 @@ def _scale(call: _Call) -> float:
     return call.q.shape[3] ** -0.5 if call.scale is None else call.scale
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    on_gpu = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-
-
 def _kept(odds: Tensor, dropout: float) -> Tensor:
     return torch.rand_like(odds).ge_(dropout).mul_(1 / (1 - dropout) if dropout < 1 else 0)
 
@@ -128,7 +123,7 @@ def _math(call: _Call) -> Forward:
     totals = scores.logsumexp(-1, keepdim=True)
     odds = scores.sub_(finite(totals)).exp_()
     if call.dropout:
-        state = _generator(odds.device).get_state()
+        state = default_generator(odds.device).get_state()
         odds *= _kept(odds, call.dropout)
     result = (odds @ _grouped(call.v, call)).flatten(1, 2).to(call.q.dtype)
     return result, totals.flatten(1, 2).squeeze(3), state
@@ -139,7 +134,7 @@ def _math_backward(call: _Call, grad: Tensor, result: Tensor, totals: Tensor, st
     odds = used = scores.sub_(_grouped(totals, call)[..., None]).exp_()
     of_scores = grad @ _grouped(call.v, call).mT
     if call.dropout:
-        generator = _generator(odds.device)
+        generator = default_generator(odds.device)
         now = generator.get_state()
         generator.set_state(state)
         kept = _kept(odds, call.dropout)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from autopar.ir.graph import Graph, Value, derived, tensors_in
+from autopar.ir.ops.base import default_generator
 from autopar.ir.placement import MICRO, PARTIAL, Layout, Place, Shard, window
 from autopar.ir.plan.schedules import Action
 from autopar.ir.sizes import Env, concrete
@@ -77,10 +78,7 @@ class Executor:
         self.weight_storages = {s.weights.untyped_storage() for s in weights.states.values()}
         self.host_pool = host_pool(weights)
         self._bindings: OrderedDict[Any, list[Any]] = OrderedDict()
-        on_gpu = self.device.type == "cuda"
-        self.generator = (
-            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
-        )
+        self.generator = default_generator(self.device)
 
     @functools.cached_property
     def inputs_read_whole(self) -> list[Value]:
