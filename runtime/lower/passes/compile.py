@@ -74,7 +74,7 @@ def _with_runs(block: BlockProgram) -> BlockProgram:
             waiting.append(step)
             continue
         is_needed = any(register in step.inputs for call in waiting for register in call.outputs)
-        if is_needed or step.overlap:
+        if is_needed or (isinstance(step, Call) and step.overlap):  # They run beside its transfer.
             body, waiting = body + _marked(waiting, len(body) + 1), []
         body.append(step)
     return replace(block, body=(*body, *_marked(waiting, len(body) + 1)))

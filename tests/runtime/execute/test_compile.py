@@ -22,12 +22,13 @@ from autopar.runtime.lower.partition import Call
 from autopar.runtime.ranks.launch import run_ranks
 
 COMPILE = {"compile.enable": True}
+FUSE = {"fused_passes.linear_cross_entropy": True}
 MICRO = "gradient_merge.micro_batches"
 AXES = ("dp", "tp", "pp", "sep", "ep")
 
 
 def compiling(plan):
-    return lambda mesh, strategy, seed: plan(mesh, strategy | COMPILE, seed)
+    return lambda mesh, strategy, seed: plan(mesh, strategy | COMPILE | FUSE, seed)
 
 
 def steps_of(block):
@@ -129,16 +130,17 @@ def test_a_machine_without_a_compiler_is_told_so():
     run_ranks(without_a_compiler, 1)
 
 
-def traced_plans(build, batches, contexts):
-    with traced_only([]), torch._dynamo.config.patch(recompile_limit=256):
+def compiled_plans(build, batches, contexts):
+    with torch._dynamo.config.patch(recompile_limit=256, fail_on_recompile_limit_hit=True):
         check_contexts(build, batches, contexts, None, False)  # The log would stop compiling.
+    return len(compiled._COMPILED)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [llama, gpt2, mixtral])
-def test_random_plans(build):
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(("build", "count"), [(llama, 16), (gpt2, 12), (mixtral, 12)])
+def test_random_plans_with_a_fused_loss(build, count):
     batches = three_steps()[:2]
     plan = compiling(planner(build, batches[0]))
-    run_ranks(
-        traced_plans, 2, build, batches, [random_plan(plan, seed, 2, 4, AXES) for seed in range(6)]
-    )
+    contexts = [random_plan(plan, seed, 2, 4, AXES) for seed in range(count)]
+    assert all(run_ranks(compiled_plans, 2, build, batches, contexts))
