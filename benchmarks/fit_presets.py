@@ -1,15 +1,18 @@
 """Fit the presets' coefficients to published microbenchmarks, and score them on held-out points.
 
-    python benchmarks/fit_presets.py DATA/micro
+    python benchmarks/fit_presets.py DATA/micro aiconfigurator_core-0.12.0-*.whl
 
 The folder holds gemm.csv, attention.csv and collectives.csv (docs/clusters.md names the sources).
+The wheel, from `pip download`, has fp8 and the newest GPUs; reading it takes pyarrow.
 Each fit is made twice: on two thirds of the points, to score on the rest, and then on all.
 """
 
 import argparse
 import csv
+import io
 import json
 import random
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -17,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow.parquet
 from scipy.optimize import least_squares
 
 from autopar.costmodel.hardware.device import Device, Roofline, attention_work, matmul_work
@@ -39,6 +43,8 @@ class Sheet(NamedTuple):
     fp32_tflops: float
     nic_gbps: float
     nics: int
+    devices_per_node: int = 8
+    domain_devices: int = 0
 
 
 SHEETS = {
@@ -47,10 +53,19 @@ SHEETS = {
     "h100": Sheet("H100-SXM-80GB", "H100 SXM 80GB", 79.2, 3.35, 132, 989, 67, 400, 8),
     "h200": Sheet("H200-SXM-141GB", "H200 SXM 141GB", 139.8, 4.8, 132, 989, 67, 400, 8),
     "b200": Sheet("B200-SXM", "B200 SXM 180GB", 178.4, 8.0, 148, 2250, 75, 400, 8),
+    "b300": Sheet("b300_sxm", "B300 SXM 288GB", 267.7, 7.75, 148, 2250, 75, 800, 8),
+    "gb200": Sheet("gb200", "GB200 186GB", 184.0, 8.0, 152, 2500, 80, 400, 4, 4, 72),
+    "gb300": Sheet("gb300", "GB300 288GB", 276.6, 8.0, 152, 2500, 80, 800, 4, 4, 72),
     "l40s": Sheet("L40S", "L40S 48GB", 44.4, 0.864, 142, 362, 91.6, 200, 2),
     "rtx4090": Sheet("L40S", "RTX 4090 24GB", 23.5, 1.008, 128, 165.2, 82.6, 25, 1),
     "rtx5090": Sheet("L40S", "RTX 5090 32GB", 31.3, 1.792, 170, 209.5, 104.8, 25, 1),
 }
+# The wheel's name for each GPU with fp8. Those that DATA/micro lacks are measured under that name.
+IN_WHEEL = {"h100": "h100_sxm", "h200": "h200_sxm", "b200": "b200_sxm", "b300": "b300_sxm"}
+IN_WHEEL |= {"gb200": "gb200", "gb300": "gb300", "l40s": "l40s"}
+# The harnesses disagree, so each fit keeps to one. TensorRT-LLM's fp8 is cuBLAS's, as torch's is.
+# Only in its bf16 table is a GB200, with 11% more clock, faster than a B200.
+FP8_HARNESS, HARNESS, GB200_HARNESS = "trtllm", "sglang", "trtllm"
 GEFORCE = ("rtx4090", "rtx5090")
 # An RTX 4090's large matmuls reach 96% of its peak (mli/transformers-benchmarks#4).
 GEFORCE_MATMUL_SHARE, GEFORCE_ATTENTION_SHARE = 0.96, 0.85
@@ -62,6 +77,9 @@ HOSTS = {
     "h100": (35, 256),
     "h200": (35, 256),
     "b200": (35, 256),
+    "b300": (35, 256),
+    "gb200": (150, 240),  # Two share a Grace's memory, over NVLink-C2C.
+    "gb300": (150, 240),
     "l40s": (24, 128),
     "rtx4090": (24, 96),
     "rtx5090": (35, 96),
@@ -70,7 +88,7 @@ HOSTS = {
 LAUNCH_S, OVERLAP, RESERVE_BYTES = 8e-6, 0.8, 3 << 28
 # An A100's is from NVIDIA/nccl#964. Faster links get more channels, and so take more (#864).
 COMMUNICATOR_BYTES, FAST_LINK_COMMUNICATOR_BYTES = 688 << 20, 1 << 30
-WITH_CUDNN = ("h100", "h200", "b200")
+WITH_CUDNN = ("h100", "h200", "b200", "b300", "gb200", "gb300")
 # FlashAttention 2 on an H100's processor (pytorch/pytorch#142132). It uses nothing newer.
 FLASH_FLOPS_A_PROCESSOR, EFFICIENT_OVER_FLASH = 329e12 / 132, 2.0
 # Source: the preset of its nodes, each NIC's Gb/s, and NICs per node.
@@ -103,6 +121,49 @@ def read(path: Path) -> list[Row]:
         row["seconds"] = float(row["time_us"]) * 1e-6
         row["op"] = OP_NAMES.get(row.get("op"), row.get("op"))
     return rows
+
+
+def wheel_table(wheel: Path, gpu: str, folder: str, name: str) -> list[Row]:
+    """The newest version's rows, named as `read` names them."""
+    with zipfile.ZipFile(wheel) as files:
+        within = f"aiconfigurator_core/systems/data/{IN_WHEEL[gpu]}/{folder}/"
+        path = max(p for p in files.namelist() if p.startswith(within) and p.endswith(name))
+        rows = pyarrow.parquet.read_table(io.BytesIO(files.read(path))).to_pylist()
+    labels = {"gpu": SHEETS[gpu].measured_as, "source": f"aiconfigurator:{HARNESS}"}
+    return [row | labels | {"seconds": row["latency"] * 1e-3} for row in rows]
+
+
+def wheel_gemms(wheel: Path, gpu: str, harness: str, dtype: str, like: list[Row]) -> list[Row]:
+    """Thinned to the shapes of `like`."""
+    shapes = {(row["m"], row["n"], row["k"]) for row in like}
+    rows = wheel_table(wheel, gpu, f"gemm/{harness}", "/gemm_perf.parquet")
+    return [r for r in rows if r["gemm_dtype"] == dtype and (r["m"], r["n"], r["k"]) in shapes]
+
+
+def wheel_attentions(wheel: Path, gpu: str, like: list[Row]) -> list[Row]:
+    names = {"batch": "batch_size", "seq_len": "isl", "heads": "num_heads", "head_dim": "head_dim"}
+    names |= {"kv_heads": "num_key_value_heads"}
+    shapes = {tuple(row[name] for name in names) for row in like}
+    return [
+        row
+        | {ours: row[theirs] for ours, theirs in names.items()}
+        | {"kernel": row["kernel_source"]}
+        for row in wheel_table(
+            wheel, gpu, f"attention/{HARNESS}", "/context_attention_perf.parquet"
+        )
+        if row["kv_cache_dtype"] == "bfloat16" and not row["window_size"]
+        if tuple(row[name] for name in names.values()) in shapes
+    ]
+
+
+def wheel_collectives(wheel: Path, gpu: str) -> list[Row]:
+    return [
+        row
+        | {"op": OP_NAMES.get(row["op_name"], row["op_name"]), "bytes": 2 * row["message_size"]}
+        | {"ranks": row["num_gpus"], "nodes": 1}
+        for row in wheel_table(wheel, gpu, "comm/nccl", "/nccl_perf.parquet")
+        if row["nccl_dtype"] == "half"
+    ]
 
 
 class Fitter:
@@ -160,12 +221,41 @@ def sustained_share(line: Roofline, processors: int, gemms: list[Row]) -> float:
     return min(round(float(np.median(shares)), 3), 1.0)
 
 
+def kernel_ranges(peak: float, memory_rate: float) -> list[tuple[float, float, float]]:
+    """The least, the first guess and the most of each field of a Roofline."""
+    return [
+        (0.1 * peak, 0.7 * peak, peak),
+        (0.2 * memory_rate, 0.8 * memory_rate, memory_rate),
+        (5e-7, 3e-6, 5e-5),
+        (1, 2, 6),
+        (1, 50, 2000),
+        (0.01, 0.5, 1),
+    ]
+
+
+def with_fp8(fitter: Fitter, gpu: str, device: Device, gemms: list[Row]) -> Device:
+    """The harness also times the input's cast, which the simulator prices by itself."""
+    peak = 2 * device.peak_flops["bf16"]
+
+    def seconds(values: Sequence[float], row: Row) -> float:
+        line, shape = Roofline(*values), (row["m"], row["n"], row["k"], 1)
+        passes = (width * row["m"] * row["k"] for width in (2, 3))  # For the scale, then to cast.
+        cast_s = sum(device.formula_s("memory", "fp32", (size,)) for size in passes)
+        return cast_s + line.seconds(*matmul_work(shape, "fp8", device.processors, line))
+
+    ranges = kernel_ranges(peak, SHEETS[gpu].memory_tb_per_s * 1e12)
+    line = Roofline(*fitter.fit(("matmul_fp8", gpu), gemms, seconds, ranges))
+    return replace(
+        device, peak_flops=device.peak_flops | {"fp8": peak}, matmul=device.matmul | {"fp8": line}
+    )
+
+
 def fit_device(fitter: Fitter, gpu: str, gemms: list[Row], attentions: list[Row]) -> Device:
     sheet = SHEETS[gpu]
     peak, memory_rate = sheet.half_tflops * 1e12, sheet.memory_tb_per_s * 1e12
 
-    def own(rows: list[Row]) -> list[Row]:  # The two harnesses disagree, so keep to one.
-        return [r for r in rows if r["gpu"] == sheet.measured_as and "sglang" in r["source"]]
+    def own(rows: list[Row]) -> list[Row]:
+        return [r for r in rows if r["gpu"] == sheet.measured_as and HARNESS in r["source"]]
 
     def matmul_s(values: Sequence[float], row: Row) -> float:
         line, shape = Roofline(*values), (row["m"], row["n"], row["k"], 1)
@@ -176,14 +266,7 @@ def fit_device(fitter: Fitter, gpu: str, gemms: list[Row], attentions: list[Row]
         shape = (row["batch"], row["heads"], row["kv_heads"], length, length, row["head_dim"], 1)
         return line.seconds(*attention_work(shape, "bf16", sheet.processors, line, False))
 
-    ranges = [
-        (0.1 * peak, 0.7 * peak, peak),
-        (0.2 * memory_rate, 0.8 * memory_rate, memory_rate),
-        (5e-7, 3e-6, 5e-5),
-        (1, 2, 6),
-        (1, 50, 2000),
-        (0.01, 0.5, 1),
-    ]
+    ranges = kernel_ranges(peak, memory_rate)
     gemms, attentions = own(gemms), own(attentions)
     kernels = [row["kernel"] for row in attentions]
     usual = max(sorted(set(kernels)), key=kernels.count)
@@ -222,18 +305,19 @@ def geforce(gpu: str, l40s: Device) -> Device:
     sheet = SHEETS[gpu]
     peak, ratio = sheet.half_tflops * 1e12, sheet.memory_tb_per_s / SHEETS["l40s"].memory_tb_per_s
     device = l40s.with_memory_rate(l40s.memory_bytes_per_s * ratio).with_peak_flops(
-        {"fp32": sheet.fp32_tflops * 1e12, "bf16": peak, "fp16": peak}
+        {"fp32": sheet.fp32_tflops * 1e12, "bf16": peak, "fp16": peak, "fp8": 2 * peak}
     )
 
     def reaching(lines: dict[str, Roofline], share: float) -> dict[str, Roofline]:
         return lines | dict.fromkeys(("bf16", "fp16"), replace(lines["bf16"], flops=share * peak))
 
+    fp8 = replace(device.matmul["fp8"], flops=GEFORCE_MATMUL_SHARE * 2 * peak)
     return replace(
         device,
         model=sheet.model,
         memory_bytes=int(sheet.memory_gib * 2**30),
         processors=sheet.processors,
-        matmul=reaching(device.matmul, GEFORCE_MATMUL_SHARE),
+        matmul=reaching(device.matmul, GEFORCE_MATMUL_SHARE) | {"fp8": fp8},
         attention=reaching(device.attention, GEFORCE_ATTENTION_SHARE),
     )
 
@@ -253,8 +337,14 @@ def fit_node_link(fitter: Fitter, gpu: str, collectives: list[Row]) -> NodeLink:
         Curve(*key, *fitter.fit(("within_node", gpu), rows, seconds, ranges))
         for key, rows in sorted(series.items())
     )
-    rate = next(c.bytes_per_s for c in curves if (c.op, c.ranks) == ("allgather", 8))
-    return NodeLink(rate, reduces_in_switch=gpu in ("h100", "h200", "b200"), curves=curves)
+    sheet = SHEETS[gpu]
+    whole = next(c for c in curves if (c.op, c.ranks) == ("allgather", sheet.devices_per_node))
+    return NodeLink(
+        whole.bytes_per_s,
+        reduces_in_switch=gpu in WITH_CUDNN,
+        curves=curves,
+        domain_devices=sheet.domain_devices,
+    )
 
 
 def network_of(values: Sequence[float], nic_gbps: float, nics: int) -> Network:
@@ -285,16 +375,25 @@ def fit_network(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of microbenchmark tables")
+    parser.add_argument("wheel", type=Path, help="aiconfigurator-core 0.12.0")
     parser.add_argument("--presets", type=Path, default=ROOT / "costmodel" / "presets.json")
     parser.add_argument("--out", type=Path, default=ROOT / "results" / "fit_presets.json")
     args = parser.parse_args()
     gemms, attentions, collectives = (
         read(args.data / f"{name}.csv") for name in ("gemm", "attention", "collectives")
     )
+    for gpu in (gpu for gpu, name in IN_WHEEL.items() if name == SHEETS[gpu].measured_as):
+        harness = GB200_HARNESS if gpu == "gb200" else HARNESS
+        gemms += wheel_gemms(args.wheel, gpu, harness, "bfloat16", gemms)
+        attentions += wheel_attentions(args.wheel, gpu, attentions)
+        collectives += wheel_collectives(args.wheel, gpu)
     fitter = Fitter()
     measured = [gpu for gpu in SHEETS if gpu not in ("a100-40g", *GEFORCE)]
     devices = {gpu: fit_device(fitter, gpu, gemms, attentions) for gpu in measured}
     links = {gpu: fit_node_link(fitter, gpu, collectives) for gpu in measured}
+    for gpu in IN_WHEEL:
+        rows = wheel_gemms(args.wheel, gpu, FP8_HARNESS, "fp8", gemms)
+        devices[gpu] = with_fp8(fitter, gpu, devices[gpu], rows)
     # The 40 GB A100 is the same chip on the same NVLink, with slower memory.
     small, large = SHEETS["a100-40g"], devices["a100-80g"]
     ratio = small.memory_tb_per_s / SHEETS["a100-80g"].memory_tb_per_s
@@ -316,6 +415,7 @@ def main() -> None:
             "node_link": asdict(links[gpu]),
             "network": asdict(network_of(network, sheet.nic_gbps, sheet.nics)),
             "nic_gbps": sheet.nic_gbps,
+            "devices_per_node": sheet.devices_per_node,
             "host_memory": asdict(
                 HostMemory(HOSTS[gpu][0] * 1e9, capacity_bytes=HOSTS[gpu][1] << 30)
             ),

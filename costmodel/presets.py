@@ -14,7 +14,8 @@ from autopar.costmodel.hardware.links import HostMemory, Network, NodeLink
 from autopar.errors import AutoparError, did_you_mean
 from autopar.records import checked
 
-GPUS = ("a100-40g", "a100-80g", "h100", "h200", "b200", "l40s", "rtx4090", "rtx5090")
+GPUS: tuple[str, ...] = ("a100-40g", "a100-80g", "h100", "h200", "b200", "b300", "gb200", "gb300")
+GPUS += ("l40s", "rtx4090", "rtx5090")
 _ALIASES = {"a100": "a100-80g", "h100-80g": "h100", "h200-141g": "h200", "l40s-48g": "l40s"}
 _ALIASES |= {form + n: f"rtx{n}" for form in ("", "rtx-") for n in ("4090", "5090")}
 SPEC = re.compile(r"(\d{1,9})\s*[x×]\s*([a-z][a-z0-9_ -]*)", re.IGNORECASE)
@@ -52,15 +53,17 @@ def gpu_for_model(model: str) -> str | None:
 def preset(
     gpu: str,
     devices: int,
-    devices_per_node: int = 8,
+    devices_per_node: int | None = None,
     network_gbps_per_node: float | None = None,
 ) -> Cluster:
     """`devices` GPUs in DGX-like nodes. The network's rate is the sum over a node's NICs."""
     gpu = gpu_name(gpu)
     entry = _coefficients()[gpu]
+    usual = entry["devices_per_node"]
+    devices_per_node = usual if devices_per_node is None else devices_per_node
     hosts = uniform_hosts(devices, devices_per_node)
     network = checked(Network, entry["network"])
-    nics = min(network.nics, devices_per_node) if network.nics < 8 else devices_per_node
+    nics = min(network.nics, devices_per_node) if network.nics < usual else devices_per_node
     network = replace(network, nics=nics)
     if network_gbps_per_node is not None:
         if not 0 < network_gbps_per_node < math.inf:

@@ -95,6 +95,17 @@ class Cluster:
     def devices_per_node(self) -> int:
         return max(len(host.ranks) for host in self.hosts)
 
+    @cached_property
+    def nodes_per_domain(self) -> int:
+        """How many nodes `node_link` joins. A job takes equal parts of racks, as 64 of each 72."""
+        most = max(self.node_link.domain_devices // self.devices_per_node, 1)
+        equal = (count for count in range(most, most // 2, -1) if self.nodes % count == 0)
+        return self.nodes if self.nodes <= most else next(equal, most)
+
+    @property
+    def devices_per_domain(self) -> int:
+        return self.nodes_per_domain * self.devices_per_node
+
     @property
     def device_type(self) -> str:
         return self.device.type
@@ -135,17 +146,17 @@ class Cluster:
         each = self.device.communicator_bytes if self.device_type == "cuda" else 0
         return self.device.reserve_bytes + communicators * each
 
-    def nodes_of(self, ranks: Iterable[int]) -> set[int]:
-        seats = self._seats
-        return {seats[rank][0] for rank in ranks}
+    def domains_of(self, ranks: Iterable[int]) -> set[int]:
+        seats, nodes = self._seats, self.nodes_per_domain
+        return {seats[rank][0] // nodes for rank in ranks}
 
     def peak_flops(self, dtype: str) -> float:
         """A rate that `matmul_s` never beats."""
-        return self.device.peak_flops[dtype]
+        return self.device.peak_flops[self.device.priced_as(dtype)]
 
     def matmul_s(self, m: int, n: int, k: int, dtype: str, batch: int = 1) -> float:
         """`batch` products of (m x k) and (k x n), without the launch."""
-        return self._kernel_s("matmul", dtype, (m, n, k, batch))
+        return self._kernel_s("matmul", self.device.priced_as(dtype), (m, n, k, batch))
 
     def attention_s(
         self,
@@ -172,7 +183,7 @@ class Cluster:
         return self._kernel_s("optimizer_fused" if fused else "optimizer", "fp32", (elements,))
 
     def collective_s(self, op: str, nbytes: int, ranks: tuple[int, ...], sharing: int = 1) -> float:
-        """`nbytes` is the whole buffer; `sharing` such groups use each node's network at once."""
+        """`nbytes` is the whole buffer; `sharing` such groups use a domain's network at once."""
         return self.spread_s(op, nbytes, self.spread(ranks, sharing))
 
     def to_dict(self) -> dict[str, Any]:
@@ -204,11 +215,21 @@ class Cluster:
 
     def formula_for(self, point: CollectivePoint) -> float:
         """What the links alone predict for a measured point, on a node's first devices."""
+        return self._formula_s(self._in_domains(point))
+
+    def _formula_s(self, point: CollectivePoint) -> float:
         group = point.group
         if self.topology:
             members = range(min(-(-point.ranks // point.nodes), len(self.topology.kinds)))
             group = group._replace(local_rate=self.topology.relative_rate(members))
-        return links.formula_s(point.op, point.bytes, group, self.node_link, self.network)
+        return links.formula_s(point.op, point.bytes, group, self.node_link, self._domain_network)
+
+    def _in_domains(self, point: CollectivePoint) -> CollectivePoint:
+        return replace(point, nodes=-(-point.nodes // self.nodes_per_domain))
+
+    @cached_property
+    def _domain_network(self) -> Network:
+        return replace(self.network, nics=self.network.nics * self.nodes_per_domain)
 
     @cached_property
     def _seats(self) -> dict[int, tuple[int, int]]:
@@ -225,9 +246,9 @@ class Cluster:
             members = defaultdict(list)
             for rank in set(ranks):
                 node, index = self._seats[rank]
-                members[node].append(index)
+                members[node // self.nodes_per_domain].append(index)
             rate = 1.0
-            if self.topology and members:
+            if self.topology and members and self.nodes_per_domain == 1:
                 rate = min(map(self.topology.relative_rate, {tuple(m) for m in members.values()}))
             size = sum(map(len, members.values()))
             return Spread(size, len(members), max(sharing, 1) if len(members) > 1 else 1, rate)
@@ -256,15 +277,15 @@ class Cluster:
     @cached_property
     def spread_s(self) -> Callable[[str, int, Spread], float]:
         measured = defaultdict(list)
-        for point in self.collectives:
+        for point in map(self._in_domains, self.collectives):
             measured[point.op, point.nodes > 1].append(point)
-        tables = {key: CollectiveTable(self.formula_for, pts) for key, pts in measured.items()}
+        tables = {key: CollectiveTable(self._formula_s, pts) for key, pts in measured.items()}
 
         @lru_cache(_MEMO_SIZE)
         def collective_s(op: str, nbytes: int, group: Spread) -> float:
             if group.ranks < 2:
                 return 0.0
-            seconds = links.formula_s(op, nbytes, group, self.node_link, self.network)
+            seconds = links.formula_s(op, nbytes, group, self.node_link, self._domain_network)
             table = tables.get((op, group.nodes > 1))
             return seconds * table.correction(nbytes, group) if table else seconds
 

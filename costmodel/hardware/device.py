@@ -4,6 +4,7 @@ A kernel is named by a kind, a dtype and a shape; `SHAPES` lists what each shape
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -13,6 +14,7 @@ from msgspec import Meta
 from autopar.records import Count, Natural, NotNegative, Positive, Share, one_of
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+MATMUL_DTYPES = (*DTYPE_BYTES, "fp8")  # No other kernel takes fp8.
 _ATTENTION = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "causal")
 SHAPES = {
     "matmul": ("m", "n", "k", "batch"),
@@ -33,6 +35,9 @@ _BACKWARD_FLOPS = 2.5 / 0.9
 # fp32 values moved per element: fused AdamW reads four and writes three; the default makes
 # eight passes.
 _OPTIMIZER_BYTES = {"optimizer_fused": 7 * 4, "optimizer": 20 * 4}
+# GPUs that multiply in fp8 and lack cuDNN's attention: Ada, and Blackwell's desktop cards.
+_OTHER_FP8_MODELS = re.compile(r"\b(L4|L20|L40S?|Ada|Blackwell|RTX ?[45]0[5-9]0)\b")
+_FP8_OVER_BF16 = 1.8  # About what the presets have, for a profile that has no rate of its own.
 
 
 def blend(first: float, second: float, sharpness: float) -> float:
@@ -78,7 +83,8 @@ def matmul_work(
 ) -> tuple[float, float]:
     """FLOPs, padding included, and bytes."""
     m, n, k, batch = shape
-    nbytes = batch * (m * k + k * n + m * n) * DTYPE_BYTES[dtype]
+    read, written = (1, 2) if dtype == "fp8" else (DTYPE_BYTES[dtype],) * 2
+    nbytes = batch * ((m * k + k * n) * read + m * n * written)
     if not processors:
         return 2.0 * batch * m * n * (k + line.ramp), nbytes
     long, short = max(m, n), min(m, n)
@@ -133,6 +139,19 @@ class Device:
             for table in (self.peak_flops, self.matmul, self.attention):
                 if known := table.get("bf16" if size <= 2 else "fp32") or table.get("fp32"):
                     table.setdefault(dtype, known)  # type: ignore[arg-type]
+        is_new = self.fast_cudnn or _OTHER_FP8_MODELS.search(self.model)
+        if self.type == "cuda" and (is_new or "fp8" in self.peak_flops) and "bf16" in self.matmul:
+            half, half_peak = self.matmul["bf16"], self.peak_flops.get("bf16", math.inf)
+            share = self.peak_flops.setdefault("fp8", 2 * half_peak) / (2 * half_peak)
+            self.matmul.setdefault("fp8", replace(half, flops=half.flops * _FP8_OVER_BF16 * share))
+
+    @property
+    def has_fp8(self) -> bool:
+        """A CPU emulates it."""
+        return self.type == "cpu" or "fp8" in self.matmul
+
+    def priced_as(self, dtype: str) -> str:
+        return dtype if dtype in self.peak_flops else "bf16"
 
     @property
     def fast_cudnn(self) -> bool:
@@ -150,7 +169,7 @@ class Device:
 
     def formula_s(self, kind: str, dtype: str, shape: KernelShape) -> float:
         if kind == "matmul":
-            line = self.matmul[dtype]
+            line = self.matmul[self.priced_as(dtype)]
             return line.seconds(*matmul_work(shape, dtype, self.processors, line))
         if kind.startswith("attention"):
             line, backward = self.attention[dtype], kind == "attention_backward"
@@ -165,6 +184,7 @@ class Device:
             return lines | {
                 dtype: replace(lines[dtype], flops=lines[dtype].flops * peak / old[dtype])
                 for dtype, peak in peaks.items()
+                if dtype in lines
             }
 
         old = self.peak_flops
@@ -192,7 +212,10 @@ def slowest_and_smallest(devices: Sequence[Device]) -> tuple[Device, tuple[str, 
     """One device that stands for all of them, and a warning if they differ."""
     slowest = min(devices, key=lambda device: device.matmul["bf16"].flops)
     memory_bytes = min(device.memory_bytes for device in devices)
-    peaks = {d: min(device.peak_flops[d] for device in devices) for d in DTYPE_BYTES}
+    peaks = {
+        dtype: min(device.peak_flops[device.priced_as(dtype)] for device in devices)
+        for dtype in slowest.peak_flops
+    }
     worst = slowest.with_peak_flops(peaks).with_memory_rate(
         min(device.memory_bytes_per_s for device in devices)
     )

@@ -51,6 +51,8 @@ class NodeLink:
     # The switch adds as it forwards (NVLink SHARP), which also halves two nodes' traffic.
     reduces_in_switch: bool = False
     curves: tuple[Curve, ...] = ()
+    # How many devices it joins where it reaches beyond a node, as in a rack of 72; else 0.
+    domain_devices: Natural = 0
 
     def curve(self, op: str, ranks: int) -> Curve:
         latency_s = self.overhead_s + _steps(op, ranks) * self.latency_s
@@ -147,7 +149,7 @@ class Spread(NamedTuple):
     """All that a collective's time depends on in its members."""
 
     ranks: int
-    nodes: int = 1
+    nodes: int = 1  # Those that one NodeLink joins count as one.
     sharing: int = 1
     # Bandwidth among its members within a node, over that of the whole node.
     local_rate: float = 1.0

@@ -36,15 +36,15 @@ class Traffic:
             stride, size = mesh.stride(axis), mesh[axis]
             outer = runs.pop()[1] if runs and runs[-1][0] == stride * size else 1
             runs.append((stride, outer * size))
-        last = min(cluster.devices_per_node, mesh.world_size) - 1
+        last = min(cluster.devices_per_domain, mesh.world_size) - 1
         key = (*runs, group[1:], last)
         if key not in self._places:
             ranks = [mesh.ranks[end] if mesh.ranks else end for end in sorted({0, last})]
             nodes, members = max(
-                (len(cluster.nodes_of(members)), members)
+                (len(cluster.domains_of(members)), members)
                 for members in (group.members(mesh, rank) for rank in ranks)
             )
-            sharing = max(cluster.devices_per_node * nodes // len(members), 1)
+            sharing = max(cluster.devices_per_domain * nodes // len(members), 1)
             in_order = list(members) == sorted(members)
             self._places[key] = Placed(cluster.spread(members, sharing), in_order)
         return self._places[key]
@@ -67,7 +67,7 @@ class Traffic:
     def message_s(self, stages: tuple[int, int], size: int) -> float:
         """Between two stages, while their neighbours on the node send too."""
         pair = tuple(self.mesh.rank_at({"pp": stage}) for stage in stages)
-        senders = min(self.mesh.stride("pp"), self.cluster.devices_per_node)
+        senders = min(self.mesh.stride("pp"), self.cluster.devices_per_domain)
         return self.cluster.collective_s("sendrecv", size, pair, senders) if size else 0.0
 
 

@@ -23,7 +23,7 @@ SIZES = st.integers(1, 1 << 16)
 def test_a_version_1_profile_reproduces_its_points():
     cluster = load_cluster(FIXTURE)
     assert (cluster.devices, cluster.nodes, cluster.devices_per_node) == (4, 2, 2)
-    assert [cluster.nodes_of([rank]) for rank in range(4)] == [{0}, {1}, {0}, {1}]
+    assert [cluster.domains_of([rank]) for rank in range(4)] == [{0}, {1}, {0}, {1}]
     assert cluster.matmul_s(1024, 1024, 1024, "bf16") == pytest.approx(4e-5)
     assert cluster.memory_s(1 << 20) == pytest.approx(5e-6)
     assert cluster.collective_s("allreduce", 1 << 20, (0, 2)) == pytest.approx(3e-5)
@@ -269,3 +269,33 @@ def test_a_profile_that_omits_the_host_gets_its_gpus_link_and_no_memory():
     link = document.pop("host_memory")["bytes_per_s"]
     old = decode(document)
     assert (old.host_memory.bytes_per_s, old.host_memory_bytes) == (link, 0)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_fp8_is_quicker_where_the_gpu_has_it(gpu):
+    cluster = preset(gpu, 1)
+    gain = cluster.matmul_s(8192, 8192, 8192, "bf16") / cluster.matmul_s(8192, 8192, 8192, "fp8")
+    assert cluster.device.has_fp8 == (not gpu.startswith("a100"))
+    assert 1.6 < gain < 2.3 if cluster.device.has_fp8 else gain == 1
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_profile_from_before_fp8_knows_whether_it_has_it(gpu):
+    document = preset(gpu, 1).to_dict()
+    for table in ("peak_flops", "matmul"):
+        document["device"][table].pop("fp8", None)
+    assert decode(document).device.has_fp8 == preset(gpu, 1).device.has_fp8
+
+
+def test_a_rack_is_one_nvlink_domain():
+    def gather_s(cluster, ranks):
+        return cluster.collective_s("allgather", 1 << 30, tuple(ranks))
+
+    racks, size = preset("gb200", 144), 1 << 30
+    assert (racks.nodes, racks.devices_per_domain) == (36, 72)
+    assert gather_s(racks, (0, 71)) == gather_s(racks, (0, 1)) < gather_s(racks, (0, 72)) / 5
+    assert gather_s(racks, range(72)) < size / 400e9
+    # A ring over two racks leaves each through all of its NICs.
+    assert gather_s(racks, range(144)) < 2 * gather_s(racks, range(72))
+    assert [preset("gb200", n).devices_per_domain for n in (8, 64, 256)] == [8, 64, 64]
+    assert preset("h100", 256).devices_per_domain == 8
