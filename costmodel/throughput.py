@@ -1,5 +1,6 @@
 """A step's useful work: its tokens and FLOPs, whatever the plan."""
 
+import functools
 import math
 from collections import Counter
 from typing import Any
@@ -9,11 +10,14 @@ import torch
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.presets import gpu_for_model, preset
 from autopar.costmodel.simulate.probe import probes
+from autopar.frontend.tidy.fp8 import is_fp8
 from autopar.ir.graph import Graph, Node, Value, derived
 from autopar.ir.ops.attention import CAUSAL, attention
+from autopar.ir.ops.attention_cost import form_of
 from autopar.ir.ops.base import aten
-from autopar.ir.ops.cost import dtype_name
+from autopar.ir.ops.cost import FP8, dtype_name
 from autopar.ir.ops.experts import experts
+from autopar.ir.ops.fp8_linear import fp8_linear
 from autopar.ir.ops.fused_loss import linear_cross_entropy
 from autopar.ir.ops.matmul import linear
 from autopar.ir.ops.spans import Spans
@@ -25,7 +29,8 @@ _OTHER_BOARDS = ("pcie", "nvl")  # Their data sheets differ from those of the pr
 
 def throughput(graph: Graph, cluster: Cluster, devices: int, step_s: float) -> dict[str, Any]:
     tokens, by_dtype = batch_tokens(graph), model_flops(graph)
-    dtype = max(by_dtype, key=by_dtype.__getitem__, default=torch.float32)
+    usual = max(by_dtype, key=by_dtype.__getitem__, default=torch.float32)
+    dtype = FP8 if FP8 in by_dtype else usual
     device_s = devices * step_s
     return {
         "tokens_per_s_per_device": tokens and tokens / device_s,
@@ -63,6 +68,7 @@ def model_flops(graph: Graph) -> dict[torch.dtype, float]:
         for node in graph.blocks[pattern].nodes:
             if own := _flops(graph, pattern, node):
                 dtype = (node.inputs if node.op is linear_cross_entropy else node.outputs)[0].dtype
+                dtype = FP8 if is_fp8(node) else dtype
                 flops[dtype] = flops.get(dtype, 0) + repeats * own
     return flops
 
@@ -73,7 +79,7 @@ def _flops(graph: Graph, pattern: int, node: Node) -> float:
     def passes(*operands: Value) -> int:
         return 1 + learns * sum(value.requires_grad for value in operands)
 
-    if node.op is linear:
+    if node.op in (linear, fp8_linear):
         x, weight = node.args[:2]
         width = concrete(x.shape, graph.example)[-1]
         return 2 * _elements(graph, node.outputs[0]) * width * passes(x, weight)
@@ -97,8 +103,7 @@ def _flops(graph: Graph, pattern: int, node: Node) -> float:
 
 def _pairs(graph: Graph, node: Node, queries: int, keys: int) -> float:
     """Of a query and a key that it sees, in one row and head."""
-    mask, is_causal = node.args[3], node.args[5]
-    form = planned_mask_form(graph, mask) if mask is not None and mask.hoisted else None
+    form, is_causal = form_of(node, functools.partial(planned_mask_form, graph)), node.args[5]
     if isinstance(form, Spans):
         return form.fitted(queries, is_causal).pairs
     return queries * keys / (2 if is_causal or form == CAUSAL else 1)

@@ -33,6 +33,7 @@ from autopar.frontend.hf.flash import flash_as_torch_attention
 from autopar.frontend.hf.fused_head import fused_head_as_torch_ops
 from autopar.frontend.hf.prepare import prepare
 from autopar.frontend.tidy.blocks import group_into_blocks, layer_paths
+from autopar.frontend.tidy.fp8 import is_fp8, with_fp8_products
 from autopar.frontend.tidy.normalise import normalise
 from autopar.frontend.trace.functions import check_no_hooks
 from autopar.frontend.trace.layers.repeats import Repeats
@@ -100,9 +101,16 @@ def capture(
     call = replace(call, repeats=repeats)
     with numbers.in_place() if numbers else contextlib.nullcontext():
         try:
-            return _capture(call, varying)
+            graph = _capture(call, varying)
         except _MasksNeedCounting:
-            return _capture(replace(call, counts_masks=True), varying)
+            graph = _capture(replace(call, counts_masks=True), varying)
+    if precision.fp8 and graph.trains and not any(map(is_fp8, graph.nodes())):
+        warnings.warn(
+            "amp.dtype=fp8 changes nothing in this model, which runs in bf16: none of its layers "
+            "multiplies by a weight whose widths are both multiples of 16.",
+            stacklevel=2,
+        )
+    return graph
 
 
 class _MasksNeedCounting(BaseException):
@@ -295,6 +303,8 @@ def _trace_with(
     mode = MODES[call.mode]
     seeded = mode.trains * (len(outputs) if mode.hands_out else 1)
     nodes, replaced = normalise(nodes, [*outputs, *updates.values()], seeded)
+    if call.precision.fp8:
+        nodes = with_fp8_products(nodes)
     if call.live:
         call.live.inputs.check_uses(nodes)
     outputs = [replaced.get(value, value) for value in outputs]

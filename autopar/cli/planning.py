@@ -39,7 +39,7 @@ def add_flags(parser: argparse.ArgumentParser, with_cluster: bool = True) -> Non
     )
     add(
         "--precision",
-        choices=("fp32", "bf16", "fp16"),
+        choices=("fp32", "bf16", "fp16", "fp8"),
         help="sets amp.dtype (default: the model's own)",
     )
     add("--batch", type=int, metavar="N", help="rows in the global batch, for an hf: model")

@@ -15,9 +15,11 @@ from autopar.costmodel.calibration.calibrate import calibrate
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.step import Prediction, simulate
 from autopar.costmodel.simulate.update.state import OptimizerModel
+from autopar.errors import AutoparError, PlanError
 from autopar.frontend.capture import capture
 from autopar.frontend.job import Job, default_optimizer
 from autopar.ir.mesh import ProcessMesh
+from autopar.ir.ops.scaled import check_fp8, scaled_product, to_fp8
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.strategy import Strategy
@@ -27,16 +29,18 @@ from autopar.runtime.checkpoint.folder import writing
 from autopar.runtime.checks.verify import verify
 from autopar.runtime.engine import PlannedEngine
 from autopar.runtime.lower.lower import lower
-from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero
+from autopar.runtime.ranks.agreement import from_rank_zero, gather_on_rank_zero, together
 from autopar.runtime.ranks.process import start_process_group
 from autopar.selftest.collectives import TRIALS, check_collective
 from autopar.selftest.jobs import decoder_job
+from autopar.torch_internals import has_compiler
 
 Figures = dict[str, Any]
 MachineCheck = Callable[[], Figures]
 COLLECTIVE = "collective "
 _MICRO = "gradient_merge.micro_batches"
 _MEMORY_ERROR = 0.15
+_FP8_ERROR = 2.0**-4  # The most that one element rounds by.
 _TIME_FACTOR = 3.0  # A short step on a shared machine can differ by half from run to run.
 _LONGEST_STEP_S = 0.4
 # Width, length, and rows for each rank.
@@ -52,6 +56,7 @@ def checks_for(ranks: int, share_a_gpu: bool, scratch: Path) -> dict[str, Machin
     }
     for name, degrees, settings, options in _plans(ranks):
         found[name] = functools.partial(_beside_one_device, degrees, settings, options)
+    found["fp8 matmul"] = _fp8_matmul
     found["checkpoint"] = functools.partial(_checkpoint, scratch)
     if not share_a_gpu:
         found |= {"calibration": _calibration, "predicted time": _time, "predicted memory": _memory}
@@ -107,6 +112,10 @@ def _plans(ranks: int) -> Iterator[tuple[str, dict[str, int], dict[str, Any], di
         settings = {"amp": {"dtype": dtype, "level": level, "init_loss_scaling": 1024}}
         options = {"layers": max(n, 2), "padded": level == "O1"}
         yield f"{dtype} {level}", {} if axis == "dp" else {axis: n}, settings, options
+    yield "fused loss", {"tp": n}, {"fused_passes.linear_cross_entropy": True}, {"padded": True}
+    yield "compiled", {}, {"compile.enable": True, "recompute.mode": "selective"}, {"layers": 1}
+    yield "fp8", {"tp": n}, {"amp": {"dtype": "fp8", "level": "O2"}}, {"padded": True}
+    yield "fp8 experts", {"ep": n}, {"amp.dtype": "fp8"}, routed
 
 
 def _rows() -> int:
@@ -118,9 +127,50 @@ def _plan(job: Job, degrees: Mapping[str, int], settings: Mapping[str, Any]) -> 
     return hand_plan(job, ProcessMesh(**mesh), Strategy(settings), start_process_group().type)
 
 
+def _skipped(settings: Mapping[str, Any]) -> Figures:
+    """If a rank lacks what these Strategy fields need, which is no fault."""
+    strategy, device = Strategy(settings), start_process_group()
+
+    def check() -> None:
+        if strategy.amp.dtype == "fp8":
+            check_fp8(device)
+        if strategy.compile.enable and not has_compiler(device.type):
+            raise PlanError("torch.compile finds no compiler here.")
+
+    try:
+        together(check)
+    except AutoparError as lack:
+        return {"ok": False, "skipped": True, "detail": str(lack)}
+    return {}
+
+
+def _fp8_matmul() -> Figures:
+    """A plan's limit in fp8 is wide, so the casts and the kernel are held to the host's alone."""
+    if skipped := _skipped({"amp.dtype": "fp8"}):
+        return skipped
+    torch.manual_seed(0)
+    rows, errors = torch.randn(2, 200, 72) * torch.logspace(-3, 3, 200)[:, None], []
+    for transpose in (False, True):
+        ours, theirs = (
+            scaled_product(*(to_fp8(x.to(device), transpose) for x in rows)).cpu().float()
+            for device in (start_process_group(), "cpu")
+        )
+        exact = rows[0].mT @ rows[1] if transpose else rows[0] @ rows[1].mT
+        errors.append([float((ours - x).norm() / x.norm()) for x in (theirs, exact)])
+    everyone = gather_on_rank_zero(errors) or [errors]
+    of_kernel, of_recipe = torch.tensor(everyone).amax((0, 1)).tolist()
+    return {
+        "ok": of_kernel <= torch.finfo(torch.bfloat16).eps and of_recipe <= _FP8_ERROR,
+        "detail": f"off the host's by {of_kernel:.1e}, and off fp32's by {of_recipe:.1e}",
+        "relative_error": of_kernel,
+    }
+
+
 def _beside_one_device(
     degrees: Mapping[str, int], settings: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Figures:
+    if skipped := _skipped(settings):
+        return skipped
     job = decoder_job(_rows(), **options)
     context = _plan(job, degrees, settings)
     checks = verify(job, context, steps=2, tolerance=None)["checks"]

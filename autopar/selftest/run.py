@@ -63,7 +63,9 @@ def selftest(devices: int | None, scratch: Path | None) -> dict[str, Any] | None
         for count in (gpus, ranks) if 0 < gpus < ranks else (ranks,):
             checks += _on_new_ranks(count, 0 < gpus < count, scratch)
     failed = [check["name"] for check in checks if not check["ok"] and not check.get("skipped")]
-    print(f"FAILED: {', '.join(failed)}." if failed else f"All {len(checks)} checks passed.")
+    passed = sum(check["ok"] for check in checks)
+    rest = f" {len(checks) - passed} more cannot run here." * (passed < len(checks))
+    print(f"FAILED: {', '.join(failed)}." if failed else f"All {passed} checks passed.{rest}")
     return {"format": 1, "ok": not failed, **about, "checks": checks}
 
 

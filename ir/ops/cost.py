@@ -12,6 +12,7 @@ from autopar.ir.graph import Node, Value
 from autopar.ir.sizes import Env
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FP8 = torch.float8_e4m3fn  # Only products take it.
 Cluster = Any  # The cost model's, which lies above this layer.
 # An autograd Function in Python takes the host about as long as this many plain ops.
 FUNCTION_CALLS = 4
@@ -20,6 +21,8 @@ FUNCTION_CALLS = 4
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     """Profiles have no rates for fp64 or integers, which are priced as fp32."""
+    if dtype == FP8:
+        return "fp8"
     return next((name for name, known in DTYPES.items() if known == dtype), "fp32")
 
 

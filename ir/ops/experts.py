@@ -13,7 +13,7 @@ from autopar.ir.ops.base import TRANSFER, Stage, is_traced, primitive, rule, sta
 from autopar.ir.ops.cost import UNPROBED, OpCost, Site, prices
 from autopar.ir.ops.dispatch import combine, dispatch, give_back, plan_trips, receive
 from autopar.ir.ops.expert_loads import Load
-from autopar.ir.ops.grouped import experts_down, experts_up, sort_choices
+from autopar.ir.ops.grouped import Matrices, experts_down, experts_up, sort_for
 from autopar.ir.rules import Rule
 from autopar.ir.sizes import quotient
 
@@ -26,6 +26,7 @@ class ExpertForm:
     transposed: bool  # The matrices are [in, out].
     splittable: bool  # `activate` works on any columns that are taken alike from each half.
     interleaved: bool = False  # The halves are the even and the odd columns.
+    fp8: bool = False  # A plan runs the products so.
 
 
 @primitive
@@ -42,8 +43,10 @@ def experts(x: Tensor, ids: Tensor, shares: Tensor, form: ExpertForm, *matrices:
         up, down, *biases = (None if m is None else m[expert].to(x.dtype) for m in matrices)
         first, second = (w.t() if form.transposed else w for w in (up, down))  # type: ignore[union-attr]
         tokens, choices = torch.where(ids == expert)
-        rows = F.linear(form.activate(F.linear(x[tokens], first, biases[0])), second, biases[1])  # type: ignore[arg-type]
-        result = result.index_add(0, tokens, (rows * shares[tokens, choices, None]).to(x.dtype))
+        own = shares[tokens, choices, None].to(x.dtype)
+        # The shares come before the second matrix, where they decide how fp8 rounds.
+        rows = F.linear(form.activate(F.linear(x[tokens], first, biases[0])) * own, second)  # type: ignore[arg-type]
+        result = result.index_add(0, tokens, rows if biases[1] is None else rows + biases[1] * own)
     return result
 
 
@@ -94,6 +97,7 @@ def _stages(node: Node, is_routed: bool, slices: int, spread: float) -> list[Sta
     args: list[Any] = [replace(arg) if isinstance(arg, Value) else arg for arg in node.args]
     x, ids, shares, form, up, down, up_bias, down_bias = args
     operands = tuple(arg for arg in args if isinstance(arg, Value))
+    stored = Matrices(form.transposed, form.fp8)
     stages: list[Stage] = []
 
     def made(name: str, like: Value = x, width: Any = 1, kind: str = "result") -> Value:
@@ -112,14 +116,12 @@ def _stages(node: Node, is_routed: bool, slices: int, spread: float) -> list[Sta
 
     def here(tokens: Value, shares: Value, order: Value, name: str) -> Value:
         wide = made("wide rows", width=up.shape[2 if form.transposed else 1])
-        rows = run(experts_up, (tokens, up, up_bias, order, form.transposed), wide)
+        rows = run(experts_up, (tokens, up, up_bias, order, stored), wide)
         rows = run(activate, (rows, form), made("narrow rows"))
-        return run(
-            experts_down, (rows, down, down_bias, shares, order, form.transposed), made(name)
-        )
+        return run(experts_down, (rows, down, down_bias, shares, order, stored), made(name))
 
     if not is_routed:
-        here(x, shares, run(sort_choices, (ids, up.shape[0]), plain("order")), "result")
+        here(x, shares, run(sort_for, (ids, up.shape[0], stored), plain("order")), "result")
         return stages
     trips = run(plan_trips, (ids, slices), plain("trips"))
     outward, homeward = ([made("on the way", kind=TRANSFER) for _ in range(slices)] for _ in "ab")

@@ -4,6 +4,7 @@ Neither product keeps its rows. They are gathered from the tokens again where dW
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,12 +27,26 @@ from autopar.ir.ops.cost import (
 )
 from autopar.ir.ops.expert_loads import Load
 from autopar.ir.ops.matmul import add_product
+from autopar.ir.ops.scaled import ALIGNMENT, Priced, cast_cost, product_cost, scaled_product, to_fp8
 from autopar.ir.placement import portion
 from autopar.torch_internals import is_fake
 
 _WAIT_CALLS = 8  # From the end of a wait for a GPU until its next large kernel starts.
 _SORT_CALLS = 16
+_SLICING_CALLS = 6
 _MOST_GROUPS = 1024  # CUDA's kernel sets up all groups in one block of threads.
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """How to multiply by a stack of them."""
+
+    is_in_out: bool
+    fp8: bool = False  # Then each expert has a product of its own, on any GPU.
+
+    @property
+    def flipped(self) -> "Matrices":
+        return Matrices(not self.is_in_out, self.fp8)
 
 
 class Fan(NamedTuple):
@@ -77,6 +92,11 @@ class Order:
             ]
         ends = self.ends.tolist()
         return [end - start for start, end in zip([0, *ends], ends)]
+
+    @property
+    def slices(self) -> list[slice]:
+        bounds = itertools.accumulate(self.counts, initial=0)
+        return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
     def valid(self, of_rows: Tensor) -> Tensor:
         return of_rows if self.void is None else of_rows.masked_fill_(self.void, 0)
@@ -129,9 +149,16 @@ def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(left, right, offs=ends)
 
 
-def _product(rows: Tensor, weight: Tensor, order: Order, is_in_out: bool) -> Tensor:
+def _product(rows: Tensor, weight: Tensor, order: Order, how: Matrices) -> Tensor:
+    if how.fp8 and len(weight):
+        left, right = to_fp8(rows), to_fp8(weight, how.is_in_out)
+        each = [
+            scaled_product(left.rows(own), right.rows(at)) for at, own in enumerate(order.slices)
+        ]
+        del left, right
+        return torch.cat(each)
     matrices = weight.to(rows.dtype).contiguous()
-    matrices = matrices if is_in_out else matrices.mT
+    matrices = matrices if how.is_in_out else matrices.mT
     if _runs_grouped(rows, matrices):
         return _grouped_mm(rows.contiguous(), matrices, order.ends)
     result = rows.new_empty(len(rows), matrices.shape[2])
@@ -141,10 +168,18 @@ def _product(rows: Tensor, weight: Tensor, order: Order, is_in_out: bool) -> Ten
 
 
 def _weight_gradient(
-    inputs_and_grads: Callable[[], tuple[Tensor, Tensor]], order: Order, transposed: bool
+    inputs_and_grads: Callable[[], tuple[Tensor, Tensor]], order: Order, how: Matrices
 ) -> AddWeightGrad:
     def add(target: Tensor, fresh: bool) -> None:
-        left, right = (rows.contiguous() for rows in inputs_and_grads()[:: 1 if transposed else -1])
+        left, right = (
+            rows.contiguous() for rows in inputs_and_grads()[:: 1 if how.is_in_out else -1]
+        )
+        if how.fp8:
+            first, second = to_fp8(left, transpose=True), to_fp8(right, transpose=True)
+            for room, own in zip(target, order.slices):
+                product = scaled_product(first.columns(own), second.columns(own))
+                room.copy_(product) if fresh else room.add_(product)
+            return
         # A CPU's kernel is the loop below, but into new memory.
         if left.is_cuda and _runs_grouped(left, target):
             product = _grouped_mm(left.t(), right, order.ends)
@@ -179,8 +214,8 @@ class _Product(torch.autograd.Function):
         return None, None, *map(grads.get, range(len(args)))
 
 
-def _up(x: Tensor, weight: Tensor, bias: Any, order: Order, transposed: bool) -> Tensor:
-    return _add_bias(_product(order.fan.spread(x), weight, order, transposed), bias, order)
+def _up(x: Tensor, weight: Tensor, bias: Any, order: Order, how: Matrices) -> Tensor:
+    return _add_bias(_product(order.fan.spread(x), weight, order, how), bias, order)
 
 
 def experts_up(*args: Any) -> Tensor:
@@ -197,20 +232,26 @@ def _up_gradients(
     weight: Tensor,
     __: Any,
     order: Order,
-    transposed: bool,
+    how: Matrices,
 ) -> Gradients:
     grads = {}
     if needed[0]:
-        grads[0] = order.fan.summed(_product(grad, weight, order, not transposed))
+        grads[0] = order.fan.summed(_product(grad, weight, order, how.flipped))
     if needed[2]:
         grads[2] = order.one_hot(grad.dtype) @ grad
-    return grads, _weight_gradient(lambda: (order.fan.spread(x), grad), order, transposed)
+    return grads, _weight_gradient(lambda: (order.fan.spread(x), grad), order, how)
 
 
 def _down(
-    rows: Tensor, weight: Tensor, bias: Any, shares: Tensor, order: Order, transposed: bool
+    rows: Tensor, weight: Tensor, bias: Any, shares: Tensor, order: Order, how: Matrices
 ) -> Tensor:
-    rows = _add_bias(_product(rows, weight, order, transposed), bias, order)
+    if how.fp8:  # It rounds the same rows that dW does.
+        own = order.shares(shares).to(rows.dtype).unsqueeze(1)
+        rows = _product(rows * own, weight, order, how)
+        if bias is not None:
+            rows += bias.to(rows.dtype).index_select(0, order.experts).mul_(own)
+        return order.fan.summed(rows)
+    rows = _add_bias(_product(rows, weight, order, how), bias, order)
     return order.fan.summed(rows, order.shares(shares))
 
 
@@ -229,12 +270,12 @@ def _down_gradients(
     bias: Any,
     shares: Tensor,
     order: Order,
-    transposed: bool,
+    how: Matrices,
 ) -> Gradients:
     """A share's gradient is found before the matrix, so the rows after that need not be kept."""
     own = order.shares(shares).to(rows.dtype).unsqueeze(1)
     arriving, grads = order.fan.spread(grad), {}
-    unshared = _product(arriving, weight, order, not transposed)
+    unshared = _product(arriving, weight, order, how.flipped)
     if needed[2]:
         grads[2] = (order.one_hot(grad.dtype) * own.t()) @ arriving
     if needed[3]:
@@ -245,12 +286,32 @@ def _down_gradients(
         grads[3] = every.index_copy_(0, order.choices, order.valid(of_rows)).view(shares.shape)
     if needed[0]:
         grads[0] = unshared.mul_(own)
-    return grads, _weight_gradient(lambda: (rows * own, order.fan.spread(grad)), order, transposed)
+    return grads, _weight_gradient(lambda: (rows * own, order.fan.spread(grad)), order, how)
 
 
 def _is_priced_grouped(site: Site, dtype: torch.dtype, *shape: int) -> bool:
     cluster = site.cluster
     return is_grouped(dtype, shape, cluster.device_type == "cuda", cluster.device.has_grouped_mm)
+
+
+def _fp8_cost(site: Site, count: int, each: int, n: int, k: int, weight: torch.dtype) -> Priced:
+    """Of `each` rows for each of `count` matrices: two casts, the products, and joining those."""
+    rows, matrices = cast_cost(site, count * each * k), cast_cost(site, count * n * k, weight)
+    one, scratch = product_cost(site, each, n, k)
+    work = Work(count * one.device_s, count * (one.calls + _SLICING_CALLS))
+    work = work.plus(rows.work).plus(matrices.work).plus(site.copies(4 * count * each * n))
+    casting = max(rows.scratch, count * each * k + matrices.scratch)
+    return Priced(work, max(casting, count * (each + n) * k + scratch, 2 * count * each * n))
+
+
+def _fp8_weight_cost(site: Site, count: int, each: int, m: int, n: int) -> Priced:
+    """Each expert's columns are copied, as those of a length that is padded are."""
+    left, right = cast_cost(site, count * each * m), cast_cost(site, count * each * n)
+    one, scratch = product_cost(site, m, n, each - (each % ALIGNMENT == 0))
+    work = Work(count * one.device_s, count * (one.calls + _SLICING_CALLS))
+    held = count * each * (m + n)
+    scratch = max(left.scratch, count * each * m + right.scratch, held + scratch + 2 * m * n)
+    return Priced(work.plus(left.work).plus(right.work), scratch)
 
 
 def sorting_cost(site: Site, load: Load) -> Work:
@@ -265,11 +326,17 @@ def waited_for(site: Site, work: Work) -> Work:
     return work._replace(device_s=work.seconds(cluster) + _WAIT_CALLS * cluster.launch_s)
 
 
-@prices(sort_choices, probed=False)
+def sort_for(ids: Tensor, experts: int, how: Matrices) -> Order:
+    """The stage for tokens that stay on their rank. Its price depends on what follows."""
+    return sort_choices(ids, experts)
+
+
+@prices(sort_for, probed=False)
 def _sort_cost(site: Site, cost: OpCost) -> None:
-    load = Load.at(site, cost)
-    cost.forward, dtype = sorting_cost(site, load), cast(Stage, site.node).operands[0].dtype
-    if not _is_priced_grouped(site, dtype, load.experts, load.width, load.wide, load.narrow):
+    load, stage = Load.at(site, cost), cast(Stage, site.node)
+    cost.forward, dtype = sorting_cost(site, load), stage.operands[0].dtype
+    shape = load.experts, load.width, load.wide, load.narrow
+    if stage.args[2].fp8 or not _is_priced_grouped(site, dtype, *shape):
         cost.forward = waited_for(site, cost.forward)
 
 
@@ -283,44 +350,57 @@ def _product_cost(site: Site, cost: OpCost) -> None:
         _is_priced_grouped(site, x.dtype, count, load.width, inner),
         -(-load.rows // count),
     )
-    is_one_kernel = grouped and cluster.device_type == "cuda"
+    fp8 = node.args[-1].fp8
+    is_one_kernel = not fp8 and grouped and cluster.device_type == "cuda"
     batch = count if is_one_kernel else 1
 
-    def matmul(m: int, n: int, k: int) -> Work:
+    def matmul(m: int, n: int, k: int, is_of_weight: bool = False) -> Priced:
+        if fp8 and is_of_weight:
+            return _fp8_weight_cost(site, count, k, m, n)
+        if fp8:
+            return _fp8_cost(site, count, m, n, k, weight.dtype)
         seconds = cluster.matmul_s(m, n, k, dtype_name(x.dtype), batch) * count / batch
         factor = slowdown(cluster, x.dtype, load.width, inner)
-        return Work(seconds * factor, 3 if batch > 1 else 2 * count)
+        return Priced(Work(seconds * factor, 3 if batch > 1 else 2 * count), 0)
 
     outer_bytes, inner_bytes = load.rows * load.width * size, load.rows * inner * size
     matrices = count * load.width * inner * size
-    cast_bytes = matrices * (weight.dtype != x.dtype)
+    cast_bytes = matrices * (weight.dtype != x.dtype and not fp8)
     around = site.copies(*[cost.sizes[1] + matrices] * bool(cast_bytes)).plus(
         Work(0, FUNCTION_CALLS)
     )
     if bias is not None:
         around = around.plus(site.copies(4 * (inner_bytes if is_up else outer_bytes)))
     spread = site.copies(2 * outer_bytes)
-    inwards = matmul(each, inner, load.width).plus(spread).plus(around)
-    outwards = matmul(each, load.width, inner).plus(around).plus(Work(0, 4))
+    inwards, inward_scratch = matmul(each, inner, load.width)
+    outwards, outward_scratch = matmul(each, load.width, inner)
+    inwards, outwards = inwards.plus(spread).plus(around), outwards.plus(around).plus(Work(0, 4))
+    if fp8 and not is_up:
+        outwards, outward_scratch = (
+            outwards.plus(site.copies(2 * inner_bytes)),
+            outward_scratch + inner_bytes,
+        )
+    ahead, back = (inward_scratch, outward_scratch)[:: 1 if is_up else -1]
     outwards = outwards.plus(site.copies(outer_bytes + load.visitors * load.width * size))
     if is_up:
         cost.forward, cost.backward = inwards, outwards if x.requires_grad else around
     else:
         shared = site.copies(3 * inner_bytes, inner_bytes, 2 * inner_bytes).plus(Work(0, 6))
         cost.forward, cost.backward = outwards, inwards.plus(shared)
-    cost.forward_scratch = outer_bytes + cast_bytes
-    cost.backward_scratch = outer_bytes + max(cast_bytes, inner_bytes * (not is_up))
+    cost.forward_scratch = outer_bytes + cast_bytes + ahead
+    cost.backward_scratch = outer_bytes + max(cast_bytes, inner_bytes * (not is_up)) + back
     saves_input = weight.requires_grad or not is_up
     cost.saved = frozenset([0] * saves_input + [*range(2, len(node.inputs))])
     if weight.requires_grad:
         wide = (site.grad_dtype or weight.dtype).itemsize
-        work = matmul(inner, load.width, each).plus(spread)
+        work, scratch = matmul(inner, load.width, each, is_of_weight=True)
+        work = work.plus(spread)
         work = work if is_up else work.plus(site.copies(2 * inner_bytes))
-        if is_one_kernel or wide != size:
+        if is_one_kernel or fp8 or wide != size:
             work = work.plus(site.copies(matrices + 2 * matrices // size * wide))
         cost.backward_scratch = max(
             cost.backward_scratch,
-            outer_bytes + inner_bytes * (not is_up) + matrices * is_one_kernel,
+            outer_bytes + inner_bytes * (not is_up) + matrices * is_one_kernel + scratch,
         )
         if site.direct:
             cost.weight_grad = work

@@ -14,11 +14,13 @@ from autopar.ir.plan.strategy import Amp
 class Precision:
     dtype: torch.dtype | None = None  # None keeps the model's own.
     low_precision_weights: bool = False
+    fp8: bool = False  # In the layers' products with their weights. All else is in bf16.
 
     @classmethod
     def of(cls, amp: Amp) -> "Precision":
-        dtype = DTYPES[amp.dtype] if amp.dtype else None
-        return cls(dtype, amp.level == "O2" and dtype not in (None, torch.float32))
+        fp8 = amp.dtype == "fp8"
+        dtype = DTYPES["bf16" if fp8 else amp.dtype] if amp.dtype else None
+        return cls(dtype, amp.level == "O2" and dtype not in (None, torch.float32), fp8)
 
     @property
     def mixed(self) -> bool:

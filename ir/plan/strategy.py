@@ -59,7 +59,7 @@ def _bucket_sizes(mesh: ProcessMesh, chosen: Mapping[str, Any]) -> list[int]:
 
 
 class Amp(Category, prefix="amp"):
-    dtype: str | None = choice(None, ["fp32", "bf16", "fp16"])
+    dtype: str | None = choice(None, ["fp32", "bf16", "fp16", "fp8"])
     level: str = choice("O1", ["O1", "O2"])
     master_grad: bool = flag(True)
     init_loss_scaling: float = positive(65536)

@@ -17,7 +17,7 @@ from autopar.ir.sharding.dist_attr import WHOLE, AxisAttrs
 # Ops that raise on no content, and so may run before all rows are in.
 _HARMLESS = {"to", "detach", "reshape", "permute", "expand", "select", "slice", "unbind", "cat"}
 _HARMLESS |= {"sum", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all", "sort", "topk"}
-_HARMLESS |= {"linear", "matmul", "softmax", "log_softmax", "stack"}
+_HARMLESS |= {"linear", "fp8_linear", "matmul", "softmax", "log_softmax", "stack"}
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 
 

@@ -1,5 +1,6 @@
 """Runs a plan beside the unmodified model on one device, and measures how far they differ."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,8 +15,10 @@ from autopar.frontend.hf.prepare import keep_to_torch_ops
 from autopar.frontend.job import Job
 from autopar.frontend.lazy.init import named_tensors
 from autopar.ir.batch import flatten_batch, map_tensors
+from autopar.ir.graph import Graph
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.precision import Precision
+from autopar.runtime.checks.fp8_reference import fp8_weights, products_in_fp8
 from autopar.runtime.checks.no_dropout import remove_randomness, without_dropout
 from autopar.runtime.engine import PlannedEngine
 
@@ -50,9 +53,9 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
     plain = job.build_real_model() if dist.get_rank() == 0 else None  # While it can be copied.
     engine = PlannedEngine(model, compute_loss, optimizer, context, _MAX_NORM)
     in_eval = remove_randomness(model, lambda: engine.programs["train"].find(job.batch)[0].graph)
-    is_planned = engine.programs["train"].find(job.batch)[0].graph.fingerprint == context.graph
+    graph = engine.programs["train"].find(job.batch)[0].graph
     warnings.filterwarnings("ignore", "this plan was made for another graph")  # A note says so.
-    reference = None if plain is None else _OneDevice(plain, job.batch, engine)
+    reference = None if plain is None else _OneDevice(plain, job.batch, engine, graph)
     checks, losses = [], []
     before = engine.full_state_dict()
     for step in range(1, steps + 1):
@@ -78,7 +81,9 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
     notes = ["Dropout is off on both sides."]
     if in_eval:
         notes.append(f"So are the random ops of {', '.join(in_eval[:3])}, through eval mode.")
-    if not is_planned:
+    if count := len(fp8_weights(graph)):
+        notes.append(f"One device multiplies by the same {count} weights in fp8.")
+    if graph.fingerprint != context.graph:
         notes.append(
             "The ops are not just those that were planned for, so some may be split otherwise."
         )
@@ -88,7 +93,7 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
 class _OneDevice:
     """The model as its file builds it, stepped in plain PyTorch from the plan's own weights."""
 
-    def __init__(self, model: nn.Module, batch: Any, engine: PlannedEngine) -> None:
+    def __init__(self, model: nn.Module, batch: Any, engine: PlannedEngine, graph: Graph) -> None:
         keep_to_torch_ops(model)
         self.model, self.batch = model.to(engine.device), batch
         self.device, self.compute_loss = engine.device, engine.compute_loss
@@ -98,6 +103,7 @@ class _OneDevice:
         remove_randomness(self.model)
         self.tensors: dict[str, Tensor] = dict(self.model.named_parameters())
         self.tensors |= dict(self.model.named_buffers())
+        self.in_fp8 = {name: self.tensors[name] for name in fp8_weights(graph)}
         self.dtypes = {name: tensor.dtype for name, tensor in self.tensors.items()}
         used = [self._dtype(name) for name in engine.specs if self.dtypes[name].is_floating_point]
         self.dtype = self.precision.dtype or min(used, key=lambda dtype: dtype.itemsize)
@@ -135,9 +141,11 @@ class _OneDevice:
             return leaf.to(self.device, self.wider if wide and leaf.is_floating_point() else None)
 
         batch = map_tensors(self.batch, moved)
-        with (Precision() if wide else self.precision).autocast(self.device.type):
-            loss = flatten_batch(self.compute_loss(self.model, batch))[0][0]
-        (loss * scale).backward()
+        in_fp8 = self.in_fp8 and not wide
+        with products_in_fp8(self.model, self.in_fp8) if in_fp8 else contextlib.nullcontext():
+            with (Precision() if wide else self.precision).autocast(self.device.type):
+                loss = flatten_batch(self.compute_loss(self.model, batch))[0][0]
+            (loss * scale).backward()
         gradients = {
             name: p.grad.to("cpu", torch.promote_types(p.dtype, torch.float32)) / scale
             for name, p in self.model.named_parameters()

@@ -48,6 +48,30 @@ def _product(op, *args, **kwargs):
     return run_on_host(op, *args, widened=True, **kwargs)
 
 
+def _scaled_product(op, a, b, scales_a, how_a, _, scales_b, how_b, __, bias, dtype, *rest, **kw):
+    """Checks what ScaledBlas.cpp and RowwiseScaledMM.cu do, for a scale a row."""
+    (m, k), n, (scale_a,), (scale_b,) = a.shape, b.shape[1], scales_a, scales_b
+    by_row = [torch.nn.functional.ScalingType.RowWise.value]
+    operands = [a, b, scale_a, scale_b, *[bias] * (bias is not None)]
+    rules = {
+        "e4m3 operands": a.dtype == b.dtype == torch.float8_e4m3fn,
+        "a bf16 result and bias": dtype == getattr(bias, "dtype", dtype) == torch.bfloat16,
+        "row-major times column-major": (a.stride(), b.stride()) == ((k, 1), (1, k)),
+        "sizes in sixteens": k % 16 == n % 16 == 0 and m * n * k > 0,
+        "an fp32 scale a row": how_a == how_b == by_row
+        and scale_a.dtype == scale_b.dtype == torch.float32,
+        "scales of [m, 1] and [1, n]": (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)),
+        "dense scales": (*scale_a.stride(), scale_b.stride(1)) == (1, 1, 1),
+        "aligned memory": all(t.storage_offset() * t.element_size() % 16 == 0 for t in operands),
+    }
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise GpuFault(f"{op} needs {broken[0]}, at {where()}")
+    CALLS["scaled matmuls"] += 1
+    with torch._C._DisableAutocast():
+        result = torch.mm(a.float(), b.float()) * scale_a * scale_b
+    return (result if bias is None else result + bias).to(dtype)
+
+
 def _same_dtypes(op, x, shape, weight, *args):
     if weight is not None and weight.dtype != x.dtype:  # The CPU's kernel would take it.
         raise GpuFault(f"{op} got {x.dtype} and {weight.dtype}, at {where()}")
@@ -155,6 +179,7 @@ def install():
         OWN_KERNELS[op] = _softmax_backward
     for op in (aten.mm, aten.addmm, aten.addmm_, aten.bmm):
         OWN_KERNELS[op.default] = _product
+    OWN_KERNELS[aten._scaled_mm_v2.default] = _scaled_product
     OWN_KERNELS[aten.native_layer_norm.default] = _same_dtypes
     OWN_KERNELS.update(attention.KERNELS)
     for kind in ("flash", "efficient", "cudnn"):
