@@ -15,24 +15,38 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from published_kernels import priced_as
 from published_models import Decoder, Kernels, Shape
-from published_sources import Row, cluster_of, first_layers, kernels_of, settings_of, shape_of
+from published_scores import HALVES, halves
+from published_sources import (
+    Row,
+    cluster_of,
+    first_layers,
+    kernels_of,
+    mesh_of,
+    settings_of,
+    shape_of,
+    trainer_of,
+    with_recompute,
+)
 
-from autopar.costmodel.simulate.step import Prediction
+from autopar.costmodel.simulate.step import Prediction, simulate
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
 from autopar.frontend.job import Job
 from autopar.frontend.lazy.init import lazy_init
 from autopar.ir.graph import Graph
-from autopar.ir.mesh import AXES, ProcessMesh
 from autopar.ir.plan.cuts import Cuts, even_cuts
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.strategy import Strategy
 from autopar.planner.search.score import Scorer
 from autopar.planner.search.space import SEQUENCE, SHAPING, Candidate, Space, Variant
 
-OUTCOMES = ("status", "step_time_s", "peak_memory_gib")
-_FIGURES = re.compile(r"\b(tok_s|tok_s_gpu|mfu_pct|tflops)=[^;]*")
+COLUMNS = ("step_time_s", "peak_memory_gib", "allocated_gib", "doubt_gib", "fits", "risky")
+OUTCOMES = ("status", "step_time_s", "peak_memory_gib", "tokens_per_s_gpu", "tflops_per_gpu")
+_FIGURES = re.compile(
+    r"\b(tok_s|mfu_pct|tflops|tokens_per_s|reserved_gib|peak_gb|simumax_)\w*=[^;]*"
+)
 
 
 def read_layouts(path: Path) -> Iterator[Row]:
@@ -82,14 +96,18 @@ def predict(row: Row) -> Prediction:
         def _graph(self, variant: Variant) -> Graph:
             return graph
 
-    degrees = {axis: int(row.get(axis, 1)) for axis in AXES}
-    mesh = ProcessMesh(**degrees)
-    scorer = Scorer(CapturedSpace(job, cluster, degrees, strategy), cluster.memory_bytes)
+    mesh = mesh_of(row)
+    scorer = Scorer(CapturedSpace(job, cluster, mesh.degrees, strategy), cluster.memory_bytes)
     cuts = cuts_of(row, graph, mesh.chunks(strategy.pipeline.virtual_stages))
     tp = scorer.textbook(mesh, settings)
     if tp and not kernels.fused_loss:  # Every rank gets all the logits, of the whole sequence.
         tp = (*tp[:-1], scorer.textbook(mesh, settings | {SEQUENCE: False})[-1])
-    return scorer.predict(Candidate(mesh, settings, tp, cuts))
+    program = scorer.program(Candidate(mesh, settings, tp, cuts))
+    with priced_as(trainer_of(row)) as pricing:
+        prediction = simulate(program, cluster, scorer.space.optimizer, pricing=pricing)
+    if prediction.peak_memory_bytes > cluster.memory_bytes and (smaller := with_recompute(row)):
+        return predict(smaller)
+    return prediction
 
 
 def predicted_cells(row: Row) -> list[str]:
@@ -97,27 +115,34 @@ def predicted_cells(row: Row) -> list[str]:
         prediction = predict(row)
     except (AutoparError, ValueError, ZeroDivisionError) as error:
         print(f"{row['id']}: no prediction: {error}", file=sys.stderr)
-        return ["", "", ""]
+        return [""] * len(COLUMNS)
     peak = prediction.peak_memory_bytes
     fits = peak <= cluster_of(row).memory_bytes
-    return [f"{prediction.step_time_s:.6g}", f"{peak / 2**30:.2f}", str(fits).lower()]
+    tensors = max(s.peak_memory_bytes - s.memory_bytes["reserve"] for s in prediction.stages)
+    return [
+        f"{prediction.step_time_s:.6g}",
+        *(f"{size / 2**30:.2f}" for size in (peak, tensors, prediction.doubt_bytes)),
+        *(str(flag).lower() for flag in (fits, prediction.is_risky)),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+", help="tables of published runs")
     parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--half", choices=HALVES, help="of the sources that are split")
     args = parser.parse_args()
     try:
         rows = [row for path in args.runs for row in read_layouts(path)]
     except OSError as error:
         parser.error(str(error))
+    rows = [row for row, half in zip(rows, halves(rows)) if args.half in (None, half)]
     # Rows that share a capture come together.
-    alike = (*Shape._fields[:-2], "note", "global_batch")
-    rows.sort(key=lambda row: [row[name] for name in alike])
+    alike = (*Shape._fields, "precision", "note", "global_batch")
+    rows.sort(key=lambda row: [row.get(name, "") for name in alike])
     with open(args.out, "w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["id", "step_time_s", "peak_memory_gib", "fits"])
+        writer.writerow(["id", *COLUMNS])
         writer.writerows([row["id"], *predicted_cells(row)] for row in rows)
 
 

@@ -14,18 +14,34 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 NOT_PLOTTED = {"aleph_alpha"}  # Its licence, CC BY-NC-SA, would pass to the picture.
+COUNT_ALLOCATED = {"simumax_b200"}  # Its memory is the tensors alone.
+HALVES = ("development", "scored")
 _SMALLEST_SWEEP = 5
-_PANEL, _MARGIN, _COLUMNS = 200, 50, 3
+_PANEL, _MARGIN, _COLUMNS = 200, 50, 4
 _DECADES = range(-2, 4)
 
 
 class Run(NamedTuple):
     sweep: str
     fits: bool
+    risky: bool
     predicted_s: float
     predicted_gib: float
     measured_s: float | None  # None if it ran out of memory.
     measured_gib: float | None
+
+
+def halves(rows: list[dict[str, str]]) -> list[str]:
+    """Each row's half. A source's models take turns in alphabetical order; a lone one is scored.
+
+    The older tables name no models, and are not split.
+    """
+    models = [(row["source"], row.get("model_name", "").partition(" ")[0]) for row in rows]
+    names = {source: sorted({n for s, n in models if s == source}) for source, _ in set(models)}
+    return [
+        HALVES[len(names[source]) == 1 or names[source].index(name) % 2] if name else ""
+        for source, name in models
+    ]
 
 
 def read(path: Path) -> list[dict[str, str]]:
@@ -36,21 +52,23 @@ def read(path: Path) -> list[dict[str, str]]:
 def paired(row: dict[str, str], prediction: dict[str, str]) -> Run:
     figures = ("step_time_s", "peak_memory_gib")
     seconds, gib = (float(prediction[name]) for name in figures)
+    gib = float(prediction["allocated_gib"]) if row["source"] in COUNT_ALLOCATED else gib
     measured = [float(row[n]) if row[n] and row["status"] == "ok" else None for n in figures]
-    return Run(row["sweep"], prediction["fits"] == "true", seconds, gib, *measured)
+    fits, risky = (prediction[name] == "true" for name in ("fits", "risky"))
+    return Run(row["sweep"], fits, risky, seconds, gib, *measured)
 
 
 def pick_scores(runs: list[Run]) -> dict[str, float]:
-    """The pick is the fastest predicted to fit. If it did not, its time is the next pick's."""
+    """The pick is the fastest predicted to fit beyond doubt. If it did not, the next counts."""
     sweeps = defaultdict(list)
-    for run in sorted(runs, key=lambda run: (not run.fits, run.predicted_s)):
+    for run in sorted(runs, key=lambda run: (not run.fits, run.risky, run.predicted_s)):
         sweeps[run.sweep].append(run.measured_s)
     ratios, failed = [], 0
     for ranked in sweeps.values():
         times = [seconds for seconds in ranked if seconds]
         if len(times) >= _SMALLEST_SWEEP:
             ratios.append(times[0] / min(times))
-            failed += ranked[0] is None
+        failed += bool(times) and ranked[0] is None
     if not ratios:
         return {}
     return {
@@ -68,6 +86,11 @@ def scores(runs: list[Run], rows: int) -> dict[str, float]:
         figures["median_error"] = median(abs(ratio - 1) for ratio in ratios)
         figures["mean_error"] = mean(abs(ratio - 1) for ratio in ratios)
         figures["fit_predicted_right"] = mean(run.fits == bool(run.measured_s) for run in runs)
+        figures["ran"] = len(ratios)
+        figures["called_impossible"] = sum(not run.fits for run in runs if run.measured_s)
+    if failures := [run for run in runs if not run.measured_s]:
+        figures["out_of_memory"] = len(failures)
+        figures["called_safe"] = sum(run.fits and not run.risky for run in failures)
     if memory := [run.predicted_gib / run.measured_gib for run in runs if run.measured_gib]:
         figures["memory_median_ratio"] = median(memory)
         figures["memory_median_error"] = median(abs(ratio - 1) for ratio in memory)
@@ -130,8 +153,9 @@ def main() -> None:
     args = parser.parse_args()
     predictions = {row["id"]: row for row in read(args.predictions) if row["step_time_s"]}
     tables = defaultdict(list)
-    for row in (row for path in args.runs for row in read(path)):
-        tables[row["source"]].append(row)
+    every = [row for path in args.runs for row in read(path)]
+    for row, half in zip(every, halves(every)):
+        tables[f"{row['source']}, {half}" if half else row["source"]].append(row)
     sources = {
         source: [paired(row, predictions[row["id"]]) for row in rows if row["id"] in predictions]
         for source, rows in tables.items()

@@ -21,6 +21,7 @@ class BlockMemory(NamedTuple):
     backward_peak: int
     deferred: int  # Between the input gradients and the weight gradients, where those are apart.
     tensors: int  # How many buffers `kept` is in.
+    largest: int  # Of the buffers that it makes.
 
 
 class _Slots(NamedTuple):
@@ -89,7 +90,9 @@ def block_memory(
     forward, backward, deferred = _histories(block, trains, split, *[cost.flow for cost in costs])
     climb = backward.end_and_peak(sizes)[1]
     count = int(forward.signs @ (sizes[forward.sizes] > 0))
-    return BlockMemory(*forward.end_and_peak(sizes), climb, int(sizes[deferred].sum()), count)
+    largest = int(max(sizes[history.sizes].max() for history in (forward, backward)))
+    put_off = int(sizes[deferred].sum())
+    return BlockMemory(*forward.end_and_peak(sizes), climb, put_off, count, largest)
 
 
 @derived

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from autopar.costmodel.hardware.cluster import Cluster
+from autopar.costmodel.simulate.allocator import Overhead, overhead
 from autopar.costmodel.simulate.block import BlockPricer
 from autopar.costmodel.simulate.schedule import Stretches, extrapolate_schedule
 from autopar.costmodel.simulate.tasks import Loop, Stretch, TaskPlayer
@@ -25,8 +26,6 @@ from autopar.runtime.lower.hoisted.masks import planned_kernels
 from autopar.runtime.lower.partition import BlockProgram
 from autopar.runtime.lower.program import Program, Tasks
 
-# A caching allocator rounds sizes up and cannot reuse every gap.
-GPU_FRAGMENTATION = 0.03
 Load = tuple[int, ...]  # The originals of a stage's chunks.
 
 
@@ -36,6 +35,8 @@ class StagePrediction:
     memory_bytes: dict[str, int]  # By kind, at the peak.
     peak_memory_bytes: int
     offloaded_bytes: dict[str, int] = field(default_factory=dict)  # By kind: the most on the host.
+    wasted_bytes: int = 0  # The part of the reserve that is gaps in the allocator's pages.
+    doubt_bytes: int = 0  # What it may need beyond its peak.
 
     @property
     def host_memory_bytes(self) -> int:
@@ -53,6 +54,17 @@ class Prediction:
     first_pass_s: float = 0.0  # What coupled rows add, before the first stage can begin the step.
     timeline: list[tuple[int, str, int, int, float, float]] = field(default_factory=list)
     host_cap_bytes: int | None = None  # What a device may offload, if it is known.
+    device_bytes: int = 0
+
+    @property
+    def doubt_bytes(self) -> int:
+        """What a device may need beyond the peak."""
+        most = max(stage.peak_memory_bytes + stage.doubt_bytes for stage in self.stages)
+        return most - self.peak_memory_bytes
+
+    @property
+    def is_risky(self) -> bool:
+        return 0 <= self.device_bytes - self.peak_memory_bytes < self.doubt_bytes
 
     @functools.cached_property
     def host_memory_bytes(self) -> int:
@@ -67,6 +79,8 @@ class Prediction:
             "step_time_s": self.step_time_s,
             "peak_memory_bytes": self.peak_memory_bytes,
             "fits": self.peak_memory_bytes <= memory_cap and fits_host,
+            "doubt_bytes": self.doubt_bytes,
+            "risky": self.is_risky,
             "host_memory_bytes": self.host_memory_bytes,
             "host_cap_bytes": self.host_cap_bytes,
             "offloaded_bytes": on_host.offloaded_bytes,
@@ -80,23 +94,29 @@ class Prediction:
         }
 
 
-def pricer_for(program: Program, cluster: Cluster) -> BlockPricer:
+def pricer_for(
+    program: Program, cluster: Cluster, pricing: type[BlockPricer] = BlockPricer
+) -> BlockPricer:
     mesh, amp = program.mesh, program.strategy.amp
-    return BlockPricer(program.graph, cluster, mesh, program.micro_batches, amp)
+    return pricing(program.graph, cluster, mesh, program.micro_batches, amp)
 
 
 def simulate(
-    program: Program, cluster: Cluster, optimizer: OptimizerModel | None = None, trace: bool = False
+    program: Program,
+    cluster: Cluster,
+    optimizer: OptimizerModel | None = None,
+    trace: bool = False,
+    pricing: type[BlockPricer] = BlockPricer,
 ) -> Prediction:
     """With `trace` the prediction has a timeline, without the middle of a long schedule."""
-    step = _Step(program, cluster, optimizer or OptimizerModel())
+    step = _Step(program, cluster, optimizer or OptimizerModel(), pricing)
     pp, count, homes = program.mesh.pp, program.micro_batches, program.schedule.homes
     links = [*itertools.pairwise(homes), (0, 0)]  # The last chunk sends nothing.
     sent = [step.sizes(chunk.sends) for chunk in program.chunks]
     message_s = [step.message_s(*pair) for pair in zip(links, sent)]
     timeline: list[Any] = []
     starts, busy_s, exposed_s = [0.0] * pp, np.zeros(pp), np.zeros(pp)
-    first = _Step(program.first_pass, cluster, step.optimizer) if program.first_pass else None
+    first = program.first_pass and _Step(program.first_pass, cluster, step.optimizer, pricing)
     for one in filter(None, (first, step)):
         stretches = one.stretches(message_s, [0, *map(sum, sent)], begins=one is (first or step))
         table = (one.program.schedule, count, stretches, [s * cluster.overlap for s in message_s])
@@ -131,8 +151,12 @@ def simulate(
         memory = state.memory | {"activations": working + hoisted}
         on_host = {"optimizer state": state.host_bytes, "activations": stowed[stage]}
         on_host = {kind: size for kind, size in on_host.items() if size}
+        extra = Overhead()
         if cluster.device_type == "cuda":
-            memory["reserve"] = outside_bytes + int(GPU_FRAGMENTATION * sum(memory.values()))
+            extra = overhead(
+                sum(memory.values()), working, *step.blocks_and_largest(step.loads[stage])
+            )
+            memory["reserve"] = outside_bytes + extra.wasted_bytes
         elif on_host:  # It is the same memory.
             memory["offloaded"] = sum(on_host.values())
         time_s = {
@@ -142,7 +166,7 @@ def simulate(
             "optimizer": state.update_s,
         }
         time_s["bubble"] = max(step_s - sum(time_s.values()), 0.0)
-        stages.append(StagePrediction(time_s, memory, sum(memory.values()), on_host))
+        stages.append(StagePrediction(time_s, memory, sum(memory.values()), on_host, *extra))
         if trace and first:
             timeline.append((stage, "collect", stage, 0, 0.0, starts[stage]))
         if trace:
@@ -163,6 +187,7 @@ def simulate(
         starts[homes[0]],
         timeline,
         cluster.host_memory_bytes if on_gpu and cluster.host_memory.capacity_bytes else None,
+        cluster.memory_bytes,
     )
 
 
@@ -183,9 +208,15 @@ def stage_state(
 class _Step:
     """What chunks and stages come to. Equal ones are played once."""
 
-    def __init__(self, program: Program, cluster: Cluster, optimizer: OptimizerModel) -> None:
+    def __init__(
+        self,
+        program: Program,
+        cluster: Cluster,
+        optimizer: OptimizerModel,
+        pricing: type[BlockPricer],
+    ) -> None:
         self.program, self.cluster, self.optimizer = program, cluster, optimizer
-        self.pricer = pricer_for(program, cluster)
+        self.pricer = pricer_for(program, cluster, pricing)
         self.traffic = self.pricer.traffic
         self.player = TaskPlayer(program, self.pricer)
         self.loads: list[Load] = [()] * program.mesh.pp
@@ -264,6 +295,15 @@ class _Step:
             for held in _collected(program.blocks[at])
         )
         return sum(self.pricer.hoisted_bytes(*feed) for feed in feeds) + sum(collected)
+
+    @derived
+    def blocks_and_largest(self, load: Load) -> tuple[int, int]:
+        """How many blocks a stage runs, and the bytes of the largest tensor that those make."""
+        program, split = self.program, self.player.split
+        held = [at for chunk in load for at in program.chunks[chunk].blocks]
+        kinds = {(program.graph.blocks[at].pattern, program.blocks[at]) for at in held}
+        largest = max((self.pricer.memory(*kind, split).largest for kind in kinds), default=0)
+        return sum(program.repeats[at] for at in held), largest
 
     def stowed_bytes(self) -> list[int]:
         """The most activations that each stage has on the host: the schedule, with only those."""

@@ -43,23 +43,26 @@ from autopar.units import format_bytes, format_seconds
 
 MAX_FRONT = 12
 _MAX_TRACED_ACTIONS = 6000
+_WORTH_A_RISK = 0.995  # Of the winner's time.
 
 
-def pareto_front(scored: Iterable[Scored]) -> list[Scored]:
+def _peak(scored: Scored) -> int:
+    return scored.prediction.peak_memory_bytes
+
+
+def pareto_front(scored: Iterable[Scored], most: int = MAX_FRONT) -> list[Scored]:
     """Fastest first. A point must save 2% of memory, unless it is the smallest of all."""
     ranked = sorted(scored, key=lambda s: (s.time_s, s.memory_bytes))
-    front, smallest = ranked[:1], min(ranked, key=lambda s: s.memory_bytes)
+    front, smallest = ranked[:1], min(ranked, key=_peak)
     for one in ranked:
-        if one.memory_bytes < 0.98 * front[-1].memory_bytes or (one is smallest is not front[0]):
+        if _peak(one) < 0.98 * _peak(front[-1]) or (one is smallest is not front[0]):
             front.append(one)
 
     def gain(at: int) -> float:
         before, one, after = front[at - 1 : at + 2]
-        return math.log(before.memory_bytes / one.memory_bytes) * math.log(
-            after.time_s / one.time_s
-        )
+        return math.log(_peak(before) / _peak(one)) * math.log(after.time_s / one.time_s)
 
-    while len(front) > MAX_FRONT:
+    while len(front) > most:
         del front[min(range(1, len(front) - 1), key=gain)]
     return front
 
@@ -143,6 +146,27 @@ def _routing_notes(scorer: Scorer, best: Scored) -> Iterator[str]:
         )
 
 
+def _riskier(scorer: Scorer, best: Scored) -> list[Scored]:
+    """The fastest plan that fits only if the doubt comes to nothing, if that gains."""
+    fastest = min(filter(scorer.may_fit, scorer.scored.values()), key=lambda one: one.time_s)
+    return [fastest] * (fastest.time_s < _WORTH_A_RISK * best.time_s)
+
+
+def _risk_notes(scorer: Scorer, best: Scored, riskier: list[Scored]) -> Iterator[str]:
+    def margin(one: Scored) -> str:
+        spare = scorer.space.cluster.memory_bytes - _peak(one)
+        doubt = format_bytes(one.prediction.doubt_bytes)
+        return f"it leaves {format_bytes(spare)} free, and {doubt} is in doubt"
+
+    if best.prediction.is_risky:
+        yield f"the winner may run out of memory: {margin(best)}. More devices would make room."
+    for one in riskier:
+        yield (
+            f"plan 0 takes {1 - one.time_s / best.time_s:.1%} less time than the winner, but may "
+            f"run out of memory: {margin(one)}. To try it, launch pareto/0.pkl."
+        )
+
+
 def _sampled(sample: RoutingSample | None) -> str:
     if not sample:
         return ""
@@ -215,12 +239,14 @@ def model_facts(space: Space) -> dict[str, Any]:
 def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     space, cluster = scorer.space, scorer.space.cluster
     fitting = sorted(filter(scorer.fits, scorer.scored.values()), key=scorer.order)
-    front = pareto_front(fitting)
+    best, riskier = fitting[0], _riskier(scorer, fitting[0])
+    front = riskier + pareto_front(fitting, MAX_FRONT - len(riskier))
     kinds = {
         (str(s.candidate.mesh), s.candidate.settings[STAGE], s.candidate.settings[SEQUENCE]): s
         for s in reversed(fitting)
     }
     plans = [plan_of(scorer, scored) for scored in front]
+    winner = plans[len(riskier)]
     alone, parallel = (
         _plain(scorer, ProcessMesh()),
         _plain(scorer, space.mesh({"dp": cluster.devices})),
@@ -229,10 +255,10 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
         name: _without_stages(scorer, plain, scorer.predict(plain))
         for name, plain in (("data_parallel", parallel), ("one_device", alone))
     }
-    notes = [*cluster.warnings, *filter(None, [space.coupling]), *_routing_notes(scorer, front[0])]
-    notes += _owner_notes(scorer, front[0])
+    notes = [*cluster.warnings, *filter(None, [space.coupling]), *_routing_notes(scorer, best)]
+    notes += [*_owner_notes(scorer, best), *_risk_notes(scorer, best, riskier)]
     single = baselines["one_device"]
-    if cluster.devices > 1 and single["fits"] and single["step_time_s"] < front[0].time_s:
+    if cluster.devices > 1 and single["fits"] and single["step_time_s"] < best.time_s:
         notes.append(
             f"one device would be faster than these {cluster.devices}: "
             "try --devices 1, or a larger batch."
@@ -253,9 +279,9 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
             "memory_cap_bytes": scorer.memory_cap,
         },
         "baselines": baselines,
-        **_beside_experts(scorer, plans[0], search),
+        **_beside_experts(scorer, winner, search),
         "expected_error": EXPECTED_ERROR[cluster.device_type],
-        "replicated_ops": _replicated_ops(scorer, front[0]),
+        "replicated_ops": _replicated_ops(scorer, best),
         "notes": notes,
     }
     details = {
@@ -281,12 +307,12 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     def finalists(count: int) -> list[DistContext]:
         return [plan_of(scorer, s) for s in sorted(kinds.values(), key=scorer.order)[:count]]
 
-    return Result(plans, plans[0], facts, details, cluster, finalists)
+    return Result(plans, winner, facts, details, cluster, finalists)
 
 
 def nothing_fits(scorer: Scorer, other_way: str | None = None) -> CheckFailed:
     space = scorer.space
-    smallest = min(scorer.scored.values(), key=lambda scored: scored.memory_bytes)
+    smallest = min(scorer.scored.values(), key=_peak)
     kinds = smallest.prediction.to_dict(scorer.memory_cap)["memory_bytes"]
     parts = ", ".join(
         f"{format_bytes(size)} {kind}" for kind, size in Counter(kinds).most_common() if size
@@ -304,14 +330,14 @@ def nothing_fits(scorer: Scorer, other_way: str | None = None) -> CheckFailed:
         ways.insert(0, "fewer pins")
     if scorer.memory_cap < 1024:
         ways = [f"--memory {scorer.memory_cap}GiB: a number without a unit counts bytes"]
-    elif smallest.memory_bytes <= space.cluster.memory_bytes:
+    elif _peak(smallest) <= space.cluster.memory_bytes:
         ways.append("a higher --memory")
     plan = describe(smallest.candidate.mesh, scorer.strategy(smallest.candidate))
     why = f"       It has one micro-batch, since {space.coupling}\n" if space.coupling else ""
     return CheckFailed(
         f"no plan fits in {format_bytes(scorer.memory_cap)} on {space.cluster.name}. "
-        f"The smallest needs {format_bytes(smallest.memory_bytes)}, "
-        f"{format_bytes(smallest.memory_bytes - scorer.memory_cap)} more\n"
+        f"The smallest needs {format_bytes(_peak(smallest))}, "
+        f"{format_bytes(_peak(smallest) - scorer.memory_cap)} more\n"
         f"       ({plan}; {parts}).\n"
         f"{why}"
         f"       Try {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."

@@ -36,7 +36,7 @@ def _front_files(folder: Path) -> list[Path]:
 
 @dataclass
 class Result:
-    pareto: list[DistContext]  # Fastest first; each fits.
+    pareto: list[DistContext]  # Fastest first; each fits. A risky one may come before the winner.
     best: DistContext
     facts: dict[str, Any]
     details: dict[str, Any]

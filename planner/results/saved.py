@@ -29,6 +29,7 @@ class _Predicted(_Figures):
     tokens_per_s_per_device: NotRequired[float | None]
     mfu: NotRequired[float]
     fits: bool
+    risky: NotRequired[bool]
 
 
 class _OfPlan(_Predicted):

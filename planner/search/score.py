@@ -1,5 +1,7 @@
 """Lowers and simulates candidates, and remembers every one."""
 
+import functools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -48,14 +50,22 @@ class Scored:
     prediction: Prediction
     source: str  # The part of the search that proposed it.
     at_s: float
+    most_doubt_bytes: float = 0  # How much of a stage's doubt the search counts as needed.
 
     @property
     def time_s(self) -> float:
         return self.prediction.step_time_s
 
-    @property
+    @functools.cached_property
+    def stage_bytes(self) -> list[int]:
+        return [
+            stage.peak_memory_bytes + int(min(stage.doubt_bytes, self.most_doubt_bytes))
+            for stage in self.prediction.stages
+        ]
+
+    @functools.cached_property
     def memory_bytes(self) -> int:
-        return self.prediction.peak_memory_bytes
+        return max(self.stage_bytes)
 
     @property
     def host_bytes(self) -> int:
@@ -73,6 +83,24 @@ class Scorer:
         self.scored: dict[Any, Scored] = {}
         self.best: Scored | None = None  # The fastest that fits.
         self.on_score: Callable[[], None] = lambda: None
+        # A cap of the user's own is taken at its word. The device's must hold the doubt too.
+        on_gpu = space.cluster.device_type == "cuda"
+        self.is_cautious = on_gpu and memory_cap == space.cluster.memory_bytes
+        self._most_doubt_bytes = math.inf if self.is_cautious else 0
+
+    def may_fit(self, scored: Scored) -> bool:
+        """If nothing that is in doubt comes about."""
+        is_within = scored.prediction.peak_memory_bytes <= self.memory_cap
+        return is_within and scored.host_bytes <= self.space.host_cap
+
+    def take_least_risk(self) -> None:
+        """Where every plan that fits is in doubt, the one with the most room to spare wins."""
+        doubtful = [] if self.best else list(filter(self.may_fit, self.scored.values()))
+        if doubtful:
+            spare = self.memory_cap - min(one.prediction.peak_memory_bytes for one in doubtful)
+            self.scored = {k: replace(v, most_doubt_bytes=spare) for k, v in self.scored.items()}
+            self.best = min(self.scored.values(), key=self.order)
+            self.is_cautious, self._most_doubt_bytes = False, spare
 
     def fits(self, scored: Scored) -> bool:
         return not scored.excess(self.memory_cap, self.space.host_cap)
@@ -125,9 +153,8 @@ class Scorer:
     def score(self, candidate: Candidate, source: str) -> Scored:
         key = candidate.key
         if key not in self.scored:
-            scored = Scored(
-                candidate, self.predict(candidate), source, time.monotonic() - self.started
-            )
+            prediction, doubt = self.predict(candidate), self._most_doubt_bytes
+            scored = Scored(candidate, prediction, source, time.monotonic() - self.started, doubt)
             self.scored[key] = scored
             if self.fits(scored) and (
                 self.best is None or self.order(scored) < self.order(self.best)

@@ -19,6 +19,13 @@ ROW = {
     **dict(flash_attention="true", precision="bf16", micro_batch=8, global_batch=64),
     **dict(status="ok", step_time_s=0.25, peak_memory_gib=9, note="tok_s=524288; eager"),
 }
+# The recent tables' further columns.
+RECENT = ROW | {
+    **dict(source="nvidia_dgxc", model_name="Some-1B", gpu="GB200", gpus_per_node=4),
+    **dict(cp=1, cp_type="", ep=1, etp="", head_dim=128, experts="", top_k="", moe_ffn_hidden=""),
+    **dict(shared_ffn_hidden="", dense_layers="", sliding_window=""),
+    **dict(q_lora_rank="", kv_lora_rank="", qk_rope_dim="", tokens_per_s_gpu=7, tflops_per_gpu=7),
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +36,7 @@ def scripts() -> Iterator[tuple[ModuleType, ModuleType]]:
 
 def write(path: Path, rows: list[dict]) -> Path:
     with open(path, "w", newline="") as file:
-        writer = csv.DictWriter(file, list(ROW))
+        writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
     return path
@@ -49,6 +56,49 @@ def test_outcomes_are_not_read(scripts, tmp_path):
     (layout,) = scripts[0].read_layouts(write(tmp_path / "runs.csv", [ROW]))
     assert not {"status", "step_time_s", "peak_memory_gib"} & layout.keys()
     assert "524288" not in layout["note"] and "eager" in layout["note"]
+
+
+def test_recent_outcomes_are_not_read(scripts, tmp_path):
+    tags = "reserved_gib=7; simumax_predicts_ms=7; peak_gb=7; tflops_do_not_match_shape=7; w/ MTP"
+    (layout,) = scripts[0].read_layouts(write(tmp_path / "runs.csv", [RECENT | {"note": tags}]))
+    assert "7" not in layout.values() and "7" not in layout["note"] and "MTP" in layout["note"]
+
+
+def test_a_model_is_in_one_half_and_a_lone_one_is_scored(scripts):
+    names = [("a", "C"), ("a", "A"), ("a", "B"), ("a", "B cut short"), ("b", "A"), ("c", "")]
+    halves = scripts[1].halves([{"source": s, "model_name": name} for s, name in names])
+    assert halves == ["development"] * 2 + ["scored"] * 3 + [""]
+
+
+def test_a_pick_is_the_fastest_beyond_doubt(scripts):
+    def run(risky, predicted_s, measured_s):
+        return scripts[1].Run("s", True, risky, predicted_s, 1.0, measured_s, None)
+
+    safe = [run(False, seconds, seconds) for seconds in (2, 3, 4, 5, 6)]
+    assert scripts[1].pick_scores([run(True, 1, None), *safe])["picks_out_of_memory"] == 0
+    assert scripts[1].pick_scores([run(False, 1, None), *safe])["picks_out_of_memory"] == 1
+    assert scripts[1].pick_scores([run(True, 1, 1), *safe])["pick_over_best"] == 2
+
+
+@pytest.mark.slow
+def test_recent_rows_get_their_own_precision_experts_and_mesh(scripts, tmp_path):
+    wide = RECENT | dict(hidden=8192, ffn_hidden=32768, heads=64, kv_heads=8, vocab=1024)
+    mixture = dict(experts=8, top_k=2, moe_ffn_hidden=16384, ep=4, etp=1)
+    latent = dict(kv_heads=64, q_lora_rank=512, kv_lora_rank=256, qk_rope_dim=64)
+    changes = {
+        "plain": {},
+        "fp8": {"precision": "fp8"},
+        "context": {"cp": 2, "gpus": 16},
+        "mixture": mixture | latent,
+        "4-bit": {"precision": "nvfp4"},
+    }
+    runs = write(tmp_path / "runs.csv", [wide | c | {"id": name} for name, c in changes.items()])
+    rows, scores = predict_and_score(scripts, runs, tmp_path)
+    seconds = {name: float(row["step_time_s"] or "nan") for name, row in rows.items()}
+    assert 0.5 < seconds["fp8"] / seconds["plain"] < 0.8
+    assert 0.5 < seconds["context"] / seconds["plain"] < 0.65
+    assert 0.9 < seconds["mixture"] / seconds["plain"] < 1.4  # Each token meets as many weights.
+    assert [scores["nvidia_dgxc, scored"][name] for name in ("rows", "predicted")] == [5, 4]
 
 
 def test_each_row_gets_its_own_layout_or_no_prediction(scripts, tmp_path):
