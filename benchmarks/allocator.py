@@ -2,8 +2,8 @@
 
     python benchmarks/allocator.py [--out results/allocator.json]
 
-A dry run gives each tensor's birth and death. They are replayed under the allocator's rules for
-expandable segments: the smallest gap that fits, in pages that can be given back only whole.
+A dry run gives each tensor's birth and death. They are replayed under the allocator's rules, with
+expandable segments and with fixed ones.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import bisect
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -40,6 +39,8 @@ PLANS: list[tuple[str, int, int, dict[str, int], dict[str, Any]]] = [
 
 
 class Pool:
+    """Expandable segments: the smallest gap that fits, in pages that go back only whole."""
+
     def __init__(self, page: int) -> None:
         self.page, self.gaps = page, [(0, 1 << 60)]  # Their starts and ends, in order.
         self.users = Counter[int]()  # Of each page at a tensor's end; the others are its own.
@@ -75,26 +76,69 @@ class Pool:
                 del self.users[page]
 
 
-def wasted_bytes(events: Iterable[tuple[int, int]]) -> int:
-    """The peak of pages in use, less that of tensors. An event is a storage and its new size."""
-    small, large = Pool(_SMALL_PAGE_BYTES), Pool(PAGE_BYTES)
-    held: dict[int, tuple[Pool, int, int]] = {}
+class Segments(Pool):
+    """Fixed segments. Those that are wholly free go back when a new one would pass `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.gaps, self.whole = capacity, [(1 << 60, 1 << 60)], set()
+        self.made = 0
+
+    @property
+    def bytes(self) -> int:
+        return sum(end - start for start, end in self.whole)
+
+    def take(self, size: int) -> int:
+        if all(end - start < size for start, end in self.gaps):
+            length = PAGE_BYTES if size < PAGE_BYTES // 2 else _rounded(size, _SMALL_PAGE_BYTES)
+            if self.bytes + length > self.capacity:
+                free = self.whole.intersection(self.gaps)
+                self.whole, self.gaps = self.whole - free, [g for g in self.gaps if g not in free]
+            self.made += 1
+            self.whole.add(segment := (self.made << 40, (self.made << 40) + length))
+            bisect.insort(self.gaps, segment)
+            if self.bytes > self.capacity:
+                raise MemoryError
+        return super().take(size)
+
+    def _count(self, start: int, size: int, sign: int) -> None:
+        pass
+
+
+def _rounded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def peaks(events: list[tuple[int, int]], pool: Pool) -> tuple[int, int]:
+    """Of tensors, and of the pool. An event is a storage and its new size."""
+    held: dict[int, tuple[int, int]] = {}
     live = most_live = most_mapped = 0
     for storage, size in events:
-        size = -(-size // _ROUNDING) * _ROUNDING
-        if storage in held and held[storage][2] != size:
-            pool, start, before = held.pop(storage)
-            pool.give_back(start, before)
-            live -= before
+        if storage in held and held[storage][1] != size:
+            live -= held[storage][1]
+            pool.give_back(*held.pop(storage))
         if size and storage not in held:
-            pool = small if size <= _SMALL_BYTES else large
-            held[storage], live = (pool, pool.take(size), size), live + size
-        most_live, most_mapped = max(most_live, live), max(most_mapped, small.bytes + large.bytes)
-    return most_mapped - most_live
+            held[storage], live = (pool.take(size), size), live + size
+            most_live, most_mapped = max(most_live, live), max(most_mapped, pool.bytes)
+    return most_live, most_mapped
 
 
-def replayed(job: autopar.Job, context: Any) -> list[int]:
-    """Each stage's waste."""
+def wastes(events: list[tuple[int, int]]) -> tuple[int, int]:
+    """With expandable segments, and with fixed ones. Small tensors have a pool of their own."""
+    large = [(key, _rounded(size, _ROUNDING) * (size > _SMALL_BYTES)) for key, size in events]
+    live, mapped = peaks(large, Pool(PAGE_BYTES))
+
+    def suffices(capacity: int) -> bool:
+        try:
+            return bool(peaks(large, Segments(capacity)))
+        except MemoryError:
+            return False
+
+    capacities = range(live, 2 * live, live // 512)
+    return mapped - live, capacities[bisect.bisect(capacities, False, key=suffices)] - live
+
+
+def replayed(job: autopar.Job, context: Any) -> list[tuple[int, int]]:
+    """Each stage's `wastes`."""
     traces: dict[TensorMemory, list[tuple[int, int]]] = {}
     note, drop = TensorMemory._note, TensorMemory._drop
 
@@ -108,7 +152,7 @@ def replayed(job: autopar.Job, context: Any) -> list[int]:
 
     with mock.patch.multiple(TensorMemory, _note=noting, _drop=dropping):
         dry_run(job, context, every_stage=True)
-    return [wasted_bytes(list(trace)) for trace in traces.values()]
+    return [wastes(list(trace)) for trace in traces.values()]
 
 
 def main() -> None:
@@ -119,8 +163,10 @@ def main() -> None:
         job = autopar.Job.from_file(f"hf:{HERE / 'configs' / model}.json", batch, length)
         cluster = preset("h100", math.prod(mesh.values()))
         context = predict(job, cluster, mesh, {"amp.dtype": "bf16", "amp.level": "O2"} | strategy)
-        for stage, wasted in zip(context.predicted["stages"], replayed(job, context)):
-            sizes = {"peak": stage["peak_memory_bytes"], "replayed_waste": wasted}
+        for stage, (paged, fixed) in zip(context.predicted["stages"], replayed(job, context)):
+            sizes = {"peak": stage["peak_memory_bytes"]}
+            sizes |= {"activations": stage["memory_bytes"]["activations"]}
+            sizes |= {"expandable_waste": paged, "fixed_waste": fixed}
             sizes |= {"predicted_waste": stage["wasted_bytes"], "doubt": stage["doubt_bytes"]}
             figures = {f"{name}_gib": round(size / 2**30, 3) for name, size in sizes.items()}
             rows.append({"model": model, "length": length, "mesh": mesh} | figures)

@@ -22,6 +22,7 @@ from published_sources import (
     Row,
     cluster_of,
     first_layers,
+    keeps_half_grads,
     kernels_of,
     mesh_of,
     settings_of,
@@ -30,6 +31,7 @@ from published_sources import (
     with_recompute,
 )
 
+from autopar.costmodel.simulate.allocator import TENSOR_DOUBT
 from autopar.costmodel.simulate.step import Prediction, simulate
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture
@@ -85,6 +87,16 @@ def cuts_of(row: Row, graph: Graph, stages: int) -> Cuts:
     return tuple(starts[layer] for layer in firsts)
 
 
+def with_half_grads(prediction: Prediction) -> Prediction:
+    for stage in prediction.stages:
+        size = stage.memory_bytes["weights"]
+        stage.memory_bytes["gradients"] += size
+        stage.peak_memory_bytes += size
+        stage.doubt_bytes += int(TENSOR_DOUBT * size)
+    peak = max(stage.peak_memory_bytes for stage in prediction.stages)
+    return replace(prediction, peak_memory_bytes=peak)
+
+
 def predict(row: Row) -> Prediction:
     cluster, settings, kernels = cluster_of(row), settings_of(row), kernels_of(row)
     strategy = Strategy(settings)
@@ -107,7 +119,7 @@ def predict(row: Row) -> Prediction:
         prediction = simulate(program, cluster, scorer.space.optimizer, pricing=pricing)
     if prediction.peak_memory_bytes > cluster.memory_bytes and (smaller := with_recompute(row)):
         return predict(smaller)
-    return prediction
+    return with_half_grads(prediction) if keeps_half_grads(row) else prediction
 
 
 def predicted_cells(row: Row) -> list[str]:

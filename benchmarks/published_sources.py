@@ -192,6 +192,11 @@ def settings_of(row: Row) -> dict[str, Any]:
     }
 
 
+def keeps_half_grads(row: Row) -> bool:
+    """DeepSpeed's bf16 optimizer adds them to the fp32 ones only when backward has made them all."""
+    return "fp32 gradient accumulation" in row["note"]
+
+
 def with_recompute(row: Row) -> Row | None:
     """What the framework's recipes do where memory is short, if the row does not say."""
     framework = framework_of(row)

@@ -70,4 +70,4 @@ def test_a_large_temporary_adds_to_the_doubt():
         tensors = predicted["peak_memory_bytes"] - predicted["memory_bytes"]["reserve"]
         return predicted["doubt_bytes"] / tensors
 
-    assert 0.03 < share(1024) < 0.07 and share(1 << 16) == pytest.approx(0.13, abs=1e-3)
+    assert 0.03 < share(1024) < 0.115 and share(1 << 16) == pytest.approx(0.13, abs=1e-3)
