@@ -20,7 +20,9 @@ class _Experts(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, 1)
-        weights, ids = self.router(rows).softmax(-1).topk(_CHOICES)
+        scores = self.router(rows)
+        weights, ids = scores.softmax(-1).topk(_CHOICES)
+        rows = rows.to(scores.dtype)  # Autocast leaves `experts` alone.
         return experts(rows, ids, weights, _FORM, self.up, self.down, None, None).view(x.shape)
 
 

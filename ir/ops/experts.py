@@ -46,7 +46,8 @@ def experts(x: Tensor, ids: Tensor, shares: Tensor, form: ExpertForm, *matrices:
         own = shares[tokens, choices, None].to(x.dtype)
         # The shares come before the second matrix, where they decide how fp8 rounds.
         rows = F.linear(form.activate(F.linear(x[tokens], first, biases[0])) * own, second)  # type: ignore[arg-type]
-        result = result.index_add(0, tokens, rows if biases[1] is None else rows + biases[1] * own)
+        rows = rows if biases[1] is None else rows + biases[1] * own
+        result = result.index_add(0, tokens, rows.to(x.dtype))
     return result
 
 

@@ -4,7 +4,6 @@ Neither product keeps its rows. They are gathered from the tokens again where dW
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from torch import Tensor
 from autopar.ir.ops.attention_kernels import has_fast_cudnn
 from autopar.ir.ops.base import SPLIT_BACKWARDS, AddWeightGrad, Gradients, Stage, gradients
 from autopar.ir.ops.cost import (
+    FP8,
     FUNCTION_CALLS,
     OpCost,
     Site,
@@ -27,14 +27,20 @@ from autopar.ir.ops.cost import (
 )
 from autopar.ir.ops.expert_loads import Load
 from autopar.ir.ops.matmul import add_product
-from autopar.ir.ops.scaled import ALIGNMENT, Priced, cast_cost, product_cost, scaled_product, to_fp8
+from autopar.ir.ops.scaled import Priced
+from autopar.ir.ops.scaled_groups import (
+    MOST_GROUPS,
+    add_fp8_products,
+    fp8_product,
+    fp8_product_cost,
+    fp8_weight_cost,
+    has_fp8_kernel,
+)
 from autopar.ir.placement import portion
 from autopar.torch_internals import is_fake
 
 _WAIT_CALLS = 8  # From the end of a wait for a GPU until its next large kernel starts.
 _SORT_CALLS = 16
-_SLICING_CALLS = 6
-_MOST_GROUPS = 1024  # CUDA's kernel sets up all groups in one block of threads.
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Matrices:
     """How to multiply by a stack of them."""
 
     is_in_out: bool
-    fp8: bool = False  # Then each expert has a product of its own, on any GPU.
+    fp8: bool = False
 
     @property
     def flipped(self) -> "Matrices":
@@ -93,11 +99,6 @@ class Order:
         ends = self.ends.tolist()
         return [end - start for start, end in zip([0, *ends], ends)]
 
-    @property
-    def slices(self) -> list[slice]:
-        bounds = itertools.accumulate(self.counts, initial=0)
-        return [slice(*pair) for pair in itertools.pairwise(bounds)]
-
     def valid(self, of_rows: Tensor) -> Tensor:
         return of_rows if self.void is None else of_rows.masked_fill_(self.void, 0)
 
@@ -132,7 +133,7 @@ def sort_choices(ids: Tensor, experts: int, counts: list[int] | None = None) -> 
 def is_grouped(dtype: torch.dtype, shape: Sequence[int], on_gpu: bool, has_kernel: bool) -> bool:
     """Elsewhere on a GPU torch would loop too, and wait for it in every product."""
     count, *widths = shape
-    has_kernel = has_kernel and count < _MOST_GROUPS
+    has_kernel = has_kernel and count < MOST_GROUPS
     supported = dtype == torch.bfloat16 and has_kernel if on_gpu else dtype.itemsize <= 4
     return supported and all(widths) and math.gcd(*widths) * dtype.itemsize % 16 == 0
 
@@ -150,13 +151,8 @@ def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 def _product(rows: Tensor, weight: Tensor, order: Order, how: Matrices) -> Tensor:
-    if how.fp8 and len(weight):
-        left, right = to_fp8(rows), to_fp8(weight, how.is_in_out)
-        each = [
-            scaled_product(left.rows(own), right.rows(at)) for at, own in enumerate(order.slices)
-        ]
-        del left, right
-        return torch.cat(each)
+    if how.fp8:
+        return fp8_product(rows, weight, how.is_in_out, order)
     matrices = weight.to(rows.dtype).contiguous()
     matrices = matrices if how.is_in_out else matrices.mT
     if _runs_grouped(rows, matrices):
@@ -175,10 +171,7 @@ def _weight_gradient(
             rows.contiguous() for rows in inputs_and_grads()[:: 1 if how.is_in_out else -1]
         )
         if how.fp8:
-            first, second = to_fp8(left, transpose=True), to_fp8(right, transpose=True)
-            for room, own in zip(target, order.slices):
-                product = scaled_product(first.columns(own), second.columns(own))
-                room.copy_(product) if fresh else room.add_(product)
+            add_fp8_products(target, fresh, left, right, order)
             return
         # A CPU's kernel is the loop below, but into new memory.
         if left.is_cuda and _runs_grouped(left, target):
@@ -290,28 +283,10 @@ def _down_gradients(
 
 
 def _is_priced_grouped(site: Site, dtype: torch.dtype, *shape: int) -> bool:
+    if dtype == FP8:
+        return has_fp8_kernel(site, *shape)
     cluster = site.cluster
     return is_grouped(dtype, shape, cluster.device_type == "cuda", cluster.device.has_grouped_mm)
-
-
-def _fp8_cost(site: Site, count: int, each: int, n: int, k: int, weight: torch.dtype) -> Priced:
-    """Of `each` rows for each of `count` matrices: two casts, the products, and joining those."""
-    rows, matrices = cast_cost(site, count * each * k), cast_cost(site, count * n * k, weight)
-    one, scratch = product_cost(site, each, n, k)
-    work = Work(count * one.device_s, count * (one.calls + _SLICING_CALLS))
-    work = work.plus(rows.work).plus(matrices.work).plus(site.copies(4 * count * each * n))
-    casting = max(rows.scratch, count * each * k + matrices.scratch)
-    return Priced(work, max(casting, count * (each + n) * k + scratch, 2 * count * each * n))
-
-
-def _fp8_weight_cost(site: Site, count: int, each: int, m: int, n: int) -> Priced:
-    """Each expert's columns are copied, as those of a length that is padded are."""
-    left, right = cast_cost(site, count * each * m), cast_cost(site, count * each * n)
-    one, scratch = product_cost(site, m, n, each - (each % ALIGNMENT == 0))
-    work = Work(count * one.device_s, count * (one.calls + _SLICING_CALLS))
-    held = count * each * (m + n)
-    scratch = max(left.scratch, count * each * m + right.scratch, held + scratch + 2 * m * n)
-    return Priced(work.plus(left.work).plus(right.work), scratch)
 
 
 def sorting_cost(site: Site, load: Load) -> Work:
@@ -336,7 +311,7 @@ def _sort_cost(site: Site, cost: OpCost) -> None:
     load, stage = Load.at(site, cost), cast(Stage, site.node)
     cost.forward, dtype = sorting_cost(site, load), stage.operands[0].dtype
     shape = load.experts, load.width, load.wide, load.narrow
-    if stage.args[2].fp8 or not _is_priced_grouped(site, dtype, *shape):
+    if not _is_priced_grouped(site, FP8 if stage.args[2].fp8 else dtype, *shape):
         cost.forward = waited_for(site, cost.forward)
 
 
@@ -356,9 +331,9 @@ def _product_cost(site: Site, cost: OpCost) -> None:
 
     def matmul(m: int, n: int, k: int, is_of_weight: bool = False) -> Priced:
         if fp8 and is_of_weight:
-            return _fp8_weight_cost(site, count, k, m, n)
+            return fp8_weight_cost(site, count, k, m, n)
         if fp8:
-            return _fp8_cost(site, count, m, n, k, weight.dtype)
+            return fp8_product_cost(site, count, m, n, k, weight.dtype)
         seconds = cluster.matmul_s(m, n, k, dtype_name(x.dtype), batch) * count / batch
         factor = slowdown(cluster, x.dtype, load.width, inner)
         return Priced(Work(seconds * factor, 3 if batch > 1 else 2 * count), 0)

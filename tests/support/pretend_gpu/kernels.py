@@ -1,6 +1,7 @@
 """Kernels that only a GPU has, from the CPU's, and the rules by which torch picks attention's."""
 
 import functools
+import itertools
 import warnings
 from collections import Counter
 
@@ -15,6 +16,7 @@ from pretend_gpu.rules import CALLS, IN_FLIGHT, GpuFault, where
 from pretend_gpu.tensor import CPU, OWN_KERNELS, Gpu, OnGpu, aten, copy_, poison, run_on_host
 
 ATTENTION = Counter()  # Calls, by the name of the backend that ran.
+_BY_ROW = [torch.nn.functional.ScalingType.RowWise.value]
 _LIBRARY = torch.library.Library("aten", "IMPL")
 _FACTORIES = (
     aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start,
@@ -48,28 +50,61 @@ def _product(op, *args, **kwargs):
     return run_on_host(op, *args, widened=True, **kwargs)
 
 
+def _require(op, rules):
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise GpuFault(f"{op} needs {broken[0]}, at {where()}")
+
+
 def _scaled_product(op, a, b, scales_a, how_a, _, scales_b, how_b, __, bias, dtype, *rest, **kw):
     """Checks what ScaledBlas.cpp and RowwiseScaledMM.cu do, for a scale a row."""
     (m, k), n, (scale_a,), (scale_b,) = a.shape, b.shape[1], scales_a, scales_b
-    by_row = [torch.nn.functional.ScalingType.RowWise.value]
     operands = [a, b, scale_a, scale_b, *[bias] * (bias is not None)]
     rules = {
         "e4m3 operands": a.dtype == b.dtype == torch.float8_e4m3fn,
         "a bf16 result and bias": dtype == getattr(bias, "dtype", dtype) == torch.bfloat16,
         "row-major times column-major": (a.stride(), b.stride()) == ((k, 1), (1, k)),
         "sizes in sixteens": k % 16 == n % 16 == 0 and m * n * k > 0,
-        "an fp32 scale a row": how_a == how_b == by_row
+        "an fp32 scale a row": how_a == how_b == _BY_ROW
         and scale_a.dtype == scale_b.dtype == torch.float32,
         "scales of [m, 1] and [1, n]": (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)),
         "dense scales": (*scale_a.stride(), scale_b.stride(1)) == (1, 1, 1),
         "aligned memory": all(t.storage_offset() * t.element_size() % 16 == 0 for t in operands),
     }
-    if broken := [rule for rule, holds in rules.items() if not holds]:
-        raise GpuFault(f"{op} needs {broken[0]}, at {where()}")
+    _require(op, rules)
     CALLS["scaled matmuls"] += 1
     with torch._C._DisableAutocast():
         result = torch.mm(a.float(), b.float()) * scale_a * scale_b
     return (result if bias is None else result + bias).to(dtype)
+
+
+def _scaled_groups(op, a, b, scales_a, how_a, _, scales_b, how_b, __, ends, *rest, **kw):
+    """Checks what GroupedBlas.cpp and GroupMMCommon.cuh do."""
+    (scale_a,), (scale_b,), bounds = scales_a, scales_b, [0, *ends.inner.tolist()]
+    groups, cuts_sums = [slice(*pair) for pair in itertools.pairwise(bounds)], b.ndim == 2
+    count, (m, k), n = len(groups), a.shape, b.shape[-1]
+    shapes = ((count * m,), (count * n,)) if cuts_sums else ((m,), (count, n))
+    rules = {
+        "Hopper": torch.cuda.get_device_capability()[0] == 9,
+        "e4m3 operands": a.dtype == b.dtype == torch.float8_e4m3fn,
+        "row-major times column-major": (a.stride(), b.stride()[-2:]) == ((k, 1), (1, k)),
+        "sizes in sixteens": k % 16 == n % 16 == 0,
+        "an fp32 scale a row": how_a == how_b == _BY_ROW
+        and scale_a.dtype == scale_b.dtype == torch.float32,
+        f"scales of {shapes}": (scale_a.shape, scale_b.shape) == shapes,
+        "dense scales": scale_a.is_contiguous() and scale_b.is_contiguous(),
+        "int32 ends within the rows": ends.dtype == torch.int32 and bounds[-1] <= (m, k)[cuts_sums],
+        "summed groups in sixteens, none empty": not cuts_sums
+        or all(g.start < g.stop and g.stop % 16 == 0 for g in groups),
+    }
+    _require(op, rules)
+    CALLS["grouped scaled matmuls"] += 1
+    a, b, scale_b = a.float(), b.float(), scale_b.view(count, 1, n)
+    with torch._C._DisableAutocast():
+        if cuts_sums:
+            products = torch.stack([a[:, own] @ b[own] for own in groups])
+            return (products * scale_a.view(count, m, 1) * scale_b).bfloat16()
+        products = [a[own] @ b[at] * scale_b[at] for at, own in enumerate(groups)]
+        return (torch.cat(products) * scale_a[:, None]).bfloat16()
 
 
 def _same_dtypes(op, x, shape, weight, *args):
@@ -180,6 +215,7 @@ def install():
     for op in (aten.mm, aten.addmm, aten.addmm_, aten.bmm):
         OWN_KERNELS[op.default] = _product
     OWN_KERNELS[aten._scaled_mm_v2.default] = _scaled_product
+    OWN_KERNELS[aten._scaled_grouped_mm_v2.default] = _scaled_groups
     OWN_KERNELS[aten.native_layer_norm.default] = _same_dtypes
     OWN_KERNELS.update(attention.KERNELS)
     for kind in ("flash", "efficient", "cudnn"):
