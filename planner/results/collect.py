@@ -46,21 +46,17 @@ _MAX_TRACED_ACTIONS = 6000
 _WORTH_A_RISK = 0.995  # Of the winner's time.
 
 
-def _peak(scored: Scored) -> int:
-    return scored.prediction.peak_memory_bytes
-
-
 def pareto_front(scored: Iterable[Scored], most: int = MAX_FRONT) -> list[Scored]:
     """Fastest first. A point must save 2% of memory, unless it is the smallest of all."""
     ranked = sorted(scored, key=lambda s: (s.time_s, s.memory_bytes))
-    front, smallest = ranked[:1], min(ranked, key=_peak)
+    front, smallest = ranked[:1], min(ranked, key=lambda s: s.peak_bytes)
     for one in ranked:
-        if _peak(one) < 0.98 * _peak(front[-1]) or (one is smallest is not front[0]):
+        if one.peak_bytes < 0.98 * front[-1].peak_bytes or (one is smallest is not front[0]):
             front.append(one)
 
     def gain(at: int) -> float:
         before, one, after = front[at - 1 : at + 2]
-        return math.log(_peak(before) / _peak(one)) * math.log(after.time_s / one.time_s)
+        return math.log(before.peak_bytes / one.peak_bytes) * math.log(after.time_s / one.time_s)
 
     while len(front) > most:
         del front[min(range(1, len(front) - 1), key=gain)]
@@ -154,7 +150,7 @@ def _riskier(scorer: Scorer, best: Scored) -> list[Scored]:
 
 def _risk_notes(scorer: Scorer, best: Scored, riskier: list[Scored]) -> Iterator[str]:
     def margin(one: Scored) -> str:
-        spare = scorer.space.cluster.memory_bytes - _peak(one)
+        spare = scorer.space.cluster.memory_bytes - one.peak_bytes
         doubt = format_bytes(one.prediction.doubt_bytes)
         return f"it leaves {format_bytes(spare)} free, and {doubt} is in doubt"
 
@@ -312,7 +308,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
 
 def nothing_fits(scorer: Scorer, other_way: str | None = None) -> CheckFailed:
     space = scorer.space
-    smallest = min(scorer.scored.values(), key=_peak)
+    smallest = min(scorer.scored.values(), key=lambda s: s.peak_bytes)
     kinds = smallest.prediction.to_dict(scorer.memory_cap)["memory_bytes"]
     parts = ", ".join(
         f"{format_bytes(size)} {kind}" for kind, size in Counter(kinds).most_common() if size
@@ -330,14 +326,14 @@ def nothing_fits(scorer: Scorer, other_way: str | None = None) -> CheckFailed:
         ways.insert(0, "fewer pins")
     if scorer.memory_cap < 1024:
         ways = [f"--memory {scorer.memory_cap}GiB: a number without a unit counts bytes"]
-    elif _peak(smallest) <= space.cluster.memory_bytes:
+    elif smallest.peak_bytes <= space.cluster.memory_bytes:
         ways.append("a higher --memory")
     plan = describe(smallest.candidate.mesh, scorer.strategy(smallest.candidate))
     why = f"       It has one micro-batch, since {space.coupling}\n" if space.coupling else ""
     return CheckFailed(
         f"no plan fits in {format_bytes(scorer.memory_cap)} on {space.cluster.name}. "
-        f"The smallest needs {format_bytes(_peak(smallest))}, "
-        f"{format_bytes(_peak(smallest) - scorer.memory_cap)} more\n"
+        f"The smallest needs {format_bytes(smallest.peak_bytes)}, "
+        f"{format_bytes(smallest.peak_bytes - scorer.memory_cap)} more\n"
         f"       ({plan}; {parts}).\n"
         f"{why}"
         f"       Try {', '.join(ways[:-1])}{' or ' * (len(ways) > 1)}{ways[-1]}."

@@ -56,6 +56,10 @@ class Scored:
     def time_s(self) -> float:
         return self.prediction.step_time_s
 
+    @property
+    def peak_bytes(self) -> int:
+        return self.prediction.peak_memory_bytes
+
     @functools.cached_property
     def stage_bytes(self) -> list[int]:
         return [
@@ -65,6 +69,7 @@ class Scored:
 
     @functools.cached_property
     def memory_bytes(self) -> int:
+        """What must be under the cap."""
         return max(self.stage_bytes)
 
     @property
@@ -90,14 +95,14 @@ class Scorer:
 
     def may_fit(self, scored: Scored) -> bool:
         """If nothing that is in doubt comes about."""
-        is_within = scored.prediction.peak_memory_bytes <= self.memory_cap
+        is_within = scored.peak_bytes <= self.memory_cap
         return is_within and scored.host_bytes <= self.space.host_cap
 
     def take_least_risk(self) -> None:
         """Where every plan that fits is in doubt, the one with the most room to spare wins."""
         doubtful = [] if self.best else list(filter(self.may_fit, self.scored.values()))
         if doubtful:
-            spare = self.memory_cap - min(one.prediction.peak_memory_bytes for one in doubtful)
+            spare = self.memory_cap - min(one.peak_bytes for one in doubtful)
             self.scored = {k: replace(v, most_doubt_bytes=spare) for k, v in self.scored.items()}
             self.best = min(self.scored.values(), key=self.order)
             self.is_cautious, self._most_doubt_bytes = False, spare
