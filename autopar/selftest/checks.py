@@ -152,8 +152,8 @@ def _fp8_matmul() -> Figures:
     rows, errors = torch.randn(2, 200, 72) * torch.logspace(-3, 3, 200)[:, None], []
     for transpose in (False, True):
         ours, theirs = (
-            scaled_product(*(to_fp8(x.to(device), transpose) for x in rows)).cpu().float()
-            for device in (start_process_group(), "cpu")
+            scaled_product(to_fp8(pair[0], transpose), to_fp8(pair[1], transpose)).cpu().float()
+            for pair in (rows.to(start_process_group()), rows)
         )
         exact = rows[0].mT @ rows[1] if transpose else rows[0] @ rows[1].mT
         errors.append([float((ours - x).norm() / x.norm()) for x in (theirs, exact)])

@@ -60,7 +60,13 @@ def fused(cast: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Callable[..., tupl
 
 @functools.cache
 def _gpu_has_compiler() -> bool:
-    return has_compiler("cuda")
+    if not (found := has_compiler("cuda")):
+        warnings.warn(
+            "torch.compile finds no Triton here, so each cast to fp8 takes several kernels, and "
+            "steps take longer than predicted. Install it.",
+            stacklevel=1,
+        )
+    return found
 
 
 def to_fp8(x: Tensor, transpose: bool = False) -> Scaled:
@@ -87,7 +93,7 @@ def scaled_product(left: Scaled, right: Scaled, bias: Tensor | None = None) -> T
     if not (m and n and k):
         zeros = left.scales.new_zeros(m, n, dtype=torch.bfloat16)
         return zeros if bias is None else zeros.add_(bias)
-    if not left.values.is_cuda:  # torch's kernel for a CPU is slower, and in 2.11 has one scale.
+    if not left.values.is_cuda:  # fp32 holds the product of two fp8 numbers exactly.
         with DisableAutocast():
             result = torch.mm(left.values.float(), right.values.float().t())
         result.mul_(left.scales).mul_(right.scales.t())
@@ -124,12 +130,6 @@ def check_fp8(device: torch.device) -> None:
     except (RuntimeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise without_fp8(model, f" in this build of torch ({cause})") from None
-    if not _gpu_has_compiler():
-        warnings.warn(
-            "torch.compile finds no Triton here, so each cast to fp8 takes several kernels, and "
-            "steps take longer than predicted. Install it.",
-            stacklevel=1,
-        )
 
 
 class Priced(NamedTuple):

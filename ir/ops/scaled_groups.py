@@ -63,7 +63,7 @@ def _kernel(left: Scaled, right: Scaled, ends: Tensor) -> Tensor:
         first, second = first.repeat(stacked), second.repeat(stacked)
     by_row = F.ScalingType.RowWise
     scales = first, by_row, second, by_row
-    return F.scaled_grouped_mm(left.values, right.values.mT, *scales, offs=ends)
+    return F.scaled_grouped_mm(left.values, right.values.mT, *scales, offs=ends)  # type: ignore[attr-defined]
 
 
 def fp8_product(rows: Tensor, matrices: Tensor, is_in_out: bool, groups: Groups) -> Tensor:

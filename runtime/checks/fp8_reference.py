@@ -1,7 +1,7 @@
 """The unmodified model on one device, with the products that a graph has in fp8 rounded alike."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -15,7 +15,7 @@ from autopar.ir.graph import Graph
 from autopar.ir.ops.fp8_linear import fp8_linear
 
 # A function's arguments as those of `fp8_linear`.
-_PRODUCTS: list[tuple[Any, str, Callable[..., tuple[Any, ...]]]] = [
+_PRODUCTS: list[tuple[Any, str, Any]] = [
     (F, "linear", lambda input, weight, bias=None: (input, weight, bias, False)),
     (Tensor, "__matmul__", lambda x, weight: (x, weight, None, True)),
     *(

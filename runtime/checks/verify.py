@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from autopar.frontend.job import Job
 from autopar.frontend.lazy.init import named_tensors
 from autopar.ir.batch import flatten_batch, map_tensors
 from autopar.ir.graph import Graph
+from autopar.ir.ops.cost import FP8
 from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.precision import Precision
 from autopar.runtime.checks.fp8_reference import fp8_weights, products_in_fp8
@@ -75,7 +77,7 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
                 scale /= 2
                 theirs = reference.step(before, scale)
             widened = functools.cache(functools.partial(reference.step, before, scale, wide=True))
-            checks += _compare(step, before, ours, theirs, widened, tolerance, reference.dtype)
+            checks += _compare(step, before, ours, theirs, widened, tolerance, reference.eps)
             losses.append({"plan": float(loss), "one_device": float(theirs["loss"][""])})
         before = after
     notes = ["Dropout is off on both sides."]
@@ -108,6 +110,9 @@ class _OneDevice:
         used = [self._dtype(name) for name in engine.specs if self.dtypes[name].is_floating_point]
         self.dtype = self.precision.dtype or min(used, key=lambda dtype: dtype.itemsize)
         self.wider = torch.float32 if self.dtype.itemsize < 4 else torch.float64
+        self.eps = torch.finfo(self.dtype).eps
+        if self.in_fp8:  # One rounding of bf16 tips one of fp8 with a chance of their ratio.
+            self.eps = math.sqrt(self.eps * torch.finfo(FP8).eps)
         # A state dict lacks these, and a lazy start draws other numbers for those that are random.
         saved, others = self.model.state_dict(), named_tensors(engine.model)
         self.unsaved = {n: others[n].clone() for n in self.tensors if n not in saved}
@@ -178,13 +183,13 @@ def _compare(
     theirs: dict[str, Tensors],
     widened: Callable[[], dict[str, Tensors]],
     tolerance: float | None,
-    dtype: torch.dtype,
+    eps: float,
 ) -> list[Check]:
     checks = []
     for what in (what for what in theirs if theirs[what] or ours[what]):
         origin = before if what == "updated weights" else None
         error, name = _worst(ours[what], theirs[what], origin)
-        limit = max(TOLERANCE, torch.finfo(dtype).eps) if tolerance is None else tolerance
+        limit = max(TOLERANCE, eps) if tolerance is None else tolerance
         if error > limit and tolerance is None:
             try:
                 rounding = _worst(theirs[what], widened()[what], origin)[0]

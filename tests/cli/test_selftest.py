@@ -58,6 +58,7 @@ def test_two_cpu_ranks_pass_without_the_planners_libraries(tmp_path):
     checks = {check["name"]: check for check in document["checks"]}
     assert {"sharding 3", "pipeline zero_bubble", "experts", "fp16 O2", "checkpoint"} < set(checks)
     assert {"offloaded activations", "offloaded optimizer", "packed rows", "ring"} < set(checks)
+    assert all(checks[name]["ok"] for name in ("fused loss", "compiled", "fp8", "fp8 experts"))
     assert checks["predicted time"]["measured_s"] > 0 < checks["predicted time"]["predicted_s"]
     assert all(name in lines for name in checks)
 
