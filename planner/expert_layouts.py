@@ -5,13 +5,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from autopar.errors import PlanError
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.sharding.dist_attr import AxisAttrs
 from autopar.planner.search.best_first import BestFirst
 from autopar.planner.search.bound import Floors
 from autopar.planner.search.score import Scored, Scorer
 from autopar.planner.search.solve import Solver
-from autopar.planner.search.space import SCHEDULE, STAGE, Candidate, Settings, Space
+from autopar.planner.search.space import MICRO_BATCHES, SCHEDULE, STAGE, Candidate, Settings, Space
 
 _TRIALS, _LEAST_GAIN = 4, 0.99
 
@@ -46,7 +47,10 @@ class _Narrowed(Space):
 
     def values(self, toggle: str, mesh: ProcessMesh, chosen: Settings) -> list[Any]:
         every = super().values(toggle, mesh, chosen)
-        return [value for value in every if value in self.kind.values.get(toggle, every)]
+        own = [value for value in every if value in self.kind.values.get(toggle, every)]
+        if not own and MICRO_BATCHES in chosen:  # A trainer's values may depend on their number.
+            raise PlanError(f"no {toggle} makes this a layout of the kind {self.kind.name}.")
+        return own
 
     def holds(self, candidate: Candidate) -> bool:
         mesh, settings = candidate.mesh, candidate.settings
@@ -55,7 +59,9 @@ class _Narrowed(Space):
         return is_plain and not any(offloads) and str(mesh) in map(str, self.meshes)
 
 
-class _ByTheBook(Solver):
+class ByTheBook(Solver):
+    """It tries only the column-then-row dist attrs."""
+
     def relaxed(self, mesh: ProcessMesh, settings: Settings) -> AxisAttrs:
         attrs = self.scorer.textbook(mesh, settings)
         assert attrs is not None
@@ -68,7 +74,8 @@ def expert_layouts(scorer: Scorer, searches: bool) -> dict[str, Scored | None]:
     """
     found = {}
     for kind in KINDS:
-        own, space = copy.copy(scorer), _Narrowed(scorer.space, kind)
+        narrowed = type("Narrowed", (_Narrowed, type(scorer.space)), {})  # A trainer's rules stay.
+        own, space = copy.copy(scorer), narrowed(scorer.space, kind)
         own.space, own.on_score = space, lambda: None
         own.scored = {k: one for k, one in scorer.scored.items() if space.holds(one.candidate)}
         own.best = min(filter(own.fits, own.scored.values()), key=own.order, default=None)
@@ -80,7 +87,7 @@ def expert_layouts(scorer: Scorer, searches: bool) -> dict[str, Scored | None]:
 
 
 def _search(scorer: Scorer) -> None:
-    solver, cap = _ByTheBook(scorer), scorer.memory_cap
+    solver, cap = ByTheBook(scorer), scorer.memory_cap
     queue = BestFirst(Floors(solver, scorer.space.first_variant))
     for trial in range(3 * _TRIALS):
         if scorer.best and trial >= _TRIALS:

@@ -16,6 +16,8 @@ from autopar.planner.results.collect import collect, nothing_fits
 from autopar.planner.results.result import Result
 from autopar.planner.search.run import OnProgress, Search
 from autopar.planner.search.score import make_scorer
+from autopar.planner.trainers.planning import TrainerResult, trainer_scorer
+from autopar.planner.trainers.search import TrainerScorer, TrainerSolver
 
 DEFAULT_DRAWS = 48
 MAX_TRIALS = 100_000
@@ -27,6 +29,7 @@ def tune(
     *,
     mesh: Mapping[str, int] | str | None = None,
     strategy: Strategy | Mapping[str, Any] | None = None,
+    trainer: str | None = None,
     annotations: Mapping[str, Any] | None = None,
     memory: int | str | None = None,
     host_memory: int | str | None = None,
@@ -45,7 +48,8 @@ def tune(
     `host_memory` is what one node has, in place of the profile's figure. `study` is
     the file that keeps the trials. `textbook=False` leaves out the column-then-row layouts.
     `measure` runs so many of the best plans on this machine, and keeps the fastest. Ctrl-C ends the
-    search with the best plans so far.
+    search with the best plans so far. `trainer`, "torchtitan" or "megatron", keeps to what that
+    can run, and gives the result its `settings`.
     """
     started = time.monotonic()
     if sampler not in ("tpe", "random"):
@@ -58,10 +62,20 @@ def tune(
         raise AutoparError("give a Job: autopar.Job.from_file('model.py'), or Job(model, batch).")
     cluster = load_cluster(None, cluster) if isinstance(cluster, int) else load_cluster(cluster)
     cluster = cluster.with_host_memory(host_memory)
+    if trainer is not None and (measure is not None or annotations or not textbook):
+        raise AutoparError(
+            "another trainer has its own tensor-parallel layout, and autopar cannot run it. "
+            "With --for, leave out --measure, --no-textbook and annotations."
+        )
     if measure is not None:
         check_measurable(cluster, measure)
-    scorer = make_scorer(job, cluster, mesh, strategy, annotations, memory, started)
+    if trainer is None:
+        scorer = make_scorer(job, cluster, mesh, strategy, annotations, memory, started)
+    else:
+        scorer = trainer_scorer(trainer, job, cluster, mesh, strategy, memory, started)
     search = Search(scorer, seed, textbook, time_limit, progress)
+    if isinstance(scorer, TrainerScorer):
+        search.solver = TrainerSolver(scorer)
     try:
         if sampler == "random":
             search.draw(trials or DEFAULT_DRAWS)
@@ -83,4 +97,6 @@ def tune(
         result, measure = collect(scorer, search.conclusions() | {"interrupted": True}), None
     if measure:
         keep_fastest(job, result, measure)
+    if isinstance(scorer, TrainerScorer):
+        return TrainerResult.of(result, scorer.space.trainer)
     return result

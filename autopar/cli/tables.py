@@ -29,7 +29,7 @@ def show_summary(summary: Mapping[str, Any], folder: str | Path) -> None:
         say(f"note: {note}", "yellow")
     if (report := Path(folder, "report.html")).exists():
         say(f"Report: {report}")
-    show_commands(phrases.launch_title(summary["cluster"]["nodes"]), summary["launch"])
+    show_commands(phrases.launch_title(summary), phrases.launch_texts(summary, summary["launch"]))
 
 
 def show_sizes(answer: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 example: autopar-tune examples/gpt.py --devices 2
          autopar-tune hf:config.json --batch 64 --seq 4096 --cluster 64xh100 --precision bf16
+         autopar-tune hf:config.json --batch 64 --seq 4096 --cluster 64xh100 --for megatron
 """
 
 import argparse
@@ -17,6 +18,12 @@ from autopar.units import format_seconds
 def configure(parser: argparse.ArgumentParser) -> None:
     planning.add_flags(parser)
     add = parser.add_argument
+    add(
+        "--for",
+        dest="trainer",
+        choices=("torchtitan", "megatron"),
+        help="search only what that trainer can run, and print its settings",
+    )
     add(
         "--trials",
         type=int,
@@ -64,6 +71,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
             job,
             cluster,
             **pins,
+            trainer=args.trainer,
             trials=args.trials,
             time_limit=args.time_limit,
             seed=args.seed,

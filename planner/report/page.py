@@ -90,10 +90,11 @@ def _panel(summary: Document, point: Document, plan: DistContext, path: Path) ->
         "Blocks by stage": folding.stage_rows(plan),
         "Strategy": phrases.strategy_rows(point["strategy"]),
     }
+    own = launch_lines(plan.rank_mapping, summary["model"]["arguments"], str(path))
     return {
         "title": phrases.plan_text(point),
         "rates": answers.rates(point["predicted"]),
-        "launch": launch_lines(plan.rank_mapping, summary["model"]["arguments"], str(path)),
+        "launch": phrases.launch_texts(summary, point.get("launch", own)),
         "tables": {title: rows for title, rows in tables.items() if rows.body},
     }
 

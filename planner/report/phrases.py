@@ -1,6 +1,7 @@
 """A summary's facts as short texts and rows, which the terminal and the report both show."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,9 +22,19 @@ _ATTENTION = {
     "cudnn": "cuDNN's kernel",
     "flash": "FlashAttention 2",
     "efficient": "the memory-efficient kernel, which takes masks and fp32",
+    "flex": "FlexAttention",
+    "transformer_engine": "Transformer Engine's fused kernel",
     "math": "torch's unfused math kernel, which keeps every score",
 }
-_SHOWN_OPS = 5
+_LAYOUT_FIELDS = (
+    "gradient_merge.micro_batches",
+    "sharding.stage",
+    "recompute.mode",
+    "pipeline.schedule",
+    "mp_optimization.sequence_parallel",
+    "sep_optimization.method",
+)
+_SHOWN_OPS, _LINE_WIDTH = 5, 92
 _LOOSEST_BOUND = 100  # Beyond this ratio, overheads that the bound leaves out are the whole step.
 
 
@@ -61,22 +72,49 @@ def planning_line(
     command: str, summary: Mapping[str, Any], mesh: Mapping[str, int], settings: Mapping[str, Any]
 ) -> str:
     """A `tune` or `predict` line for the job, cluster and memory cap of this summary."""
+    trainer = summary.get("trainer")
     if command == "predict":  # It takes what is left out at its default.
-        mesh = {axis: size for axis, size in mesh.items() if size > 1}
         defaults = {name: field.default for name, field in FIELDS.items()}
+        if trainer:  # Only a search has its kernels, and that would choose these anew.
+            command, defaults = "tune", defaults | dict.fromkeys(_LAYOUT_FIELDS)
+        else:
+            mesh = {axis: size for axis, size in mesh.items() if size > 1}
         settings = {name: v for name, v in settings.items() if v != defaults.get(name)}
     cluster, cap = summary["cluster"], summary["cluster"]["memory_cap_bytes"]
     on_preset = ["--cluster", cluster["name"]] if cluster["basis"] == "preset" else []
     words = [*(cluster.get("arguments") or on_preset or ["--devices", str(cluster["devices"])])]
     if cap != cluster.get("memory_bytes"):
         words += ["--memory", f"{cap >> 30}GiB" if cap % (1 << 30) == 0 else str(cap)]
+    words += ["--for", trainer["name"]] if trainer else []
     words += ["--mesh", ",".join(assignments(mesh))] if mesh else []
     words += [word for assignment in assignments(settings) for word in ("--set", assignment)]
     return f"autopar {command} {summary['model']['arguments']} {shlex.join(words)}"
 
 
-def launch_title(nodes: int) -> str:
-    return "Launch:" if nodes == 1 else f"Launch on each of the {nodes} nodes, with its own rank:"
+def trainer_text(holder: Mapping[str, Any]) -> str:
+    """Of a summary or a prediction; empty if that is for autopar's own runtime."""
+    return "{title} {version}".format_map(holder["trainer"]) if holder.get("trainer") else ""
+
+
+def launch_title(summary: Mapping[str, Any]) -> str:
+    nodes, trainer = summary["cluster"]["nodes"], trainer_text(summary)
+    launch = f"Launch {trainer}" if trainer else "Launch"
+    rank = "NODE_RANK" if trainer else "rank"
+    return launch + (f" on each of the {nodes} nodes, with its own {rank}:" if nodes > 1 else ":")
+
+
+def continued(line: str) -> str:
+    """A long command over several lines, which a shell reads as the same."""
+    lines = [""]
+    for flag in re.findall(r"(?:(?:'[^']*'|\S)+ ?)(?:(?!-)(?:'[^']*'|\S)+ ?)?", line):
+        if lines[-1] and len(lines[-1] + flag) > _LINE_WIDTH:
+            lines.append("")
+        lines[-1] += flag
+    return "\\\n    ".join(lines)
+
+
+def launch_texts(summary: Mapping[str, Any], lines: Iterable[str]) -> list[str]:
+    return [continued(line) if summary.get("trainer") else line for line in lines]
 
 
 def model_text(model: Mapping[str, Any]) -> str:
@@ -90,6 +128,7 @@ def headline(summary: Mapping[str, Any]) -> str:
     return (
         f"{model_text(summary['model'])} on {cluster['name']}: "
         f"{plural(cluster['devices'], 'device')}, {format_bytes(cluster['memory_cap_bytes'])} each"
+        + (f", for {trainer}" if (trainer := trainer_text(summary)) else "")
     )
 
 
@@ -128,7 +167,9 @@ def offload_text(predicted: Mapping[str, Any]) -> list[str]:
 
 
 def lever_texts(predicted: Mapping[str, Any]) -> list[str]:
-    return [*attention_text(predicted), *offload_text(predicted)]
+    trainer = trainer_text(predicted)
+    priced = [f"time and memory are for the kernels of {trainer}."] * bool(trainer)
+    return [*priced, *attention_text(predicted), *offload_text(predicted)]
 
 
 def notes(summary: Mapping[str, Any]) -> list[str]:
@@ -162,7 +203,7 @@ def _departures(entry: Entry, other: Entry) -> str:
         for name, value in entry["strategy"].items()
         if value != other["strategy"].get(name)
     }
-    return ", ".join(assignments(changed)) or "other dist attrs or placement"
+    return ", ".join(assignments(changed)) or "other dist attrs, cuts or placement"
 
 
 def front_rows(summary: Mapping[str, Any]) -> Rows:
@@ -257,7 +298,7 @@ def launch_lines(mapping: list[dict[str, Any]], model: str, context: str) -> lis
 
 def _of_layers(layers: int | list[int] | None) -> str:
     most = max(layers) if isinstance(layers, list) else layers
-    return "" if most is None else f" of {most} layers"
+    return "" if most is None else f" of {plural(most, 'layer')}"
 
 
 def describe(mesh: ProcessMesh, strategy: Strategy) -> str:

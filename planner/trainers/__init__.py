@@ -1,0 +1,1 @@
+"""Plans for other trainers: what each can run, what its kernels cost, and its settings."""
