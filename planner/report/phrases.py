@@ -23,7 +23,7 @@ _ATTENTION = {
     "flash": "FlashAttention 2",
     "efficient": "the memory-efficient kernel, which takes masks and fp32",
     "flex": "FlexAttention",
-    "transformer_engine": "Transformer Engine's fused kernel",
+    "transformer_engine": "Transformer Engine's attention",
     "math": "torch's unfused math kernel, which keeps every score",
 }
 _LAYOUT_FIELDS = (
@@ -148,6 +148,8 @@ def search_text(summary: Mapping[str, Any]) -> str:
 
 def attention_text(predicted: Mapping[str, Any]) -> list[str]:
     kernels = [_ATTENTION.get(name, name) for name in predicted.get("attention", ())]
+    if trainer := trainer_text(predicted):
+        return [f"time and memory are for the kernels of {trainer}, with {' and '.join(kernels)}."]
     return [f"attention runs, and is priced as, {' and '.join(kernels)}."] if kernels else []
 
 
@@ -167,9 +169,7 @@ def offload_text(predicted: Mapping[str, Any]) -> list[str]:
 
 
 def lever_texts(predicted: Mapping[str, Any]) -> list[str]:
-    trainer = trainer_text(predicted)
-    priced = [f"time and memory are for the kernels of {trainer}."] * bool(trainer)
-    return [*priced, *attention_text(predicted), *offload_text(predicted)]
+    return [*attention_text(predicted), *offload_text(predicted)]
 
 
 def notes(summary: Mapping[str, Any]) -> list[str]:

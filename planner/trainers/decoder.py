@@ -74,7 +74,7 @@ def read_decoder(job: Job) -> tuple[Decoder, Job]:
     priced, plain = copy.copy(job), copy.deepcopy(config)
     plain.output_router_logits = False
     with lazy_init():
-        model = type(job.model)._from_config(plain, attn_implementation="sdpa")  # type: ignore[operator]
+        model = type(job.model)._from_config(plain, attn_implementation="sdpa")  # type: ignore[attr-defined]
     priced.model = Job(model, job.batch).model
     priced.batch, priced.optimizer = {"input_ids": ids, "labels": ids}, None
     _check_unchanged(job.model, model)

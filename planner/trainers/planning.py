@@ -72,7 +72,7 @@ class TrainerResult(Result):
         plans = [replace(plan, predicted=plan.predicted | own) for plan in result.pareto]
         best = next(new for new, old in zip(plans, result.pareto) if old is result.best)
         facts = {"trainer": release, "notes": [*result.facts["notes"], *trainer.notes()]}
-        changes = {"pareto": plans, "best": best, "facts": result.facts | facts}
+        changes: dict[str, Any] = {"pareto": plans, "best": best, "facts": result.facts | facts}
         return cls(**vars(result) | changes, trainer=trainer)
 
     @property

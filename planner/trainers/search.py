@@ -121,7 +121,9 @@ class TrainerSpace(Space):
         runnable = [
             value
             for value in every
-            if all(o.field != toggle for o in self.trainer.objections(mesh, known | {toggle: value}))
+            if all(
+                o.field != toggle for o in self.trainer.objections(mesh, known | {toggle: value})
+            )
         ]
         return runnable or every[:1]
 

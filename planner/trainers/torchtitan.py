@@ -175,7 +175,9 @@ class Torchtitan(Trainer):
 
 def _nearest(shape: Shape) -> str:
     def differences(known: Shape) -> list[str]:
-        return [f"{name} {its}" for name, its, own in zip(Shape._fields, known, shape) if its != own]
+        return [
+            f"{name} {its}" for name, its, own in zip(Shape._fields, known, shape) if its != own
+        ]
 
     known = min(CONFIGS, key=lambda known: len(differences(known)))
     return f"The nearest, {CONFIGS[known]}, has {', '.join(differences(known))}"

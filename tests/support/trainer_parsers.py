@@ -150,4 +150,8 @@ if __name__ == "__main__":
     name = sys.argv[1]
     with contextlib.redirect_stdout(sys.stderr):
         read = [globals()[name](**case) for case in json.load(sys.stdin)]
-    print(json.dumps({"version": importlib.metadata.version(PACKAGES[name.split("_")[0]]), "read": read}))
+    print(
+        json.dumps(
+            {"version": importlib.metadata.version(PACKAGES[name.split("_")[0]]), "read": read}
+        )
+    )

@@ -58,8 +58,7 @@ def assert_read_as_scored(trainer, job, plans):
         else:  # It built its model, and split it. A weight has a master and two moments.
             assert read["weights"] == sum(p.numel() for p in job.model.parameters())
             state = plan.predicted["stages"][0]["memory_bytes"]["optimizer state"]
-            per_weight = 8 if plan.strategy.sharding.stage == 3 else 12
-            assert state == pytest.approx(per_weight * read["first_rank_weights"], rel=0.01)
+            assert state == pytest.approx(12 * read["first_rank_weights"], rel=0.01)
 
 
 @pytest.mark.parametrize("model", ["llama-3-8b", "llama-70b", "qwen3-30b-a3b"])

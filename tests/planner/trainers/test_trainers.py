@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 import torch
-from planning_commands import assert_refused, autopar as command, write_model
+from planning_commands import assert_refused, write_model
+from planning_commands import autopar as command
 from trainer_plans import layout_facts, small_job, write_config
 
 import autopar
@@ -54,7 +55,10 @@ def candidate(scorer, degrees, wanted=(), cuts=()):
 
 
 def settings_of(scorer, *layout):
-    plan, trainer = scorer.context(scorer.score(candidate(scorer, *layout), "")), scorer.space.trainer
+    plan, trainer = (
+        scorer.context(scorer.score(candidate(scorer, *layout), "")),
+        scorer.space.trainer,
+    )
     return trainer.settings(layout_of(trainer, plan))
 
 
@@ -115,7 +119,9 @@ def test_each_plan_of_the_front_has_the_settings_that_it_was_scored_with(searche
 def test_a_shell_reads_the_printed_command_as_the_settings(searched):
     out, folder, summary = searched
     printed = out.partition("Launch Megatron-LM 0.19.2:\n")[2]
-    shell = subprocess.run(["sh", "-c", f"printf '%s\\n' {printed}"], capture_output=True, text=True)
+    shell = subprocess.run(
+        ["sh", "-c", f"printf '%s\\n' {printed}"], capture_output=True, text=True
+    )
     words = shell.stdout.splitlines()
     assert words[words.index("pretrain_gpt.py") + 1 :] == summary["best"]["settings"]
     assert words == shlex.split(summary["launch"][0])
@@ -129,7 +135,9 @@ def test_the_line_for_another_plan_is_one_that_the_trainer_runs(searched, tmp_pa
     last = json.loads((folder / "details.json").read_text())["tried"][-1]
     entry = phrases.whole_entry(summary, last)
     line = phrases.planning_line("predict", summary, entry["mesh"], entry["strategy"])
-    best = command(*shlex.split(line)[1:], "--trials", 1, "--json", "--out", tmp_path).document["best"]
+    best = command(*shlex.split(line)[1:], "--trials", 1, "--json", "--out", tmp_path).document[
+        "best"
+    ]
     assert best["mesh"] == entry["mesh"] and best["strategy"][MICRO] == entry["strategy"][MICRO]
     assert "--swiglu" in best["settings"]
 
