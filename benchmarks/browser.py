@@ -8,6 +8,7 @@ import tempfile
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 _FLAGS = [
     "--headless",
+    "--hide-scrollbars",
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
@@ -19,9 +20,10 @@ _FLAGS = [
 ]
 
 
-def browse(page, action, height=1000):
+def browse(page, action, height=1000, width=1400, dark=False):
     """What Chromium prints for an action such as --dump-dom, once the page's scripts have run."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
-        flags = [*_FLAGS, f"--user-data-dir={profile}", f"--window-size=1400,{height}"]
+        flags = [*_FLAGS, f"--user-data-dir={profile}", f"--window-size={width},{height}"]
+        flags.append(f"--blink-settings=preferredColorScheme={0 if dark else 1}")
         command = [BROWSER, *flags, action, page.as_uri()]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout

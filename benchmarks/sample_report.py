@@ -18,7 +18,20 @@ SEARCH = (
     "tune hf:benchmarks/configs/llama-3-8b.json --batch 512 --seq 4096 "
     "--cluster 64xh100 --precision bf16 --memory 40GiB"
 )
+STILL_STYLE = (
+    "<style>.plot svg { position: absolute } .modebar { display: none } "
+    ".pair > * { min-width: 0 } .plot { overflow: auto hidden }</style>"
+)
 NOTICE = '<p class="note">A still copy. In your own report, plots zoom and plans can be chosen.</p>'
+
+
+def in_either_theme(page):
+    """Plots were drawn in the light theme's colours. Naming those lets them follow the system's."""
+    light = re.search(r"(?s):root \{(.*?)\}", page)[1]
+    for name, digits in re.findall(r"(--[\w-]+): #(\w+)", light):
+        channels = bytes.fromhex(digits if len(digits) == 6 else re.sub(r"(.)", r"\1\1", digits))
+        page = page.replace(f"rgb({', '.join(map(str, channels))})", f"var({name})")
+    return page
 
 
 def main():
@@ -28,11 +41,12 @@ def main():
         Path(scratch, "benchmarks").symlink_to(ROOT / "benchmarks")  # So that paths stay relative.
         subprocess.run([sys.executable, "-m", "autopar", *SEARCH.split()], cwd=scratch, check=True)
         (report,) = Path(scratch).glob("results/*/report.html")
-        browse(report, f"--screenshot={ROOT / 'docs' / 'report.png'}", height=1198)
+        browse(report, f"--screenshot={ROOT / 'docs' / 'report.png'}", height=1660)
         still = re.sub(r"(?s)<script\b.*?</script>", "", browse(report, "--dump-dom"))
-        layers = "<style>.plot svg { position: absolute } .modebar { display: none }</style>"
-        still = still.replace("</head>", layers + "</head>").replace("<body>", "<body>" + NOTICE)
-        write_atomically(ROOT / "results" / "sample" / "report.html", still)
+        still = still.replace("</head>", STILL_STYLE + "</head>").replace(
+            "<body>", "<body>" + NOTICE
+        )
+        write_atomically(ROOT / "results" / "sample" / "report.html", in_either_theme(still))
         summary = report.with_name("summary.json").read_text()
         write_atomically(ROOT / "results" / "sample" / "summary.json", summary)
 

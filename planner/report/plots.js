@@ -2,12 +2,19 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const [BLUE, ORANGE, GREEN, PURPLE, RED, GREY] = [
-  "#2463b8", "#e8912d", "#3a9d78", "#8a63b8", "#cf4d4d", "#aeb8c4",
-];
+
+// One of the style sheet's colours, in the theme that the system has now.
+function colour(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+function inEachTheme(drawAll) {
+  drawAll();
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawAll);
+}
 
 function axis(title, more = {}) {
-  const look = { gridcolor: "#edf0f4", zeroline: false, automargin: true };
+  const look = { gridcolor: colour("grid"), zeroline: false, automargin: true };
   return { title: { text: title, standoff: 8 }, ...look, ...more };
 }
 
@@ -15,7 +22,7 @@ function axis(title, more = {}) {
 function limit(name, along, at) {
   const across = along === "x" ? "y" : "x";
   return {
-    type: "line", name, showlegend: Boolean(name), line: { color: RED, width: 1.5, dash: "dot" },
+    type: "line", name, showlegend: Boolean(name), line: { color: colour("red"), width: 1.5, dash: "dot" },
     [`${along}0`]: at, [`${along}1`]: at,
     [`${across}ref`]: "paper", [`${across}0`]: 0, [`${across}1`]: 1,
   };
@@ -23,7 +30,9 @@ function limit(name, along, at) {
 
 function draw(id, traces, layout) {
   const common = {
-    font: { family: "system-ui, sans-serif", size: 12, color: "#3c4856" },
+    font: { family: "system-ui, sans-serif", size: 12, color: colour("ink") },
+    paper_bgcolor: colour("card"),
+    plot_bgcolor: colour("card"),
     margin: { l: 50, r: 10, t: 30, b: 25 },
     showlegend: true,
     legend: { orientation: "h", font: { size: 11 }, x: 0, y: 1.01, yanchor: "bottom", traceorder: "normal" },

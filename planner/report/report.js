@@ -1,11 +1,11 @@
 // Draws the report's plots.
-const PALETTE = [BLUE, ORANGE, GREEN, PURPLE, RED, GREY];
+const PALETTE = ["blue", "orange", "green", "purple", "red", "grey"];
 const COLOURS = {
-  "compute": BLUE, "communication": ORANGE, "bubble": GREY, "optimizer": PURPLE,
-  "weights": BLUE, "gradients": ORANGE, "optimizer state": PURPLE, "activations": GREEN,
-  "reserve": GREY, "forward": BLUE, "backward": GREEN, "backward (inputs)": GREEN,
-  "backward (weights)": "#a5d6b8", "gradient reduction": ORANGE, "first pass": "#9dbfe3",
-  "omitted micro-batches": "#e1e6ec",
+  "compute": "blue", "communication": "orange", "bubble": "grey", "optimizer": "purple",
+  "weights": "blue", "gradients": "orange", "optimizer state": "purple", "activations": "green",
+  "reserve": "grey", "forward": "blue", "backward": "green", "backward (inputs)": "green",
+  "backward (weights)": "pale-green", "gradient reduction": "orange", "first pass": "pale-blue",
+  "omitted micro-batches": "rule",
 };
 const fastest = data.front[0];
 const [timeUnit, timeScale] = fastest.seconds >= 1 ? ["s", 1] : ["ms", 1e3];
@@ -14,6 +14,7 @@ const time = (plan) => plan.seconds * timeScale;
 const size = (plan) => plan.bytes * sizeScale;
 const label = (plan) => `${plan.plan}<br>${plan.cost}`;
 const rows = [...document.querySelectorAll("#front tbody tr")];
+let chooseAgain = () => choose(0);
 
 function logAxis(title, low, high) {
   // Plotly's own ticks on a short log axis come in two sizes.
@@ -41,11 +42,11 @@ function points(name, plans, marker, x = size) {
 }
 
 function drawPareto() {
-  const ring = { size: 19, symbol: "circle-open", color: ORANGE, line: { width: 3 } };
+  const ring = { size: 19, symbol: "circle-open", color: colour("orange"), line: { width: 3 } };
   const traces = [
-    points("tried", data.tried.filter((plan) => plan.fits), { size: 6, color: GREY }),
-    points("does not fit", data.tried.filter((plan) => !plan.fits), { size: 6, color: "#e8b4b4", symbol: "x" }),
-    { ...points("front", data.front, { size: 10, color: BLUE }), mode: "lines+markers", line: { shape: "vh" } },
+    points("tried", data.tried.filter((plan) => plan.fits), { size: 6, color: colour("grey") }),
+    points("does not fit", data.tried.filter((plan) => !plan.fits), { size: 6, color: colour("pale-red"), symbol: "x" }),
+    { ...points("front", data.front, { size: 10, color: colour("blue") }), mode: "lines+markers", line: { shape: "vh" } },
     { ...points("chosen", [fastest], ring), hoverinfo: "skip", showlegend: false },
   ];
   const smallest = data.front.at(-1);
@@ -54,19 +55,20 @@ function drawPareto() {
     yaxis: logAxis(`step time (${timeUnit})`, time(fastest) / 1.25, Math.max(time(smallest), time(fastest) * 2) * 1.2),
     shapes: data.cap < fastest.bytes * 8 ? [limit("memory cap", "x", data.cap * sizeScale)] : [],
   });
-  document.getElementById("pareto").on("plotly_click", ({ points: [point] }) => {
-    if (point.data.name === "front") return choose(point.pointNumber);
-    // Each plan of the front was also tried, so two points lie there.
-    const plan = data.tried[point.customdata];
-    const same = data.front.findIndex((p) => p.seconds === plan.seconds && p.bytes === plan.bytes);
-    return same < 0 ? chooseTried(plan) : choose(same);
-  });
+}
+
+function choosePoint({ points: [point] }) {
+  if (point.data.name === "front") return choose(point.pointNumber);
+  // Each plan of the front was also tried, so two points lie there.
+  const plan = data.tried[point.customdata];
+  const same = data.front.findIndex((p) => p.seconds === plan.seconds && p.bytes === plan.bytes);
+  return same < 0 ? chooseTried(plan) : choose(same);
 }
 
 function drawStages(id, stages, field, scale, unit, shapes) {
   const kinds = Object.keys(stages[0][field]).filter((kind) => stages.some((s) => s[field][kind]));
   const traces = kinds.map((kind) => ({
-    type: "bar", orientation: "h", name: kind, marker: { color: COLOURS[kind] },
+    type: "bar", orientation: "h", name: kind, marker: { color: colour(COLOURS[kind]) },
     x: stages.map((stage) => stage[field][kind] * scale), y: stages.map((_, at) => at),
     hovertemplate: `${kind}: %{x:.3r} ${unit}<extra></extra>`,
   }));
@@ -74,10 +76,12 @@ function drawStages(id, stages, field, scale, unit, shapes) {
 }
 
 function drawTimeline(plan) {
-  const perStage = Object.values(plan.spans).flat().length / plan.stages.length;
+  const plot = document.getElementById("timeline");
+  // Outlines would hide bars of a few pixels.
+  const isRoomy = ([, , length]) => length / plan.seconds * plot.clientWidth > 3;
   const traces = Object.entries(plan.spans).map(([kind, spans]) => ({
     type: "bar", orientation: "h", name: kind, width: 0.8,
-    marker: { color: COLOURS[kind], line: { color: "#fff", width: perStage > 300 ? 0 : 0.5 } },
+    marker: { color: colour(COLOURS[kind]), line: { color: colour("card"), width: spans.map((span) => 0.5 * isRoomy(span)) } },
     y: spans.map(([stage]) => stage),
     base: spans.map(([, start]) => start * timeScale),
     x: spans.map(([, , length]) => length * timeScale),
@@ -85,8 +89,8 @@ function drawTimeline(plan) {
       `${kind}${micro === null ? "" : `, micro-batch ${micro}`}: ${(length * 1e3).toFixed(2)} ms`),
     hoverinfo: "text",
   }));
-  const height = Math.min(110 + 26 * plan.stages.length, 600);
-  document.getElementById("timeline").style.height = `${height}px`;
+  const height = Math.min(110 + 26 * plan.stages.length, 600) + 90 * (plot.clientWidth < 600);
+  plot.style.height = `${height}px`;
   draw("timeline", traces, {
     barmode: "overlay", height, xaxis: unitAxis(timeUnit), yaxis: stageAxis(plan.stages.length),
   });
@@ -100,6 +104,7 @@ function mark(plan, number) {
 }
 
 function choose(number) {
+  chooseAgain = () => choose(number);
   const plan = data.front[number];
   mark(plan, number);
   for (const panel of document.querySelectorAll("[data-plan]")) {
@@ -112,6 +117,7 @@ function choose(number) {
 }
 
 function chooseTried(plan) {
+  chooseAgain = () => chooseTried(plan);
   mark(plan, null);
   document.querySelector("#tried h2").textContent =
     `${plan.plan}: ${plan.cost}${plan.fits ? "" : ", does not fit"}`;
@@ -122,11 +128,11 @@ function drawConvergence() {
   const fitting = data.tried.filter((plan) => plan.fits);
   const traces = [...new Set(fitting.map((plan) => plan.source))].map((source, at) => points(
     source, fitting.filter((plan) => plan.source === source),
-    { size: 6, opacity: 0.65, color: PALETTE[at % PALETTE.length] }, (plan) => plan.at,
+    { size: 6, opacity: 0.65, color: colour(PALETTE[at % PALETTE.length]) }, (plan) => plan.at,
   ));
   const records = [...data.records, [data.tried.at(-1).at, fastest.seconds]];
   traces.push({
-    name: "best so far", mode: "lines", line: { shape: "hv", color: "#1d2733" }, hoverinfo: "skip",
+    name: "best so far", mode: "lines", line: { shape: "hv", color: colour("ink") }, hoverinfo: "skip",
     x: records.map(([at]) => at), y: records.map(([, seconds]) => seconds * timeScale),
   });
   const bound = data.bound * 10 > fastest.seconds ? data.bound * timeScale : null;
@@ -142,7 +148,7 @@ function drawCurves(id, xaxis, unit) {
   const curves = data.curves[id];
   const names = [...new Set(curves.map((curve) => curve.name))];
   const traces = curves.flatMap((curve, at) => {
-    const color = PALETTE[names.indexOf(curve.name)];
+    const color = colour(PALETTE[names.indexOf(curve.name)]);
     const series = (pairs) => ({
       name: curve.name, legendgroup: curve.name, x: pairs.map(([x]) => x), y: pairs.map(([, y]) => y),
       hovertemplate: `${curve.name}: %{y:.3r} ${unit} at %{x:,.0f}<extra></extra>`,
@@ -162,13 +168,16 @@ rows.forEach((row, number) => {
   row.addEventListener("click", () => choose(number));
   row.addEventListener("keydown", (event) => event.key === "Enter" && choose(number));
 });
-drawPareto();
-choose(0);
-drawConvergence();
-drawCurves("matmul", axis("side of a square product", {
-  type: "log", tickvals: [16, 64, 256, 1024, 4096, 16384],
-}), "TFLOP/s");
-drawCurves("collectives", axis("buffer", {
-  type: "log", tickvals: [10, 15, 20, 25, 30].map((power) => 2 ** power),
-  ticktext: ["1 KiB", "32 KiB", "1 MiB", "32 MiB", "1 GiB"],
-}), "bus GB/s");
+inEachTheme(() => {
+  drawPareto();
+  chooseAgain();
+  drawConvergence();
+  drawCurves("matmul", axis("side of a square product", {
+    type: "log", tickvals: [16, 64, 256, 1024, 4096, 16384],
+  }), "TFLOP/s");
+  drawCurves("collectives", axis("buffer", {
+    type: "log", tickvals: [10, 15, 20, 25, 30].map((power) => 2 ** power),
+    ticktext: ["1 KiB", "32 KiB", "1 MiB", "32 MiB", "1 GiB"],
+  }), "bus GB/s");
+});
+document.getElementById("pareto").on("plotly_click", choosePoint);

@@ -8,8 +8,11 @@ function drawSeries(id, [name, values], color, scale, shapes) {
   draw(id, [trace], { xaxis, yaxis: axis(name, scale), shapes });
 }
 
-const deadline = data.deadline ? [limit("deadline", "y", data.deadline)] : [];
 const times = [...data.series[0][1], data.deadline ?? data.series[0][1][0]];
 const range = [Math.min(...times) / 1.5, Math.max(...times) * 1.5].map(Math.log10);
-drawSeries("time", data.series[0], BLUE, { type: "log", dtick: "D2", range, tickformat: ",~r", minorloglabels: "complete" }, deadline);
-drawSeries("expense", data.series[1], ORANGE, { rangemode: "tozero" }, []);
+inEachTheme(() => {
+  const deadline = data.deadline ? [limit("deadline", "y", data.deadline)] : [];
+  const scale = { type: "log", dtick: "D2", range, tickformat: ",~r", minorloglabels: "complete" };
+  drawSeries("time", data.series[0], colour("blue"), scale, deadline);
+  drawSeries("expense", data.series[1], colour("orange"), { rangemode: "tozero" }, []);
+});

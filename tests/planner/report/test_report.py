@@ -39,6 +39,16 @@ async function click(marker) {
   await pause();
   const markers = (trace) => all("#pareto .scatterlayer .trace")[trace].querySelectorAll(".point");
   const seen = { drawn: all(".js-plotly-plot").map((plot) => plot.id), first: look() };
+  const paint = (selector, property) => getComputedStyle(all(selector)[0])[property];
+  seen.colours = {
+    page: [paint("section", "backgroundColor"), paint("h2", "color"), paint(".winner", "color")],
+    plot: [
+      paint(".main-svg", "backgroundColor"), paint(".xtick text", "fill"),
+      paint(".bars path", "fill"),
+    ],
+  };
+  seen.overflows = [document.documentElement, ...all("header .scrolls, .front .scrolls")]
+    .some((box) => box.scrollWidth > box.clientWidth);
   seen.point = await click(markers(2)[2]);
   seen.tried = await click(markers(1)[1]);
   all("#front tbody tr")[1].click();
@@ -103,14 +113,17 @@ def test_curves_pass_through_the_measured_points():
 
 
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
-def test_choosing_a_point_shows_its_plan_and_launch_line(report, tmp_path):
+@pytest.mark.parametrize(("dark", "width"), [(False, 1400), (True, 500)])
+def test_choosing_a_point_shows_its_plan_and_launch_line(report, tmp_path, dark, width):
     page = tmp_path / "report.html"
     page.write_text(report.replace("<head>", "<head>" + WATCH, 1) + DRIVE, encoding="utf-8")
-    dom = browse(page, "--dump-dom")
+    dom = browse(page, "--dump-dom", width=width, dark=dark)
     finished = re.search(r"<body>(\{.*\})</body>", dom)
     assert finished, "the page's scripts stopped early"
     seen = json.loads(html.unescape(finished[1]))
     assert seen["errors"] == []
+    assert seen["colours"]["plot"] == seen["colours"]["page"] and not seen["overflows"]
+    assert (seen["colours"]["page"][0] == "rgb(255, 255, 255)") != dark
     plots = ["pareto", "time", "memory", "timeline", "convergence", "matmul", "collectives"]
     assert seen["drawn"] == plots
     for step, number, plan in (
