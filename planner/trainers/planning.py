@@ -69,8 +69,9 @@ class TrainerResult(Result):
     def of(cls, result: Result, trainer: Trainer) -> "TrainerResult":
         release = {"name": trainer.name, "title": trainer.title, "version": trainer.version}
         own = {"trainer": release, "attention": [trainer.attention]}
-        plans = [replace(plan, predicted=plan.predicted | own) for plan in result.pareto]
-        best = next(new for new, old in zip(plans, result.pareto) if old is result.best)
+        best, *plans = (
+            replace(plan, predicted=plan.predicted | own) for plan in (result.best, *result.pareto)
+        )
         facts = {"trainer": release, "notes": [*result.facts["notes"], *trainer.notes()]}
         changes: dict[str, Any] = {"pareto": plans, "best": best, "facts": result.facts | facts}
         return cls(**vars(result) | changes, trainer=trainer)
