@@ -43,6 +43,18 @@ def _facts(cluster: Cluster) -> Rows:
         "launch": f"{cluster.launch_s * 1e6:.1f} us an op",
         "overlap": f"{cluster.overlap:.0%} of a collective hides behind compute",
     }
+    if waiting := cluster.waiting:
+        facts["waiting"] = (
+            f"{waiting.share(1e-2, waiting.ranks):.0%} for the slowest rank after 10 ms of work, "
+            f"and {waiting.wake_s * 1e6:.0f} us to wake"
+        )
+    if cluster.paging:
+        facts["paging"] = f"{cluster.paging.bytes_per_s / 1e9:.3g} GB/s for a large new tensor"
+    if cluster.ops:
+        ratios = [sum(p.seconds) / sum(p.formula_s) for p in cluster.ops if any(p.formula_s)]
+        facts["timed ops"] = f"{len(cluster.ops)}"
+        if ratios:
+            facts["timed ops"] += f", at a median {statistics.median(ratios):.2f}× their formulas"
     if cluster.device_type == "cuda":
         facts["NCCL"] = f"{device.communicator_bytes / gib:.2f} GiB for each communicator"
         host = cluster.host_memory

@@ -19,12 +19,14 @@ from autopar.costmodel.calibration.timing import (
     synchronize,
 )
 from autopar.costmodel.hardware.device import KernelShape
-from autopar.costmodel.hardware.measurements import KernelPoint
+from autopar.costmodel.hardware.measurements import KernelPoint, Paging
 from autopar.ir.ops.attention import attention
 from autopar.ir.ops.attention_kernels import KERNELS, has_fast_cudnn
 from autopar.ir.ops.cost import DTYPES
+from autopar.runtime.ranks.host_memory import LARGEST_ON_HEAP
 
 _OPTIMIZER_TENSOR = {"cpu": 1 << 20, "cuda": 1 << 24}  # Elements in a typical weight.
+_ALIGNMENT = 64  # Elements.
 
 
 @dataclass(frozen=True)
@@ -36,26 +38,28 @@ class Case:
     prepare: Callable[[], Timed]
 
 
-class _Pool:
+class Pool:
     """Hands out a different stretch of memory each time: in a real step, weights are not cached."""
 
     def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
-        block = torch.randn(1 << 14, device=device).mul(0.05).to(dtype)
-        self.data = block.repeat(nbytes // block.nbytes)
+        # Of a prime length, so that no two rows are alike.
+        block = torch.randn(65521, device=device).mul(0.05).to(dtype)
+        self.data = block.repeat(-(-nbytes // block.nbytes))
         self._offset = 0
 
+    def take(self, *shape: int) -> torch.Tensor:
+        size = math.prod(shape)
+        start = self._offset if self._offset + size <= len(self.data) else 0
+        self._offset = start + -(-size // _ALIGNMENT) * _ALIGNMENT
+        return self.data[start : start + size].view(shape)
+
     def cycle(self, rows: int, columns: int) -> Iterator[torch.Tensor]:
-        size, views = rows * columns, []
-        for _ in range(max(1, min(64, len(self.data) // size))):
-            if self._offset + size > len(self.data):
-                self._offset = 0
-            views.append(self.data[self._offset : self._offset + size].view(rows, columns))
-            self._offset += size
-        return itertools.cycle(views)
+        count = max(1, min(64, len(self.data) // (rows * columns)))
+        return itertools.cycle([self.take(rows, columns) for _ in range(count)])
 
     def fresh(self, *shape: int) -> torch.Tensor:
         size = math.prod(shape)
-        return self.data[:size].repeat(-(-size // len(self.data)))[:size].view(shape)
+        return self.data[:size].repeat(max(-(-size // len(self.data)), 1))[:size].view(shape)
 
 
 def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
@@ -68,7 +72,7 @@ def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
         tokens, pool_bytes = (8, 32, 128, 512, 4096), 1 << 25
         layers = [(32, 32), (128, 128), (128, 512), (384, 384), (1024, 256), (1024, 1024)]
         layers += [(768, 3072)]
-    pool = _Pool(pool_bytes, DTYPES[dtype], device)
+    pool = Pool(pool_bytes, DTYPES[dtype], device)
 
     def layer(rows: int, inputs: int, outputs: int) -> list[Case]:
         def forward() -> Timed:
@@ -136,13 +140,21 @@ def attention_cases(dtype: str, device: torch.device, backward: bool) -> list[Ca
 def memory_cases(device: torch.device) -> list[Case]:
     def case(elements: int) -> Case:
         def prepare() -> Timed:
-            left, right = (torch.ones(elements, device=device) for _ in range(2))
-            return lambda: left + right  # A new output, so that the allocator's cost shows.
+            left, right, total = (torch.ones(elements, device=device) for _ in range(3))
+            return lambda: torch.add(left, right, out=total)
 
         return Case("memory", "fp32", (12 * elements,), elements, prepare)
 
     powers = range(10, 29, 2) if device.type == "cuda" else (8, 12, 14, 16, 18, 20, 21, 22, 23, 24)
     return [case(1 << power) for power in powers]
+
+
+def paging(timer: Timer, effort: float) -> Paging | None:
+    """How much longer a CPU takes to fill a large new tensor than one that it has."""
+    kept = torch.zeros(LARGEST_ON_HEAP // 4)
+    new_s = timer(lambda: torch.zeros_like(kept), 0.3 * effort)[0]
+    extra_s = new_s - timer(kept.zero_, 0.05 * effort)[0]
+    return Paging(LARGEST_ON_HEAP, float(f"{kept.nbytes / extra_s:.4g}")) if extra_s > 0 else None
 
 
 def optimizer_cases(device: torch.device, fused: bool) -> list[Case]:

@@ -22,7 +22,7 @@ from autopar.costmodel.calibration.survey import Report, Survey, nodes_of, share
 from autopar.costmodel.hardware.cluster import DEFAULT_PORT, Cluster, Host
 from autopar.costmodel.hardware.device import DTYPE_BYTES, Device, mixed_warning
 from autopar.costmodel.hardware.links import HostMemory, Network, NodeLink
-from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint
+from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint, Paging
 from autopar.costmodel.profile_format import read_profile
 from autopar.errors import AutoparError
 from autopar.files import cache_dir
@@ -35,7 +35,7 @@ from autopar.runtime.ranks.process import (
 )
 
 MAX_CPU_RANKS = 64
-_BENCHMARKS_VERSION = 3  # Raise it when a microbenchmark changes, so that caches are not reused.
+_BENCHMARKS_VERSION = 4  # Raise it when a microbenchmark changes, so that caches are not reused.
 
 
 def in_job() -> bool:
@@ -120,6 +120,15 @@ def local_cluster(devices: int | None = None) -> Cluster:
     return cluster
 
 
+def is_this_machine(cluster: Cluster) -> bool:
+    """Whether it is this machine's cached profile, with whatever timed ops and host memory."""
+    if cluster.basis == "measured":
+        with contextlib.suppress(AutoparError):
+            cached = read_profile(cache_path(cluster.devices))
+            return (cached.device, cached.kernels) == (cluster.device, cluster.kernels)
+    return False
+
+
 def _agreed(cached: Cluster | None) -> Cluster | None:
     """Rank 0's cached profile, if the whole job is on its node."""
     found: list[Any] = [None] * dist.get_world_size()
@@ -156,6 +165,9 @@ def build_profile(found: Survey) -> Cluster:
         kernels=tuple(_rounded(point) for point in kernels),
         collectives=tuple(_rounded(point) for point in found.collectives),
         warnings=_warnings(reports, min(memories), crowding),
+        # Ranks that share a core take turns, which their crowding already prices.
+        waiting=found.waiting if crowding == 1 else None,
+        paging=_paging(reports, crowding),
     )
     return fit_links(cluster)
 
@@ -167,6 +179,12 @@ def _host_memory(reports: Sequence[Report], per_node: int) -> HostMemory:
     share = min(seat.host_memory_bytes // ranks_on[seat.machine] for seat in seats)
     rates, latencies = zip(*(report.host_link for report in reports))
     return HostMemory(float(f"{min(rates):.4g}"), float(f"{max(latencies):.4g}"), share * per_node)
+
+
+def _paging(reports: Sequence[Report], crowding: float) -> Paging | None:
+    if not (found := [report.paging for report in reports if report.paging]):
+        return None
+    return replace(found[0], bytes_per_s=statistics.median(p.bytes_per_s for p in found) / crowding)
 
 
 def _rounded(point: Any) -> Any:

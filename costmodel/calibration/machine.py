@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,14 @@ def host_memory_bytes() -> int:
         if (text := _read(f"/sys/fs/cgroup/{name}")).isdecimal():
             limits.append(int(text))
     return min(limits)
+
+
+def free_host_bytes() -> int:
+    """What this process can still take, within a container's limit too."""
+    found = re.search(r"MemAvailable:\s*(\d+)", _read("/proc/meminfo"))
+    anonymous = re.search(r"^anon (\d+)", _read("/sys/fs/cgroup/memory.stat"), re.MULTILINE)
+    left = host_memory_bytes() - (int(anonymous[1]) if anonymous else 0)
+    return min(left, int(found[1]) << 10) if found else left // 2
 
 
 def this_seat(device: torch.device) -> Seat:

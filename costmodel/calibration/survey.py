@@ -1,6 +1,7 @@
 """One rank's part in a calibration: run every microbenchmark, and pool the results."""
 
 import itertools
+import statistics
 import sys
 import time
 from collections import defaultdict
@@ -14,10 +15,11 @@ import torch.distributed as dist
 from autopar.costmodel.calibration import bench_collectives as comm
 from autopar.costmodel.calibration import bench_kernels
 from autopar.costmodel.calibration.bench_host import time_host_link
+from autopar.costmodel.calibration.bench_waiting import WaitingTrace
 from autopar.costmodel.calibration.machine import Seat, own_address, this_seat
 from autopar.costmodel.calibration.timing import Timer, host_clock
 from autopar.costmodel.hardware.links import OPS
-from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint
+from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint, Paging, Waiting
 from autopar.ir.ops.attention_kernels import has_fast_cudnn
 from autopar.progress import progress_bar
 from autopar.runtime.ranks.process import start_process_group
@@ -26,6 +28,7 @@ T = TypeVar("T")
 _COLLECTIVES_BUDGET_S = {"cpu": 6.0, "cuda": 30.0}
 # A shared host is disturbed for seconds at a time, so samples taken back to back are not enough.
 _SWEEPS = {"cpu": 3, "cuda": 1}
+_WAITING_SPELL_S = 1.5
 _SIZES = {
     "cpu": [1 << power for power in (8, 13, 16, 18, 20, 22, 24, 26)],
     "cuda": [1 << power for power in (10, 14, 17, 19, 20, 21, 22, 23, 24, 25, 26, 28, 30)],
@@ -40,6 +43,7 @@ class Report:
     addr: str
     kernels: list[KernelPoint] = field(default_factory=list)
     launch_s: float = 0.0
+    paging: Paging | None = None
     host_link: tuple[float, float] = (1e10, 1e-5)  # Its rate, and its latency.
     reserve_bytes: int = 0
     communicator_bytes: int = 0
@@ -56,6 +60,7 @@ class Survey:
     reports: list[Report]
     collectives: list[CollectivePoint]
     overlap: float
+    waiting: Waiting | None
 
 
 @dataclass(frozen=True)
@@ -124,8 +129,12 @@ def survey(effort: float, progress: bool) -> Survey:
             torch.random.fork_rng(generators),
             torch.enable_grad(),
         ):
+            # In three spells, since a shared host is disturbed for seconds at a time.
+            trace = WaitingTrace(device, effort * _WAITING_SPELL_S)
+            trace.extend()
             if active:
                 _time_kernels(report, device, effort, show)
+            trace.extend()
             report.host_link = time_host_link(device, effort)
             report.reserve_bytes = _outside_bytes(device)
             budget_s = effort * _COLLECTIVES_BUDGET_S[device.type] / max(len(plans), 2) / len(OPS)
@@ -140,9 +149,10 @@ def survey(effort: float, progress: bool) -> Survey:
             if plans:
                 show("overlap", 1.0)
                 overlap = _time_overlap(collectives, device, effort)
+            trace.extend()
     finally:
         torch.set_num_threads(threads)
-    return Survey(device.type, _from_all(report), collectives, overlap)
+    return Survey(device.type, _from_all(report), collectives, overlap, trace.waiting())
 
 
 def _time_kernels(
@@ -163,6 +173,8 @@ def _time_kernels(
     if device.type == "cuda":
         report.attention_kernel = "cudnn" if has_fast_cudnn(device) else "flash"
         report.attention_slowdowns = bench_kernels.attention_slowdowns(timer, effort)
+    else:
+        report.paging = bench_kernels.paging(timer, effort)
     report.launch_s = bench_kernels.launch_s(device)
     report.contention = (time.perf_counter() - wall_began) / (clock() - own_began)
 
@@ -170,16 +182,22 @@ def _time_kernels(
 def _time_ops(
     layout: Seating, member: comm.Member, budget_s: float, sweeps: int, skipped: list[str]
 ) -> list[CollectivePoint]:
-    """Each op and size in the sweep that was disturbed least: noise only ever adds time."""
+    """Each op and size in its middle sweep: a step meets the usual noise too, but no burst."""
     sizes, found = _SIZES[member.device.type], []
     share_s = budget_s / len(sizes) / 2 / sweeps
     for sweep, op in itertools.product(range(sweeps), OPS):
         wanted = sizes[:-1] if sweep else sizes  # The largest takes longer than all the others.
         found += _time_op(op, layout, member, wanted, budget_s, share_s, skipped)
-    best = {(p.op, p.bytes): p for p in sorted(found, key=lambda point: -point.seconds)}
-    return [  # A size that came out slower than a larger one was disturbed too.
-        replace(p, seconds=min(q.seconds for q in found if q.op == p.op and q.bytes >= p.bytes))
-        for p in sorted(best.values(), key=lambda point: (OPS.index(point.op), point.bytes))
+    swept = defaultdict(list)
+    for point in sorted(found, key=lambda point: (OPS.index(point.op), point.bytes)):
+        swept[point.op, point.bytes].append(point)
+    usual = [
+        replace(same[0], seconds=statistics.median_low(point.seconds for point in same))
+        for same in swept.values()
+    ]
+    return [  # A size that came out slower than a larger one was disturbed.
+        replace(p, seconds=min(q.seconds for q in usual if q.op == p.op and q.bytes >= p.bytes))
+        for p in usual
     ]
 
 

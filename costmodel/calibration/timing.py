@@ -1,10 +1,14 @@
 """Timing a call on a device: warm-up, repeats within a budget, and the spread of the samples."""
 
+import contextlib
 import itertools
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,6 +16,7 @@ Timed = Callable[[], object]
 _SAMPLE_S = 3e-4
 _BUSY_S = 2e-3
 _MAX_SAMPLES = 15
+_MAX_HEAD_START_S = 0.05
 _MAX_CALLS = 20  # To a sample. More would outlast the GPU's head start, below.
 
 
@@ -61,6 +66,55 @@ def busy_matrix(largest: int, dtype: torch.dtype, device: torch.device) -> torch
     while len(matrix) < largest and min(product_s() for _ in range(3)) < _BUSY_S:
         matrix = matrix.repeat(2, 2)
     return matrix
+
+
+class Stopwatch:
+    """Splits a device's time among labels, without ever making the host wait for a GPU."""
+
+    def __init__(self, device: torch.device, clock: Callable[[], float] | None = None) -> None:
+        self.device, self.label = device, None
+        self._now: Callable[[], Any] = clock or host_clock()
+        self._marks: list[tuple[Any, Any]] = []
+        if device.type == "cuda":
+            self._now, self._ballast = _recorded_event, busy_matrix(2048, torch.float32, device)
+            self.switch("ballast")
+            torch.mm(self._ballast, self._ballast)
+            self._ballast_s = max(self.totals()["ballast"], 1e-5)
+
+    def switch(self, label: Any) -> None:
+        """The time from now on is this label's. None's is dropped."""
+        self.label = label
+        self._marks.append((label, self._now()))
+
+    @contextlib.contextmanager
+    def within(self, label: Any) -> Iterator[None]:
+        outer = self.label
+        self.switch(label)
+        yield
+        self.switch(outer)
+
+    def head_start(self, seconds: float) -> None:
+        """Keeps a GPU busy while the host queues work, so that launches are not timed."""
+        if self.device.type == "cuda":
+            for _ in range(math.ceil(min(seconds, _MAX_HEAD_START_S) / self._ballast_s)):
+                torch.mm(self._ballast, self._ballast)
+
+    def totals(self) -> dict[Hashable, float]:
+        """Since the last call."""
+        self.switch(None)
+        synchronize(self.device)
+        marks, self._marks, found = self._marks, [], defaultdict[Hashable, float](float)
+        on_gpu = self.device.type == "cuda"
+        for (label, start), (_, end) in itertools.pairwise(marks):
+            if label is not None:
+                found[label] += start.elapsed_time(end) * 1e-3 if on_gpu else end - start
+        return found
+
+
+def _recorded_event() -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 class Timer:

@@ -11,10 +11,12 @@ import torch
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.compiled import with_compiled_runs
 from autopar.costmodel.simulate.liveness import BlockMemory, block_memory
-from autopar.costmodel.simulate.op import op_cost, share_of
+from autopar.costmodel.simulate.op import Local, op_cost, paging_s, share_of
 from autopar.costmodel.simulate.overlap import exposed_s
 from autopar.costmodel.simulate.probe import probes, stage_probe
+from autopar.costmodel.simulate.timed import Unit, units_of, with_timings
 from autopar.costmodel.simulate.traffic import Traffic, traffic_of
+from autopar.costmodel.simulate.waiting import Crowd, waiting_s
 from autopar.ir.graph import Graph, Value, derived
 from autopar.ir.mesh import TENSOR_AXES, ProcessMesh
 from autopar.ir.ops.cost import FUNCTION_CALLS, OpCost, Work
@@ -204,6 +206,7 @@ class BlockPricer:
         self._unrouted = _known(graph, cluster, rows, mesh.tp, mesh.sep, self.grad_dtype)
         self._spread = tuple(spread)
         self._dp = (mesh.dp, self.traffic.placed(Group(("dp",))))
+        self._crowd = cluster.waiting and Crowd(mesh.world_size, mesh.pp, micro_batches)
 
     def _shape(self, part: _Part) -> tuple[int, ...]:
         shapes = self._known.shapes
@@ -248,8 +251,9 @@ class BlockPricer:
         if key not in self._shared.ops:
             graph, share = self.graph, share_of(whole, self.place)
             probe = stage_probe(graph, op.node) if op.whole else probes(graph, pattern)[op.node]
+            local = Local(shapes, share, ranks, part)
             self._shared.ops[key] = op_cost(
-                graph, op, direct, probe, shapes, share, self.cluster, self.grad_dtype, ranks, part
+                graph, op, direct, probe, local, self.cluster, self.grad_dtype
             )
         return self._shared.ops[key]
 
@@ -278,7 +282,8 @@ class BlockPricer:
             if step.kind in ("slice", "mask") or (step.kind == "allreduce" and owned):
                 continue
             in_place, owned = False, True
-            seconds += self.cluster.memory_s(2 * largest) * (2 if step.kind == "alltoall" else 1)
+            copy_s = self.cluster.memory_s(2 * largest) + paging_s(self.cluster, largest)
+            seconds += copy_s * (2 if step.kind == "alltoall" else 1)
             if step.kind not in ("allreduce", "pad", "collect"):
                 scratch = largest * (
                     2 if step.kind != "allgather" and self.cluster.device_type == "cpu" else 1
@@ -304,7 +309,8 @@ class BlockPricer:
         return seconds - self.cluster.overlap * min(share * seconds, beside_s)
 
     def _key(self, block: BlockProgram) -> tuple[Any, ...]:
-        return block, self._spread, _crosses_dp(block) and self._dp, self.micro_batches > 1
+        dp = _crosses_dp(block) and self._dp
+        return block, self._spread, dp, self.micro_batches > 1, self._crowd
 
     def block(self, pattern: int, block: BlockProgram, split: bool) -> BlockCost:
         """`split`: the schedule runs weight gradients as an action of their own."""
@@ -338,15 +344,46 @@ class BlockPricer:
         outputs = self.graph.blocks[pattern].outputs
         return not block.only_collects and any(value.requires_grad for value in outputs)
 
+    def _by_formula(self, pattern: int, block: BlockProgram) -> list[OpCost]:
+        return [
+            self.op(pattern, i.op, i.direct) if isinstance(i, Call) else self.move(i)
+            for i in block.body
+        ]
+
+    def units(self, pattern: int, block: BlockProgram) -> list[Unit]:
+        """What can be timed of it."""
+        operands = (_operands(i.op if isinstance(i, Call) else i) for i in block.body)
+        shapes = [[*map(self._shape, parts)] for parts in operands]
+        return units_of(block, shapes, self._by_formula(pattern, block), self.cluster)
+
     def _steps(self, pattern: int, block: BlockProgram) -> list[OpCost]:
         known = self._known.steps
         if block not in known:
-            costs = [
-                self.op(pattern, i.op, i.direct) if isinstance(i, Call) else self.move(i)
-                for i in block.body
-            ]
-            known[block] = with_compiled_runs(block, costs, self.cluster)
+            costs = with_compiled_runs(block, self._by_formula(pattern, block), self.cluster)
+            if self.cluster.ops:
+                costs = with_timings(costs, self.units(pattern, block), self.cluster)
+            known[block] = costs
         return known[block]
+
+    def added_gradients(self, pattern: int, block: BlockProgram) -> list[tuple[int, int, Work]]:
+        """The step and operand of each gradient that is added to another, and that work."""
+        costs = self._steps(pattern, block)
+        return [
+            (at, operand, Work(self.cluster.memory_s(3 * costs[at].sizes[operand]), 2))
+            for at, operand in _added_gradients(block)
+        ]
+
+    def _waiting_s(self, block: BlockProgram, work_s: float, *sent: dict[int, float]) -> float:
+        """For the slowest rank. `sent` are the steps' collectives: forward, and then backward."""
+        if not self._crowd:
+            return 0.0
+        groups = [
+            math.prod(self.place.degrees[axis] for axis in {*axes})
+            for backward, seconds in enumerate(sent)
+            for at in filter(seconds.__getitem__, seconds)
+            for axes in [_sends(block.body[at], bool(backward))[2]]
+        ]
+        return waiting_s(self.cluster, self._crowd, work_s, groups)
 
     def _price(self, pattern: int, block: BlockProgram, split: bool) -> BlockCost:
         cluster = self.cluster
@@ -356,6 +393,7 @@ class BlockPricer:
         talkers = _talkers(block).items()
         sent = {at: self._waits_s(step, costs[at], False) for at, step in talkers}
         forward_exposed = exposed_s(body, [cost.forward for cost in costs], sent, cluster)
+        forward_exposed += self._waiting_s(block, forward.seconds(cluster), sent)
         if not self._trains(pattern, block):
             forward_s = forward.plus(Work(forward_exposed)).seconds(cluster)
             return BlockCost(forward_s, 0, 0, forward_exposed, 0, 0)
@@ -366,14 +404,16 @@ class BlockPricer:
         if returned and not split:
             later = [cost.weight_grad for cost in costs]
             hidden = backward_exposed - exposed_s(body, works[1:], returned, cluster, True, later)
-        for at, operand in _added_gradients(block):
-            works.append(Work(cluster.memory_s(3 * costs[at].sizes[operand]), 2))
+        works += [work for _, _, work in self.added_gradients(pattern, block)]
+        resent: dict[int, float] = {}
         if block.recompute != "none":
             again = [Work(0, FUNCTION_CALLS) if i.keep else c.forward for i, c in zip(body, costs)]
             resent = {at: seconds * (not body[at].keep) for at, seconds in sent.items()}
             works += again
             backward_exposed += exposed_s(body, again, resent, cluster)
         backward, weight_grads = _total(works), _total(cost.weight_grad for cost in costs)
+        busy_s = backward.plus(weight_grads).seconds(cluster)
+        backward_exposed += self._waiting_s(block, busy_s, resent, returned)
         if cluster.device_type == "cpu" or split:
             backward_s = backward.seconds(cluster) + backward_exposed
             weight_grads_s = weight_grads.seconds(cluster)

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,20 +18,25 @@ from autopar.runtime.lower.hoisted.masks import planned_mask_form
 from autopar.runtime.lower.local import FactorPart
 
 
+class Local(NamedTuple):
+    """A rank's part of an op."""
+
+    shapes: list[tuple[int, ...]]  # Of its operands.
+    share: float  # Of its work.
+    ranks: int  # Among which a stage's rows are routed.
+    part: FactorPart | None
+
+
 def op_cost(
     graph: Graph,
     op: OpAttr,
     direct: bool,
     probe: Probe,
-    shapes: Sequence[tuple[int, ...]],
-    share: float,
+    local: Local,
     cluster: Cluster,
     grad_dtype: torch.dtype | None,
-    ranks: int,
-    part: FactorPart | None,
 ) -> OpCost:
-    """`shapes` are the operands' local ones, and `share` is a rank's part of the op's work."""
-    node = op.node
+    node, shapes, share = op.node, local.shapes, local.share
     whole = (op.whole or op).node
     values = (*whole.inputs, *whole.outputs)
     cost = OpCost(
@@ -48,10 +52,35 @@ def op_cost(
         backward_scratch=int(probe.backward.scratch_bytes * share),
     )
     if node.op in PRICERS:
-        form, counted = (functools.partial(f, graph) for f in (planned_mask_form, counted_share))
-        facts: Any = (cluster, grad_dtype, graph.example, form, counted, ranks, part)
-        PRICERS[node.op](Site(node, direct, [*shapes], *facts), cost)
+        site = Site(
+            node=node,
+            direct=direct,
+            shapes=[*shapes],
+            cluster=cluster,
+            grad_dtype=grad_dtype,
+            env=graph.example,
+            mask_form=functools.partial(planned_mask_form, graph),
+            counted_share=functools.partial(counted_share, graph),
+            ranks=local.ranks,
+            part=local.part,
+        )
+        PRICERS[node.op](site, cost)
+    if cluster.paging and not op.whole:
+        made = [*cost.sizes[len(node.inputs) :] * (not cost.views), cost.saved_bytes]
+        grads = [
+            size
+            for at, (value, size) in enumerate(zip(node.inputs, cost.sizes))
+            if value.requires_grad and not (direct and value.kind == "parameter")
+            if at not in cost.passed_grads | cost.recycled_grads
+        ]
+        cost.forward = cost.forward.plus(Work(paging_s(cluster, *made, cost.forward_scratch)))
+        cost.backward = cost.backward.plus(Work(paging_s(cluster, *grads, cost.backward_scratch)))
     return cost
+
+
+def paging_s(cluster: Cluster, *sizes: float) -> float:
+    """What new tensors of these sizes take, beyond the work that fills them."""
+    return sum(map(cluster.paging.seconds, sizes)) if cluster.paging else 0.0
 
 
 def share_of(op: OpAttr, place: Place) -> float:

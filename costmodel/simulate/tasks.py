@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from autopar.costmodel.simulate.block import BlockPricer
 from autopar.costmodel.simulate.offload import Copies, copies_of
+from autopar.costmodel.simulate.op import paging_s
 from autopar.ir.graph import derived
 from autopar.runtime.lower.groups import wire_op
 from autopar.runtime.lower.partition import COMPUTING, COPYING
@@ -122,7 +123,8 @@ class TaskPlayer:
                 bucket = self.program.buckets[used]
                 if bucket.sharding >= 2 and bucket.traits.trained and used not in opened:
                     opened.add(used)
-                    buffers += bucket.numel * bucket.grad_dtype.itemsize
+                    buffers += (size := bucket.numel * bucket.grad_dtype.itemsize)
+                    seconds += paging_s(self.traffic.cluster, size)
         if kind == "weight_grads":
             return _Effect(seconds, 0.0, buffers, buffers - memory.deferred)
         return _Effect(
@@ -177,7 +179,7 @@ class TaskPlayer:
             lost_s = (1 - cluster.overlap) * seconds
             growth = parts if kind == "reduce" else weights * (bucket.sharding == 3)
             if cluster.device_type == "cpu":  # It makes the copies itself, there and back.
-                cast_s += 2 * trip_s
+                cast_s += 2 * trip_s + paging_s(cluster, growth)
             else:
                 seconds = max(seconds, trip_s)
             return _Effect(cast_s, lost_s, growth, growth, queue, None, seconds, lost_s + launch_s)
