@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from autopar.runtime.lower.program import Program
 T = TypeVar("T")
 _COMPILE = "compile.enable"
 _TUNE_S, _TUNE_REACH = 3.0, 1.25  # Its budget, and how far behind the winner a finalist may be.
+_TUNE_TIMEOUT_S = 30.0
 _CALIBRATE_S, _CALIBRATE_REACH = 10.0, 2.0
 _FINALISTS = 16
 
@@ -75,8 +77,11 @@ def ranked_again(search: Search) -> Search:
     Compiling would take too long, so a compiled run follows the times of its calls.
     """
     scorer, cluster = search.scorer, search.space.cluster
-    if search.facts["stopped_early"] or not is_this_machine(cluster) or in_job():
+    left_s = search.time_limit - (time.monotonic() - scorer.started)
+    if left_s < 3 * _TUNE_S or not is_this_machine(cluster) or in_job():
         return search
+    search.phase = "timing ops"
+    scorer.on_score()
     programs = (as_timed(scorer, one, compiled=False) for one in _finalists(scorer, _TUNE_REACH))
     if not (points := _cached_points(untimed(programs, cluster, _TUNE_S), cluster)):
         return search
@@ -107,8 +112,11 @@ def _cached_points(samples: Sequence[Sample], cluster: Cluster) -> list[OpPoint]
     with contextlib.suppress(OSError, msgspec.MsgspecError):
         return msgspec.json.decode(path.read_bytes(), type=list[OpPoint])
     try:
-        points = time_ops(samples, cluster, _TUNE_S).points
-    except AutoparError:  # No rank could start, as when the GPU is full. The formulas stand.
+        points = time_ops(samples, cluster, _TUNE_S, _TUNE_TIMEOUT_S).points
+    except AutoparError as error:  # As when another job has filled the GPU.
+        warnings.warn(
+            f"the finalists' ops were not timed, so formulas price them: {error}", stacklevel=4
+        )
         return []
     with contextlib.suppress(OSError, AutoparError):
         write_atomically(path, msgspec.json.encode(points))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -151,9 +152,13 @@ def memory_cases(device: torch.device) -> list[Case]:
 
 def paging(timer: Timer, effort: float) -> Paging | None:
     """How much longer a CPU takes to fill a large new tensor than one that it has."""
+
+    def fill_new() -> None:  # Not through the allocator, whose heap may happen to have the room.
+        pages = mmap.mmap(-1, LARGEST_ON_HEAP, mmap.MAP_PRIVATE)
+        torch.frombuffer(pages, dtype=torch.float32).zero_()
+
     kept = torch.zeros(LARGEST_ON_HEAP // 4)
-    new_s = timer(lambda: torch.zeros_like(kept), 0.3 * effort)[0]
-    extra_s = new_s - timer(kept.zero_, 0.05 * effort)[0]
+    extra_s = timer(fill_new, 0.3 * effort)[0] - timer(kept.zero_, 0.05 * effort)[0]
     return Paging(LARGEST_ON_HEAP, float(f"{kept.nbytes / extra_s:.4g}")) if extra_s > 0 else None
 
 
@@ -161,10 +166,14 @@ def optimizer_cases(device: torch.device, fused: bool) -> list[Case]:
     def case(elements: int) -> Case:
         def prepare() -> Timed:
             size = min(elements, _OPTIMIZER_TENSOR[device.type])
-            weights = [torch.ones(size, device=device) for _ in range(elements // size)]
+            values = torch.randn(size, device=device) * 0.02
+            weights = [values.clone() for _ in range(elements // size)]
             for weight in weights:
-                weight.grad = torch.ones_like(weight)
-            return torch.optim.AdamW(weights, fused=fused or None).step
+                weight.grad = values * 0.01
+            optimizer = torch.optim.AdamW(weights, fused=fused or None)
+            if fused:  # It clips as it reads, as in an Engine's update.
+                vars(optimizer)["grad_scale"] = torch.ones((), device=device)
+            return optimizer.step
 
         kind = "optimizer_fused" if fused else "optimizer"
         return Case(kind, "fp32", (elements,), elements, prepare)
@@ -256,6 +265,8 @@ def families(device: torch.device) -> Iterator[tuple[str, float, Callable[[], li
         for backward in (False, True):
             cases = partial(attention_cases, dtype, device, backward)
             yield f"attention {dtype}", (1.2 if backward else 0.6) * share, cases
-    yield "memory", 1.0, partial(memory_cases, device)
-    for fused in (False, True):
-        yield "optimizer", 1.0, partial(optimizer_cases, device, fused)
+
+
+def streaming_families(device: torch.device) -> list[list[Case]]:
+    """Those that the memory's speed bounds, which CPU ranks share."""
+    return [optimizer_cases(device, True), optimizer_cases(device, False), memory_cases(device)]

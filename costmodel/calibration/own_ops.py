@@ -179,7 +179,9 @@ def _on_rank(cases: list[tuple[bytes | None, int]], ranks: int, budget_s: float)
     return time_blocks(loads, device, budget_s)
 
 
-def time_ops(samples: Sequence[Sample], cluster: Cluster, budget_s: float) -> Timed:
+def time_ops(
+    samples: Sequence[Sample], cluster: Cluster, budget_s: float, timeout_s: float | None = None
+) -> Timed:
     """On one GPU, or on a node's CPU ranks at once, since those share caches and memory."""
     if not samples:
         return Timed([], [])
@@ -187,7 +189,9 @@ def time_ops(samples: Sequence[Sample], cluster: Cluster, budget_s: float) -> Ti
     ranks = min(wanted, available_cores())
     cases = [(_packed(sample.case), sample.peak_bytes) for sample in samples]
     left_s = budget_s - sum(sample.pass_s for sample in samples)
-    found = run_ranks(_on_rank, ranks, cases, ranks, left_s, preload=[__name__])
+    found = run_ranks(
+        _on_rank, ranks, cases, ranks, left_s, timeout_s=timeout_s, preload=[__name__]
+    )
     seen: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
     left_out = []
     for sample, *results in zip(samples, *found):

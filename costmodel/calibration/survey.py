@@ -120,6 +120,7 @@ def survey(effort: float, progress: bool) -> Survey:
     plans = layouts(nodes_of(seats))
     collectives: list[CollectivePoint] = []
     overlap = 0.0
+    sweeps = max(int(_SWEEPS[device.type] * min(effort, 1)), 1)
     generators = [device] if device.type == "cuda" else []
     try:
         if device.type == "cpu":
@@ -129,16 +130,23 @@ def survey(effort: float, progress: bool) -> Survey:
             torch.random.fork_rng(generators),
             torch.enable_grad(),
         ):
-            # In three spells, since a shared host is disturbed for seconds at a time.
             trace = WaitingTrace(device, effort * _WAITING_SPELL_S)
-            trace.extend()
+
+            def spell(number: int) -> None:
+                """The ranks leave the trace together, and so contend for memory as in a step."""
+                trace.extend()
+                for cases in bench_kernels.streaming_families(device):
+                    if active and number < sweeps:
+                        how = (Timer(device), effort, report.skipped)
+                        report.kernels += bench_kernels.measure(cases, *how)
+
+            spell(0)
             if active:
                 _time_kernels(report, device, effort, show)
-            trace.extend()
+            spell(1)
             report.host_link = time_host_link(device, effort)
             report.reserve_bytes = _outside_bytes(device)
             budget_s = effort * _COLLECTIVES_BUDGET_S[device.type] / max(len(plans), 2) / len(OPS)
-            sweeps = max(int(_SWEEPS[device.type] * min(effort, 1)), 1)
             for index, layout in enumerate(plans):
                 show(f"collectives on {len(layout.groups[0])}", 0.6 + 0.4 * index / len(plans))
                 before = _outside_bytes(device)
@@ -149,7 +157,7 @@ def survey(effort: float, progress: bool) -> Survey:
             if plans:
                 show("overlap", 1.0)
                 overlap = _time_overlap(collectives, device, effort)
-            trace.extend()
+            spell(2)
     finally:
         torch.set_num_threads(threads)
     return Survey(device.type, _from_all(report), collectives, overlap, trace.waiting())
@@ -162,14 +170,13 @@ def _time_kernels(
     total_s, done_s = sum(budget_s for _, budget_s, _ in families), 0.0
     clock = host_clock() if device.type == "cpu" else time.perf_counter
     wall_began, own_began = time.perf_counter(), clock()
+    points = []
     for name, budget_s, cases in families:
         show(name, 0.6 * done_s / total_s)
-        report.kernels += bench_kernels.measure(cases(), timer, budget_s * effort, report.skipped)
+        points += bench_kernels.measure(cases(), timer, budget_s * effort, report.skipped)
         done_s += budget_s
-    report.kernels = [
-        point if len(point.shape) == 1 else replace(point, seconds=point.seconds / drift)
-        for point, drift in zip(report.kernels, timer.drift())  # Memory keeps its own pace.
-    ]
+    drifts = zip(points, timer.drift())
+    report.kernels += [replace(point, seconds=point.seconds / drift) for point, drift in drifts]
     if device.type == "cuda":
         report.attention_kernel = "cudnn" if has_fast_cudnn(device) else "flash"
         report.attention_slowdowns = bench_kernels.attention_slowdowns(timer, effort)

@@ -119,7 +119,8 @@ def state_cost(
     seconds = {
         "step": sum(StepKind(*kind).elements_s(cluster, n) for kind, n in steps.elements.items())
         + sum(pool.seconds for pool in pools),
-        "square": cluster.memory_s(norm_bytes),
+        # A CPU sums squares at half the rate at which it adds two tensors.
+        "square": cluster.memory_s(norm_bytes * (1 + (cluster.device_type == "cpu"))),
         "publish": cluster.memory_s(cast_bytes * 3 // 2),
         "clip": cluster.memory_s(0 if is_fused else 8 * elements),
     }
