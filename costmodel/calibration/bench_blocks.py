@@ -188,7 +188,7 @@ class _Runner:
         return _Slot(data, value.requires_grad, lambda: (grad, is_fresh))
 
     def _forward(self, held: dict[int, Any]) -> list[Tensor]:
-        watch, frame, seen = self.watch, _TimedFrame(self.watch), {None}
+        watch, frame, seen = self.watch, _TimedFrame(self.watch), set[Any]()
         for at, (function, bound, read, kept, dead) in enumerate(self.steps):
             given = [held[register] for register in read]
             watch.switch((at, FORWARD))
@@ -199,8 +199,8 @@ class _Runner:
             watch.switch(None)
             held.update(zip(kept, results))
             # Autograd goes through a step's nodes in a row, from one that made its results.
-            for node in {tensor.grad_fn for tensor in tensors_in(results)} - seen:
-                node.register_prehook(lambda _, label=(at, BACKWARD): watch.switch(label))  # type: ignore[attr-defined]
+            for node in {t.grad_fn for t in tensors_in(results) if t.grad_fn is not None} - seen:
+                node.register_prehook(lambda _, label=(at, BACKWARD): watch.switch(label))
                 seen.add(node)
             del results
         outputs = (held.get(register) for register in dict.fromkeys(self.case.block.outputs))
@@ -233,7 +233,8 @@ def _typical(samples: Sequence[float]) -> float:
 @contextlib.contextmanager
 def _as_in_a_plan() -> Iterator[None]:
     """A plan has one shape for each compiled run, where here several plans meet."""
-    static = torch.compiler.config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
+    config: Any = torch.compiler.config
+    static = config.patch(automatic_dynamic_shapes=False, recompile_limit=256)
     gc.disable()
     try:
         with torch.enable_grad(), static:

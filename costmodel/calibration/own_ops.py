@@ -128,7 +128,7 @@ def untimed(programs: Iterable[Program], cluster: Cluster, budget_s: float) -> l
     return chosen
 
 
-class _BlockPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _BlockPickler(cloudpickle.Pickler):
     """Leaves behind the graph, the model's tensors, and all that was derived from a block."""
 
     def reducer_override(self, thing: Any) -> Any:

@@ -72,7 +72,8 @@ class Stopwatch:
     """Splits a device's time among labels, without ever making the host wait for a GPU."""
 
     def __init__(self, device: torch.device, clock: Callable[[], float] | None = None) -> None:
-        self.device, self.label = device, None
+        self.device = device
+        self.label: Any = None
         self._now: Callable[[], Any] = clock or host_clock()
         self._marks: list[tuple[Any, Any]] = []
         if device.type == "cuda":

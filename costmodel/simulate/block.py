@@ -208,13 +208,14 @@ class BlockPricer:
         self._dp = (mesh.dp, self.traffic.placed(Group(("dp",))))
         self._crowd = cluster.waiting and Crowd(mesh.world_size, mesh.pp, micro_batches)
 
+    def _split(self, axes: Iterable[str]) -> tuple[Any, ...]:
+        """All that a rank's part along these axes depends on."""
+        return self._cut, *map(self.place.degrees.get, axes)
+
     def _shape(self, part: _Part) -> tuple[int, ...]:
         shapes = self._known.shapes
         if part not in shapes:
-            key, shared = (
-                (part, self._cut, *map(self.place.degrees.get, part.axes)),
-                self._shared.shapes,
-            )
+            key, shared = (part, self._split(part.axes)), self._shared.shapes
             if key not in shared:
                 shared[key] = window(part.shape, part.layout, self.place).local_shape
             shapes[part] = shared[key]
@@ -295,7 +296,7 @@ class BlockPricer:
         if not axes:
             return 0.0
         shapes = [*map(self._shape, operands)]
-        key = (sends, self._cut, *shapes, *map(self.place.degrees.get, axes))
+        key = (sends, self._split(axes), *shapes)
         if key not in known:
             known[key] = instruction_collectives(instruction, self.place, backward, shapes)
         return sum(map(self.traffic.seconds, known[key]))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,8 @@ from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.probe import Direction, Probe
 from autopar.ir.graph import Graph
 from autopar.ir.ops.cost import PRICERS, OpCost, Site, Work, dtype_name, slowdown
-from autopar.ir.placement import Place, Shard, is_cut_at_documents, layout_of, window
+from autopar.ir.placement import Place, Shard, layout_of, window
 from autopar.ir.sharding.dist_attr import OpAttr
-from autopar.ir.sizes import concrete
 from autopar.runtime.lower.hoisted.counted_rows import counted_share
 from autopar.runtime.lower.hoisted.masks import planned_mask_form
 from autopar.runtime.lower.local import FactorPart
@@ -84,22 +84,15 @@ def paging_s(cluster: Cluster, *sizes: float) -> float:
 
 
 def share_of(op: OpAttr, place: Place) -> float:
-    lengths: dict[Any, tuple[int, int]] = {}
+    """A rank's part of each factor that is split, multiplied. Routed factors count as one."""
+    splits: dict[Any, dict[str, Shard]] = defaultdict(dict)
     routes = op.node.rule.rule.routes
     for axis, option in op.options.items():
-        key = (routes.get(option.factor, option.factor), option.outer, option.size)
         if not option.passes_partial:
-            size, length = lengths.get(key) or concrete((option.size,), place.env) * 2
-            lengths[key] = size, -(-length // place.degrees[axis])
-            if is_cut_at_documents(option.size, axis, place):
-                layout = layout_of({a: Shard(0, 1, option.size) for a in _axes_up_to(op, axis)})
-                lengths[key] = size, window((option.size,), layout, place).numel
-    return math.prod(length / size for size, length in lengths.values())
-
-
-def _axes_up_to(op: OpAttr, last: str) -> list[str]:
-    axes = [axis for axis, option in op.options.items() if option.size == op.options[last].size]
-    return axes[: axes.index(last) + 1]
+            factor = routes.get(option.factor, option.factor)
+            splits[factor, option.outer, option.size][axis] = Shard(0, 1, option.size)
+    parts = (window((size,), layout_of(by), place) for (_, _, size), by in splits.items())
+    return math.prod(part.numel / part.shape[0] for part in parts)
 
 
 def _scaled(record: Direction, share: float, cluster: Cluster) -> Work:
