@@ -61,6 +61,11 @@ def named(value: Value, without: Iterable[int] = ()) -> list[str]:
     return ["_" if dim in fixed else f"d{dim}" for dim in range(value.ndim)]
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+
+
 def is_capturing() -> bool:
     return hasattr(current_mode(), "record_primitive")
 
@@ -114,6 +119,8 @@ class SplitBackward(NamedTuple):
     saves_for_weight: tuple[int, ...] = ()
     is_product: bool = False  # Selective recompute keeps its result, and its dX is new memory.
     unless: Callable[..., Any] = lambda *args: False
+    # `(total, grad, *args)` adds its first argument's dX to that of another op, in the same kernel.
+    adds_input_grad: Callable[..., Any] | None = None
 
 
 SPLIT_BACKWARDS: dict[Any, SplitBackward] = {}
