@@ -84,7 +84,6 @@ def measure_all(shape, plans):
     ]
     times = take_turns(range(len(plans)), ROUNDS)
     others = [at for at in times if plans[at].fingerprint != plans[0].fingerprint]
-    others = [at for at in others if plans[0].strategy[COMPILE] or not plans[at].strategy[COMPILE]]
     rivals = sorted(others, key=lambda at: statistics.median(times[at]))[:RIVALS]
     run_off = take_turns([0, *rivals], RUN_OFF_ROUNDS)
     return [
@@ -109,8 +108,9 @@ def check(shape, compiled):
     layouts = [layout for layout, plan in zip(layouts, by_formula) if plan.predicted["fits"]]
     formula_s = [plan.predicted["step_time_s"] for plan in by_formula if plan.predicted["fits"]]
     programs = [program_of(job, plain, *layout) for layout in layouts]
-    cluster = with_ops_of(programs + likely_programs(job, plain, {"memory": cap}), plain)
-    picked = autopar.tune(job, cluster, memory=cap).best
+    pins = {"memory": cap, "strategy": {} if compiled else {COMPILE: False}}
+    cluster = with_ops_of(programs + likely_programs(job, plain, pins), plain)
+    picked = autopar.tune(job, cluster, **pins).best
     plans = [picked, *(predict(job, cluster, *layout, memory=cap) for layout in layouts)]
     ranks = jobs.launch(measure_all, shape, plans)
     rows = []
@@ -146,8 +146,7 @@ def summary_of(checked):
     compiled = [row for job in checked.values() for row in job if row["compiled"]]
     regrets = {n: max(row.get("pick_over_it", 1) for row in job) for n, job in checked.items()}
     first_regrets = {
-        n: job[0]["measured_s"]
-        / min(row["measured_s"] for row in job if job[0]["compiled"] or not row["compiled"])
+        n: job[0]["measured_s"] / min(row["measured_s"] for row in job)
         for n, job in checked.items()
     }
     return {
@@ -173,7 +172,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("jobs", nargs="*", default=list(jobs.SHAPES))
-    parser.add_argument("--eager", action="store_true", help="leave out the compiled layouts")
+    parser.add_argument(
+        "--eager", action="store_true", help="leave out compiled plans, which start slowly"
+    )
     parser.add_argument("--out", help="it is written after each job")
     args = parser.parse_args()
     checked, stolen, began = {}, jobs.host_share(), time.monotonic()

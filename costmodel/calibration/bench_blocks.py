@@ -21,18 +21,19 @@ from torch import Tensor
 from autopar.costmodel.calibration.bench_kernels import Pool
 from autopar.costmodel.calibration.timing import Stopwatch
 from autopar.ir.graph import tensors_in
+from autopar.ir.ops.base import default_generator
 from autopar.ir.ops.spans import Spans
 from autopar.ir.placement import Place
 from autopar.runtime.execute.block import Deferred, Frame, generate
 from autopar.runtime.execute.moves import Collected
-from autopar.runtime.lower.partition import ABSENT, BlockProgram, Call, Feed
+from autopar.runtime.lower.partition import BlockProgram, Call, Feed
 from autopar.runtime.ranks.routing import RoutingRecord
 from autopar.runtime.ranks.transfers import upload
 
 COLD_BYTES = 1 << 26  # Once so much else has been read, a tensor has left the caches.
 FORWARD, BACKWARD, WEIGHT_GRAD = range(3)
 _MAX_ROUNDS = 40
-Times = dict[tuple[int, int], float]  # By a unit's place in its case, and direction.
+Times = dict[tuple[int, int], float]  # By the number of a step or compiled run, and direction.
 
 
 class Input(NamedTuple):
@@ -44,7 +45,6 @@ class Input(NamedTuple):
 @dataclass(frozen=True)
 class BlockCase:
     block: BlockProgram
-    units: tuple[range, ...]
     inputs: tuple[Input, ...]
     place: Place
     grad_dtype: torch.dtype | None
@@ -105,17 +105,28 @@ class _Slot(NamedTuple):
 
 class _TimedFrame(Frame):
     def __init__(self, watch: Stopwatch) -> None:
-        device, on_gpu = watch.device, watch.device.type == "cuda"
-        generator = (
-            torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-        )
-        anchor = torch.zeros((), device=device, requires_grad=True)
+        generator = default_generator(watch.device)
+        anchor = torch.zeros((), device=watch.device, requires_grad=True)
         super().__init__(0, generator, anchor, False, defaultdict(Collected))
-        self.watch = watch
+        self.watch, self._done, self._seen = watch, 0, set[Any]()
+
+    def ran(self, *results: Any) -> None:
+        """Autograd goes through a step's nodes in a row, from one that made its results."""
+        watch, backward = self.watch, (self._done, BACKWARD)
+        watch.switch(None)
+        for node in {t.grad_fn for t in tensors_in(results) if t.grad_fn is not None} - self._seen:
+            node.register_prehook(lambda _: watch.switch(backward))
+            self._seen.add(node)
+        self._done += 1
+        watch.switch((self._done, FORWARD))
 
     def later(self, work: Deferred) -> None:
         with self.watch.within((self.watch.label[0], WEIGHT_GRAD)):
             work()
+
+    def end(self) -> None:
+        self.watch.switch(None)
+        self._seen.clear()  # Those nodes hold this frame.
 
 
 class _Bench:
@@ -147,23 +158,13 @@ class _Runner:
             replace(step, keep="", **{"defer": False} if isinstance(step, Call) else {})  # type: ignore[arg-type]
             for step in case.block.body
         ]
-        last_read = {r: at for at, step in enumerate(body) for r in step.inputs}
-        last_read |= dict.fromkeys(case.block.outputs, len(body))
-        self.steps = []
-        for places in case.units:
-            own = tuple(body[places.start : places.stop])
-            made = [r for step in own for r in step.outputs if r != ABSENT]
-            read = [*dict.fromkeys(r for step in own for r in step.inputs if r not in made)]
-            kept = tuple(r for r in made if last_read.get(r, 0) >= places.stop)
-            feeds: Any = tuple(Feed(0, None, (), register) for register in read)  # type: ignore[arg-type]
-            code = generate(BlockProgram(feeds, own, kept), bench.links, bench.device, True)
-            dead = [r for r in read if last_read[r] < places.stop]
-            bound = [bind(case.place) for bind in code.binders]
-            self.steps.append((code.function, bound, read, kept, dead))
+        block = replace(case.block, body=tuple(body))
+        self._code = generate(block, bench.links, bench.device, may_compile=True, reports=True)
+        self._bound = [bind(case.place) for bind in self._code.binders]
         calls = (step for step in body if isinstance(step, Call) and step.is_product)
         self._in_products = {register for call in calls for register in call.inputs}
         self._lasting = {
-            one.feed.register: self._hoisted(one) for one in case.inputs if one[2] is not None
+            one.feed.register: self._hoisted(one) for one in case.inputs if one.given is not None
         }
 
     def _hoisted(self, one: Input) -> Any:
@@ -187,34 +188,18 @@ class _Runner:
         is_fresh = self.case.is_first and feed.register in self._in_products
         return _Slot(data, value.requires_grad, lambda: (grad, is_fresh))
 
-    def _forward(self, held: dict[int, Any]) -> list[Tensor]:
-        watch, frame, seen = self.watch, _TimedFrame(self.watch), set[Any]()
-        for at, (function, bound, read, kept, dead) in enumerate(self.steps):
-            given = [held[register] for register in read]
-            watch.switch((at, FORWARD))
-            results = function(frame, bound, *given)
-            del given
-            for register in dead:
-                del held[register]
-            watch.switch(None)
-            held.update(zip(kept, results))
-            # Autograd goes through a step's nodes in a row, from one that made its results.
-            for node in {t.grad_fn for t in tensors_in(results) if t.grad_fn is not None} - seen:
-                node.register_prehook(lambda _, label=(at, BACKWARD): watch.switch(label))
-                seen.add(node)
-            del results
-        outputs = (held.get(register) for register in dict.fromkeys(self.case.block.outputs))
-        return [t for t in outputs if isinstance(t, Tensor) and t.grad_fn is not None]
+    def _forward(self) -> list[Tensor]:
+        frame, feeds = _TimedFrame(self.watch), [*map(self._input, self.case.inputs)]
+        self.watch.head_start(self.host_s)
+        self.watch.switch((0, FORWARD))
+        outputs = self._code.function(frame, self._bound, *feeds)
+        frame.end()
+        return [*{id(t): t for t in tensors_in(outputs) if t.grad_fn is not None}.values()]
 
     def run(self) -> Times:
         """One copy's share of a pass through all of them, forward and then backward."""
-        case, watch, roots = self.case, self.watch, []
-        began = time.perf_counter()
-        for _ in range(case.copies):
-            held = {one.feed.register: self._input(one) for one in case.inputs}
-            watch.head_start(self.host_s)
-            roots.append(self._forward(held))
-        del held
+        case, watch, began = self.case, self.watch, time.perf_counter()
+        roots = [self._forward() for _ in range(case.copies)]
         while roots:
             if ends := roots.pop():
                 grads = [self.bench.made_up(end.shape, end.dtype) for end in ends]

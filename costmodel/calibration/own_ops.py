@@ -100,7 +100,6 @@ def _samples(program: Program, cluster: Cluster) -> Iterator[Sample]:
                 added_s[at] += timed_s(work, cluster)  # type: ignore[assignment]
         case = BlockCase(
             block,
-            tuple(unit.places for unit in units),
             tuple(_input(pricer, feed) for feed in block.feeds),
             pricer.place,
             pricer.grad_dtype,
