@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,12 +20,14 @@ from autopar.costmodel.calibration.timing import (
     synchronize,
 )
 from autopar.costmodel.hardware.device import KernelShape
-from autopar.costmodel.hardware.measurements import KernelPoint
+from autopar.costmodel.hardware.measurements import KernelPoint, Paging
 from autopar.ir.ops.attention import attention
 from autopar.ir.ops.attention_kernels import KERNELS, has_fast_cudnn
 from autopar.ir.ops.cost import DTYPES
+from autopar.runtime.ranks.host_memory import LARGEST_ON_HEAP
 
 _OPTIMIZER_TENSOR = {"cpu": 1 << 20, "cuda": 1 << 24}  # Elements in a typical weight.
+_ALIGNMENT = 64  # Elements.
 
 
 @dataclass(frozen=True)
@@ -36,26 +39,28 @@ class Case:
     prepare: Callable[[], Timed]
 
 
-class _Pool:
+class Pool:
     """Hands out a different stretch of memory each time: in a real step, weights are not cached."""
 
     def __init__(self, nbytes: int, dtype: torch.dtype, device: torch.device) -> None:
-        block = torch.randn(1 << 14, device=device).mul(0.05).to(dtype)
-        self.data = block.repeat(nbytes // block.nbytes)
+        # Of a prime length, so that no two rows are alike.
+        block = torch.randn(65521, device=device).mul(0.05).to(dtype)
+        self.data = block.repeat(-(-nbytes // block.nbytes))
         self._offset = 0
 
+    def take(self, *shape: int) -> torch.Tensor:
+        size = math.prod(shape)
+        start = self._offset if self._offset + size <= len(self.data) else 0
+        self._offset = start + -(-size // _ALIGNMENT) * _ALIGNMENT
+        return self.data[start : start + size].view(shape)
+
     def cycle(self, rows: int, columns: int) -> Iterator[torch.Tensor]:
-        size, views = rows * columns, []
-        for _ in range(max(1, min(64, len(self.data) // size))):
-            if self._offset + size > len(self.data):
-                self._offset = 0
-            views.append(self.data[self._offset : self._offset + size].view(rows, columns))
-            self._offset += size
-        return itertools.cycle(views)
+        count = max(1, min(64, len(self.data) // (rows * columns)))
+        return itertools.cycle([self.take(rows, columns) for _ in range(count)])
 
     def fresh(self, *shape: int) -> torch.Tensor:
         size = math.prod(shape)
-        return self.data[:size].repeat(-(-size // len(self.data)))[:size].view(shape)
+        return self.data[:size].repeat(max(-(-size // len(self.data)), 1))[:size].view(shape)
 
 
 def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
@@ -68,7 +73,7 @@ def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
         tokens, pool_bytes = (8, 32, 128, 512, 4096), 1 << 25
         layers = [(32, 32), (128, 128), (128, 512), (384, 384), (1024, 256), (1024, 1024)]
         layers += [(768, 3072)]
-    pool = _Pool(pool_bytes, DTYPES[dtype], device)
+    pool = Pool(pool_bytes, DTYPES[dtype], device)
 
     def layer(rows: int, inputs: int, outputs: int) -> list[Case]:
         def forward() -> Timed:
@@ -136,8 +141,8 @@ def attention_cases(dtype: str, device: torch.device, backward: bool) -> list[Ca
 def memory_cases(device: torch.device) -> list[Case]:
     def case(elements: int) -> Case:
         def prepare() -> Timed:
-            left, right = (torch.ones(elements, device=device) for _ in range(2))
-            return lambda: left + right  # A new output, so that the allocator's cost shows.
+            left, right, total = (torch.ones(elements, device=device) for _ in range(3))
+            return lambda: torch.add(left, right, out=total)
 
         return Case("memory", "fp32", (12 * elements,), elements, prepare)
 
@@ -145,14 +150,30 @@ def memory_cases(device: torch.device) -> list[Case]:
     return [case(1 << power) for power in powers]
 
 
+def paging(timer: Timer, effort: float) -> Paging | None:
+    """How much longer a CPU takes to fill a large new tensor than one that it has."""
+
+    def fill_new() -> None:  # Not through the allocator, whose heap may happen to have the room.
+        pages = mmap.mmap(-1, LARGEST_ON_HEAP, mmap.MAP_PRIVATE)
+        torch.frombuffer(pages, dtype=torch.float32).zero_()
+
+    kept = torch.zeros(LARGEST_ON_HEAP // 4)
+    extra_s = timer(fill_new, 0.3 * effort)[0] - timer(kept.zero_, 0.05 * effort)[0]
+    return Paging(LARGEST_ON_HEAP, float(f"{kept.nbytes / extra_s:.4g}")) if extra_s > 0 else None
+
+
 def optimizer_cases(device: torch.device, fused: bool) -> list[Case]:
     def case(elements: int) -> Case:
         def prepare() -> Timed:
             size = min(elements, _OPTIMIZER_TENSOR[device.type])
-            weights = [torch.ones(size, device=device) for _ in range(elements // size)]
+            values = torch.randn(size, device=device) * 0.02
+            weights = [values.clone() for _ in range(elements // size)]
             for weight in weights:
-                weight.grad = torch.ones_like(weight)
-            return torch.optim.AdamW(weights, fused=fused or None).step
+                weight.grad = values * 0.01
+            optimizer = torch.optim.AdamW(weights, fused=fused or None)
+            if fused:  # It clips as it reads, as in an Engine's update.
+                vars(optimizer)["grad_scale"] = torch.ones((), device=device)
+            return optimizer.step
 
         kind = "optimizer_fused" if fused else "optimizer"
         return Case(kind, "fp32", (elements,), elements, prepare)
@@ -244,6 +265,8 @@ def families(device: torch.device) -> Iterator[tuple[str, float, Callable[[], li
         for backward in (False, True):
             cases = partial(attention_cases, dtype, device, backward)
             yield f"attention {dtype}", (1.2 if backward else 0.6) * share, cases
-    yield "memory", 1.0, partial(memory_cases, device)
-    for fused in (False, True):
-        yield "optimizer", 1.0, partial(optimizer_cases, device, fused)
+
+
+def streaming_families(device: torch.device) -> list[list[Case]]:
+    """Those that the memory's speed bounds, which CPU ranks share."""
+    return [optimizer_cases(device, True), optimizer_cases(device, False), memory_cases(device)]

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,12 +11,20 @@ from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.probe import Direction, Probe
 from autopar.ir.graph import Graph
 from autopar.ir.ops.cost import PRICERS, OpCost, Site, Work, dtype_name, slowdown
-from autopar.ir.placement import Place, Shard, is_cut_at_documents, layout_of, window
+from autopar.ir.placement import Place, Shard, layout_of, window
 from autopar.ir.sharding.dist_attr import OpAttr
-from autopar.ir.sizes import concrete
 from autopar.runtime.lower.hoisted.counted_rows import counted_share
 from autopar.runtime.lower.hoisted.masks import planned_mask_form
 from autopar.runtime.lower.local import FactorPart
+
+
+class Local(NamedTuple):
+    """A rank's part of an op."""
+
+    shapes: list[tuple[int, ...]]  # Of its operands.
+    share: float  # Of its work.
+    ranks: int  # Among which a stage's rows are routed.
+    part: FactorPart | None
 
 
 def op_cost(
@@ -24,15 +32,11 @@ def op_cost(
     op: OpAttr,
     direct: bool,
     probe: Probe,
-    shapes: Sequence[tuple[int, ...]],
-    share: float,
+    local: Local,
     cluster: Cluster,
     grad_dtype: torch.dtype | None,
-    ranks: int,
-    part: FactorPart | None,
 ) -> OpCost:
-    """`shapes` are the operands' local ones, and `share` is a rank's part of the op's work."""
-    node = op.node
+    node, shapes, share = op.node, local.shapes, local.share
     whole = (op.whole or op).node
     values = (*whole.inputs, *whole.outputs)
     cost = OpCost(
@@ -48,29 +52,47 @@ def op_cost(
         backward_scratch=int(probe.backward.scratch_bytes * share),
     )
     if node.op in PRICERS:
-        form, counted = (functools.partial(f, graph) for f in (planned_mask_form, counted_share))
-        facts: Any = (cluster, grad_dtype, graph.example, form, counted, ranks, part)
-        PRICERS[node.op](Site(node, direct, [*shapes], *facts), cost)
+        site = Site(
+            node=node,
+            direct=direct,
+            shapes=[*shapes],
+            cluster=cluster,
+            grad_dtype=grad_dtype,
+            env=graph.example,
+            mask_form=functools.partial(planned_mask_form, graph),
+            counted_share=functools.partial(counted_share, graph),
+            ranks=local.ranks,
+            part=local.part,
+        )
+        PRICERS[node.op](site, cost)
+    if cluster.paging and not op.whole:
+        made = [*cost.sizes[len(node.inputs) :] * (not cost.views), cost.saved_bytes]
+        grads = [
+            size
+            for at, (value, size) in enumerate(zip(node.inputs, cost.sizes))
+            if value.requires_grad and not (direct and value.kind == "parameter")
+            if at not in cost.passed_grads | cost.recycled_grads
+        ]
+        cost.forward = cost.forward.plus(Work(paging_s(cluster, *made, cost.forward_scratch)))
+        cost.backward = cost.backward.plus(Work(paging_s(cluster, *grads, cost.backward_scratch)))
     return cost
 
 
+def paging_s(cluster: Cluster, *sizes: float) -> float:
+    """What new tensors of these sizes take, beyond the work that fills them."""
+    return sum(map(cluster.paging.seconds, sizes)) if cluster.paging else 0.0
+
+
 def share_of(op: OpAttr, place: Place) -> float:
-    lengths: dict[Any, tuple[int, int]] = {}
+    """A rank's part of each factor that is split, multiplied. Routed factors count as one."""
+    splits: dict[Any, dict[str, Shard]] = defaultdict(dict)
     routes = op.node.rule.rule.routes
     for axis, option in op.options.items():
-        key = (routes.get(option.factor, option.factor), option.outer, option.size)
         if not option.passes_partial:
-            size, length = lengths.get(key) or concrete((option.size,), place.env) * 2
-            lengths[key] = size, -(-length // place.degrees[axis])
-            if is_cut_at_documents(option.size, axis, place):
-                layout = layout_of({a: Shard(0, 1, option.size) for a in _axes_up_to(op, axis)})
-                lengths[key] = size, window((option.size,), layout, place).numel
-    return math.prod(length / size for size, length in lengths.values())
-
-
-def _axes_up_to(op: OpAttr, last: str) -> list[str]:
-    axes = [axis for axis, option in op.options.items() if option.size == op.options[last].size]
-    return axes[: axes.index(last) + 1]
+            factor = routes.get(option.factor, option.factor)
+            splits[factor, option.outer, option.size][axis] = Shard(0, 1, option.size)
+    parts = (window((size,), layout_of(by), place) for (_, _, size), by in splits.items())
+    return math.prod(part.numel / part.shape[0] for part in parts)
 
 
 def _scaled(record: Direction, share: float, cluster: Cluster) -> Work:
