@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from autopar.costmodel.hardware import links
+from autopar.costmodel.hardware.compiler import Compiler
 from autopar.costmodel.hardware.device import Device, KernelShape
 from autopar.costmodel.hardware.links import HostMemory, Network, NodeLink, Spread, Topology
 from autopar.costmodel.hardware.measurements import (
@@ -68,6 +69,7 @@ class Cluster:
     kernels: tuple[KernelPoint, ...] = ()
     collectives: tuple[CollectivePoint, ...] = ()
     warnings: tuple[str, ...] = ()
+    compiler: Compiler | None = None  # Where calibration has timed it.
     # A GPU's fastest half-precision matmuls load 16 bytes at a time.
     unaligned_slowdown: ClassVar[int] = 2
 

@@ -167,6 +167,8 @@ def _added_gradients(block: BlockProgram) -> list[tuple[int, int]]:
         for operand, (register, value) in enumerate(zip(step.inputs, read)):
             handle = isinstance(step, Call) and step.direct and value.ndim > 1
             if value.requires_grad and not (handle and value.kind == "parameter"):
+                if operand == 0 and at in block.summing.get(register, ())[:-1]:
+                    continue
                 readers[register] += 1
                 if readers[register] > 1 or value.kind == "parameter":
                     added.append((at, operand))

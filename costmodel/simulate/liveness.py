@@ -177,13 +177,15 @@ def _backward(
             if register in block.outputs and value.requires_grad:
                 grads[register] = heap.hold(heap.new(size))  # The executor holds these throughout.
     deferred: list[int] = []
-    for step, cost, held in zip(block.body[::-1], costs[::-1], saved[::-1]):
+    for at, (step, cost, held) in reversed(list(enumerate(zip(block.body, costs, saved)))):
         arriving = [grads.pop(register) for register in step.outputs if register in grads]
         read = step.op.node.inputs if isinstance(step, Call) else (step.value,)
         direct = isinstance(step, Call) and step.direct
         leaving = []
         for index, (register, value) in enumerate(zip(step.inputs, read) if arriving else ()):
             if not value.requires_grad or (direct and value.kind == "parameter" and value.ndim > 1):
+                continue
+            if index == 0 and register in grads and at in block.summing.get(register, ())[:-1]:
                 continue
             if index in cost.passed_grads:
                 leaving.append((register, heap.hold(arriving[0])))

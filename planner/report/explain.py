@@ -21,7 +21,6 @@ _NEVER_SEARCHED = (
     "amp.dtype",
     "amp.master_grad",
     "amp.init_loss_scaling",
-    "compile.enable",
     "ep_optimization.load_spread",
 )
 
@@ -116,6 +115,11 @@ def _not_simulated(
         reason = "Its lower bound ruled it out, or the search was stopped before it."
     elif settings.get("offload.optimizer") or settings.get("offload.activations"):
         reason = "Offload is tried only on GPUs, and where the bounds promise a gain of 3%."
+    elif "compile.enable" in settings:
+        reason = (
+            "Compiling is tried on GPUs' presets and where `autopar calibrate` has measured it, "
+            "and both ways only on the best plan."
+        )
     elif on_mesh:
         reason = (
             f"None of the {plural(on_mesh, 'plan')} simulated on this mesh had these settings: "

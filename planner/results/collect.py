@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from autopar.costmodel.routing_sample import RoutingSample
+from autopar.costmodel.simulate.compiled import compile_s
 from autopar.costmodel.simulate.step import Prediction, pricer_for
 from autopar.costmodel.throughput import throughput
 from autopar.errors import CheckFailed
@@ -70,6 +71,7 @@ def plan_of(scorer: Scorer, scored: Scored) -> DistContext:
         "memory_cap_bytes": scorer.memory_cap,
     }
     program = scorer.program(scored.candidate, folded=False)
+    predicted["compile_s"] = compile_s(program, space.cluster)
     counts, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     rank, device_type = plan.mesh.rank_at({}), space.cluster.device_type
     sent = count_collectives(program, rank, device_type)
@@ -179,6 +181,15 @@ def _owner_notes(scorer: Scorer, best: Scored) -> Iterator[str]:
         yield f"{said}, on every replica; sharding would share that work."
 
 
+def _compile_notes(scorer: Scorer, best: DistContext) -> Iterator[str]:
+    if seconds := best.predicted["compile_s"]:
+        is_assumed = scorer.space.cluster.compiler is None
+        yield (
+            f"the first step takes about {seconds:.0f} s more, to compile."
+            + " That time and the gain are assumed: `autopar calibrate` measures both." * is_assumed
+        )
+
+
 def _timeline(scorer: Scorer, scored: Scored) -> dict[str, Any]:
     """A long schedule is cut short, since its middle only repeats."""
     candidate, count = scored.candidate, scored.candidate.settings[MICRO_BATCHES]
@@ -253,6 +264,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     }
     notes = [*cluster.warnings, *filter(None, [space.coupling]), *_routing_notes(scorer, best)]
     notes += [*_owner_notes(scorer, best), *_risk_notes(scorer, best, riskier)]
+    notes += _compile_notes(scorer, winner)
     single = baselines["one_device"]
     if cluster.devices > 1 and single["fits"] and single["step_time_s"] < best.time_s:
         notes.append(

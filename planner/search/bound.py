@@ -39,7 +39,7 @@ ASSUMPTIONS = (
     "All ops run at the profile's best rates, with no launches. Each mesh adds the collectives of "
     "its cheapest dist attrs, the least bubble of any cuts, and the traffic, update and recompute "
     "of its cheapest sharding that could fit. The bound is that of the best mesh, among plans "
-    "that offload and fuse what the winner does."
+    "that offload, fuse and compile what the winner does."
 )
 Sharding = tuple[int, int | None]
 # A bound for some plans, and what gives closer ones for their parts, if anything does.

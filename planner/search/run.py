@@ -15,6 +15,7 @@ from autopar.planner.search.bound import ASSUMPTIONS, Floors, least_bound_s
 from autopar.planner.search.score import Scored, Scorer
 from autopar.planner.search.solve import Solver
 from autopar.planner.search.space import (
+    COMPILE,
     DEGREE,
     FUSED_LOSS,
     LEVEL,
@@ -31,8 +32,8 @@ _WINNER_TRIALS, _FRONT_TRIALS = 24, 42  # At most, unless more are asked for.
 _FRONT_STEP, _FRONT_STEPS = 0.85, 14  # Each point is looked for under this share of the last.
 _FINALISTS, _FINAL = 3, 1.03  # The best meshes are polished if they come within this.
 # The share of the work outside the layers below which unfusing the loss cannot gain much, and what
-# either form must gain on one plan for its graph to be searched.
-_HEAD_SHARE, _LOSS_GAIN = 0.05, 0.99
+# another variant must gain on one plan to be searched.
+_HEAD_SHARE, _OTHER_GAIN = 0.05, 0.99
 _CHAIN_STEPS = 48
 # Beside a plan that needs no offload: the trials for one that does, and what it must promise.
 _OFFLOAD_TRIALS, _OFFLOAD_GAIN = 4, 0.97
@@ -124,7 +125,10 @@ class Search:
         if not scorer.best and self._offloadings[1:]:
             self._front(self._queue(variant, self._offloadings[1:]), _FRONT_TRIALS // 3)
         self._require_a_plan()
-        queue = self._try_other_loss(trials - study.trials if trials else most, most) or queue
+        for toggle in (FUSED_LOSS, COMPILE):
+            queue = (
+                self._try_other(toggle, trials - study.trials if trials else most, most) or queue
+            )
         if self._wants_other_level():
             other = self.space.values(LEVEL, self.space.meshes[0], {})[1]
             self.variants.append(self._leader_variant._replace(level=other))
@@ -143,24 +147,21 @@ class Search:
             min(self.scorer.scored.values(), key=self.scorer.order).candidate.settings
         )
 
-    def _try_other_loss(self, left: int, most: int) -> BestFirst | None:
-        """The best plan with its loss fused, or not. If that gains, it returns its queue."""
-        scorer, others = self.scorer, self.space.values(FUSED_LOSS, self.space.meshes[0], {})[1:]
+    def _try_other(self, toggle: str, left: int, most: int) -> BestFirst | None:
+        """The best plan with this toggle the other way. If that gains, it returns its queue."""
+        scorer, others = self.scorer, self.space.values(toggle, self.space.meshes[0], {})[1:]
         if not others or left < (3 if scorer.best else 1) or self._stop():  # The front needs some.
             return None
         leader, cap = min(scorer.scored.values(), key=scorer.order), scorer.memory_cap
-        mesh, settings = leader.candidate.mesh, leader.candidate.settings
-        variant = Variant.of(settings)._replace(fuses_loss=others[0])
-        whole = self.floors(self.variants[0], self._offloadings[0]).whole
-        seconds = whole.times("none", False).total_s
-        if (
-            not variant.fuses_loss
-            and seconds[~whole.lowered.is_layer].sum() < _HEAD_SHARE * seconds.sum()
-        ):
+        mesh, settings = leader.candidate.mesh, {**leader.candidate.settings, toggle: others[0]}
+        variant = Variant.of(settings)
+        if toggle == FUSED_LOSS and not variant.fuses_loss and self._has_small_head:
             return None
-        self.study.run(Proposal(mesh, {**settings, **variant.toggles}, cap))
+        if toggle == COMPILE and not scorer.best:  # It saves no memory.
+            return None
+        self.study.run(Proposal(mesh, settings, cap))
         best = scorer.best
-        gains = best and (not scorer.fits(leader) or best.time_s < _LOSS_GAIN * leader.time_s)
+        gains = best and (not scorer.fits(leader) or best.time_s < _OTHER_GAIN * leader.time_s)
         if not gains and (best or not variant.fuses_loss):
             return None
         self.variants.append(variant)
@@ -168,6 +169,12 @@ class Search:
         queue = self._queue(variant, self._offloadings[: 1 if is_plain else None])
         self._descend(queue, cap, min(left - 1, most // 2))
         return queue if self._leader_variant == variant else None
+
+    @property
+    def _has_small_head(self) -> bool:
+        whole = self.floors(self.variants[0], self._offloadings[0]).whole
+        seconds = whole.times("none", False).total_s
+        return bool(seconds[~whole.lowered.is_layer].sum() < _HEAD_SHARE * seconds.sum())
 
     def _offloads(self, scored: Scored) -> bool:
         return Offloading.of(scored.candidate.settings) != self.space.offloadings[0]
@@ -285,7 +292,7 @@ class Search:
         # The floors count on the cap, so a plan that does not fit may be under them.
         too_large = [one.time_s for one in scorer.scored.values() if not scorer.fits(one)]
         settings = best.candidate.settings
-        variants = {one._replace(fuses_loss=settings[FUSED_LOSS]) for one in self.variants}
+        variants = {Variant.of(settings)._replace(level=one.level) for one in self.variants}
         floors = [self.floors(one, Offloading.of(settings)) for one in sorted(variants)]
         bound_s = min([least_bound_s(floors, scorer.memory_cap), *too_large])
         facts = {"lower_bound_s": bound_s or None, "lower_bound_assumes": ASSUMPTIONS}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.routing_sample import sample_routing
+from autopar.costmodel.simulate.compiled import may_compile
 from autopar.costmodel.simulate.update.state import OptimizerModel
 from autopar.errors import PlanError
 from autopar.frontend.capture_cache import cached_capture
@@ -18,6 +19,7 @@ from autopar.ir.graph import Graph, derived
 from autopar.ir.mesh import AXES, WEIGHT_AXES, ProcessMesh
 from autopar.ir.ops.base import STAGED
 from autopar.ir.ops.fused_loss import linear_cross_entropy, saves_most
+from autopar.ir.plan.context import DistContext
 from autopar.ir.plan.cuts import Cuts, pinned_cuts
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.schedules import SCHEDULES
@@ -35,6 +37,7 @@ from autopar.ir.sizes import evaluate
 from autopar.runtime.lower.fused_loss import with_fused_losses
 from autopar.runtime.lower.hoisted.counted_rows import note_labels
 from autopar.runtime.lower.hoisted.documents import divisible_rows
+from autopar.runtime.lower.lower import lower
 
 MICRO_BATCHES, LEVEL, STAGE, DEGREE = (
     "gradient_merge.micro_batches",
@@ -52,7 +55,8 @@ FUSE, BUCKET_MB = "dp_optimization.fuse_all_reduce_ops", "dp_optimization.fuse_g
 FOLD, EP_OVERLAP = "ep_optimization.fold_tp", "ep_optimization.overlap"
 SEP_METHOD = "sep_optimization.method"
 FUSED_LOSS = "fused_passes.linear_cross_entropy"
-VARIANT = (LEVEL, FUSED_LOSS)  # They decide the graph.
+COMPILE = "compile.enable"
+VARIANT = (LEVEL, FUSED_LOSS, COMPILE)  # They decide the graph, and what its ops cost.
 # They decide a rank's ops and shapes.
 SHAPING = (MICRO_BATCHES, *VARIANT, SEQUENCE, FOLD, EP_OVERLAP, SEP_METHOD)
 _LAYOUT_TOGGLES = (*SHAPING, *OFFLOADS, STAGE, DEGREE, MODE, SCHEDULE, VIRTUAL)
@@ -64,14 +68,15 @@ Settings = Mapping[str, Any]
 
 
 class Variant(NamedTuple):
-    """Which of the job's graphs."""
+    """Which of the job's graphs, and whether its small ops are compiled."""
 
     level: str
     fuses_loss: bool
+    compiles: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> "Variant":
-        return cls(settings[LEVEL], settings.get(FUSED_LOSS, False))
+        return cls(settings[LEVEL], *(settings.get(name, False) for name in VARIANT[1:]))
 
     @property
     def toggles(self) -> dict[str, Any]:
@@ -154,6 +159,8 @@ class Space:
         self.host_cap = math.inf if is_free else cluster.host_memory_bytes
 
     def _graph(self, variant: Variant) -> Graph:
+        if variant.compiles:
+            return self.graph(variant._replace(compiles=False))
         if variant.fuses_loss:
             graph = with_fused_losses(self.graph(variant._replace(fuses_loss=False)))
             note_labels(graph, self.job.batch)
@@ -171,6 +178,17 @@ class Space:
         fused = [node for node in nodes if node.op is linear_cross_entropy]
         is_likely = all(map(saves_most, fused))
         return [is_likely, not is_likely] if fused else [False]
+
+    @functools.cached_property
+    def _compilings(self) -> list[bool]:
+        """A GPU spends much of a step on small ops, and a CPU little."""
+        if not may_compile(self.cluster):
+            return [False]
+        graph = self.graph(Variant(*(self.values(t, ProcessMesh(), {})[0] for t in VARIANT[:2])))
+        plan = DistContext.of(graph, ProcessMesh(), Strategy({COMPILE: True}), self.dtypes)
+        if not any(block.runs for block in lower(graph, plan).blocks):
+            return [False]
+        return [True, False] if self.cluster.device_type == "cuda" else [False, True]
 
     def _pins(self, variant: Variant) -> Pins:
         return pins_of(self.graph(variant), self.job.model, self.annotations)
@@ -325,6 +343,8 @@ class Space:
             return ["O2", "O1"] if Precision.of(self.strategy.amp).mixed else ["O1"]
         if toggle == FUSED_LOSS:
             return self._fusings
+        if toggle == COMPILE:
+            return self._compilings
         if toggle == SEQUENCE:
             return [False, True] if mesh.tp > 1 and sequence_inputs(self.example_graph) else [False]
         if toggle == FOLD:

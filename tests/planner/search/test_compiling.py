@@ -1,0 +1,68 @@
+"""When the search compiles, and what it says of that."""
+
+import functools
+import socket
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from cpu_profile import cpu_cluster
+from exactness import built
+from small_models import llama, tokens
+
+import autopar
+from autopar.costmodel.calibration.bench_compiled import time_compiler
+from autopar.costmodel.hardware.compiler import Compiler
+from autopar.costmodel.presets import preset
+from autopar.costmodel.profile_format import decode
+from autopar.costmodel.simulate import compiled
+
+COMPILE = "compile.enable"
+QUICK, SLOW = Compiler(1, 0.5, 3.0), Compiler(200, 4.0, 3.0)
+
+
+@functools.cache
+def job():
+    wide = functools.partial(llama, hidden_size=512, intermediate_size=2048)
+    return autopar.Job(built(wide), tokens(rows=64, length=512, mask=False))
+
+
+def test_a_gpus_preset_compiles_and_gives_the_time_for_that():
+    free, eager = (
+        autopar.tune(job(), preset("h100", 1), strategy={"amp.dtype": "bf16"} | pins)
+        for pins in ({}, {COMPILE: False})
+    )
+    assert free.best.strategy[COMPILE] and not eager.best.strategy[COMPILE]
+    assert free.best.predicted["step_time_s"] < 0.97 * eager.best.predicted["step_time_s"]
+    assert free.best.predicted["compile_s"] > 0 == eager.best.predicted["compile_s"]
+    assert any("to compile" in note for note in free.facts["notes"])
+
+
+@pytest.mark.parametrize(("compiler", "wins"), [(None, False), (QUICK, True), (SLOW, False)])
+def test_a_profile_compiles_where_it_has_measured_a_gain(compiler, wins):
+    cluster = decode(replace(cpu_cluster(2), compiler=compiler).to_dict())
+    assert cluster.compiler == compiler
+    assert autopar.tune(job(), cluster).best.strategy[COMPILE] == wins
+
+
+def test_a_machine_that_has_lost_its_compiler_does_not_compile():
+    cluster = replace(cpu_cluster(2), compiler=QUICK)
+    here = replace(cluster, hosts=(replace(cluster.hosts[0], hostname=socket.gethostname()),))
+    with mock.patch.object(compiled, "has_compiler", lambda _: False):
+        assert compiled.may_compile(cluster) and not compiled.may_compile(here)
+        assert not autopar.tune(job(), here).best.strategy[COMPILE]
+
+
+def test_a_model_with_nothing_to_compile_is_left_alone():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+    plain = autopar.Job(model, torch.randn(32, 64), lambda model, x: model(x).sum())
+    assert not autopar.tune(plain, preset("h100", 1)).best.strategy[COMPILE]
+
+
+@pytest.mark.slow
+def test_calibration_times_the_real_compiler():
+    asked = []
+    found = time_compiler(torch.device("cpu"), 1e-6, lambda size: asked.append(size) or 1e-9)
+    assert found.calls > 1 and found.slowdown > 1 and found.compile_s > 0
+    assert sorted(asked) == [3 << 22] * 2 + [5 << 22] * 2
