@@ -25,6 +25,7 @@ from autopar.frontend.trace.model_state import Function
 from autopar.ir.batch import map_tensors
 from autopar.ir.graph import MODES, Graph
 from autopar.ir.ops.attention_kernels import has_fast_cudnn
+from autopar.ir.ops.scaled import check_fp8
 from autopar.ir.plan.context import DistContext
 from autopar.runtime.checkpoint.export import export_in_parts, write_export
 from autopar.runtime.data.batch import Batch, RowShare, count_rows, describe_batch, gather_rows
@@ -170,6 +171,8 @@ class PlannedEngine(Training):
         planned_for = context.predicted.get("device_type")
         if not fake:
             check_planned_device(planned_for, self.device)
+        if context.strategy.amp.dtype == "fp8" and not fake:
+            together(lambda: check_fp8(self.device))
         together(lambda: context.check_model({name: shape for name, (shape, _) in specs.items()}))
         context = context.with_dtypes({name: dtype for name, (_, dtype) in specs.items()})
         optimizers = Optimizers(dict(self.model.named_parameters()), context)

@@ -18,6 +18,7 @@ from autopar.ir.graph import Graph, derived
 from autopar.ir.mesh import AXES, WEIGHT_AXES, ProcessMesh
 from autopar.ir.ops.base import STAGED
 from autopar.ir.ops.fused_loss import linear_cross_entropy, saves_most
+from autopar.ir.ops.scaled import without_fp8
 from autopar.ir.plan.cuts import Cuts, pinned_cuts
 from autopar.ir.plan.precision import Precision
 from autopar.ir.plan.schedules import SCHEDULES
@@ -121,6 +122,8 @@ class Space:
         strategy: Strategy,
         annotations: Mapping[str, Any] | None = None,
     ) -> None:
+        if strategy.amp.dtype == "fp8" and not cluster.device.has_fp8:
+            raise without_fp8(cluster.device.model)
         self.job, self.cluster, self.degrees = job, cluster, dict(degrees)
         self.strategy, self.pinned, self.annotations = strategy, strategy.pinned(), annotations
         # Each toggle's valid values depend only on the mesh and on the toggles before it.
