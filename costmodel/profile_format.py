@@ -14,7 +14,7 @@ from autopar.costmodel.hardware.cluster import (
     Host,
     uniform_hosts,
 )
-from autopar.costmodel.hardware.device import DTYPE_BYTES, SHAPES, Device, slowest_and_smallest
+from autopar.costmodel.hardware.device import MATMUL_DTYPES, SHAPES, Device, slowest_and_smallest
 from autopar.costmodel.hardware.links import HostMemory
 from autopar.costmodel.presets import gpu_for_model, preset
 from autopar.errors import AutoparError
@@ -31,7 +31,7 @@ _PLAUSIBLE = (
     dict.fromkeys(("bytes_per_s", "memory_bytes_per_s"), _RATE)
     | dict.fromkeys(("latency_s", "overhead_s", "local_hop_s"), _DELAY)
     | dict.fromkeys(("launch_s", "kernel_overhead_s"), _DELAY)
-    | dict.fromkeys(DTYPE_BYTES, (1e5, math.inf, "FLOP/s, as in 989e12"))
+    | dict.fromkeys(MATMUL_DTYPES, (1e5, math.inf, "FLOP/s, as in 989e12"))
 )
 
 
@@ -115,7 +115,7 @@ def _decode(document: Any) -> Cluster:
 def _over(bases: list[Cluster], given: _Outline) -> dict[str, Any]:
     """A new peak rate or memory bandwidth scales the presets' kernels with it."""
     peaks = checked(dict[str, Positive], given.device.get("peak_flops", {}), "device.peak_flops")
-    refuse_unknown(peaks, DTYPE_BYTES, "device.peak_flops")
+    refuse_unknown(peaks, MATMUL_DTYPES, "device.peak_flops")
     sections = {"device.peak_flops": peaks} | {s: getattr(given, s) for s in _SECTIONS}
     for section, figures in sections.items():  # Only people write a base; a fit may reach any.
         for key in filter(_PLAUSIBLE.__contains__, figures):
@@ -149,7 +149,8 @@ def _hosts(given: _Outline) -> tuple[tuple[Host, ...], list[str]]:
     if given.hosts:
         hosts, gpus = _listed(given.hosts), [host.gpu or given.base for host in given.hosts]
     elif devices or nodes:
-        per_node = given.devices_per_node or (-(-devices // nodes) if devices and nodes else 8)
+        per_node = given.devices_per_node or (-(-devices // nodes) if devices and nodes else 0)
+        per_node = per_node or (preset(given.base, 8).devices_per_node if given.base else 8)
         hosts, gpus = uniform_hosts(devices or nodes * per_node, per_node), [given.base]
     else:
         raise AutoparError('it has no devices. Add "devices": 16, or a list of "hosts".')
@@ -181,7 +182,7 @@ def _listed(entries: tuple[_ListedHost, ...]) -> tuple[Host, ...]:
 def _check(cluster: Cluster) -> None:
     device = cluster.device
     for key in ("peak_flops", "matmul", "attention"):
-        refuse_unknown(getattr(device, key), DTYPE_BYTES, f"device.{key}")
+        refuse_unknown(getattr(device, key), MATMUL_DTYPES, f"device.{key}")
         if "fp32" not in getattr(device, key):
             raise AutoparError(f"device.{key} needs an entry for fp32.")
     if device.reserve_bytes >= device.memory_bytes:

@@ -37,7 +37,7 @@ class _Narrowed(Space):
 
     def __init__(self, space: Space, kind: Kind) -> None:
         vars(self).update({name: held for name, held in vars(space).items() if "." not in name})
-        node, self.kind = space.cluster.devices_per_node, kind
+        node, self.kind = space.cluster.devices_per_domain, kind
         self.meshes = [
             mesh
             for mesh in space.meshes

@@ -62,6 +62,11 @@ def show_plan(context: DistContext) -> None:
         f"{format_bytes(predicted['peak_memory_bytes'])} at the peak, which {verdict}"
         + (f" in {format_bytes(cap)}." if cap else ".")
     )
+    if predicted.get("risky"):
+        doubt = format_bytes(predicted["doubt_bytes"])
+        say(
+            f"It is risky: {doubt} more is in doubt, and the device has no room for that.", "yellow"
+        )
     if rates := answers.rates_text(predicted):
         say(rates)
     say(phrases.basis_text(predicted["basis"]))

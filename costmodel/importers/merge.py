@@ -18,7 +18,8 @@ from autopar.errors import AutoparError
 from autopar.files import read_text
 
 _ESCAPE = re.compile(r"(?:\x1b|\^\[)\[[04]m|\[4m(?=GPU0)|\x1b\[[\d;]*[A-Za-z]")
-_NVLINKS = {"a100-40g": 12, "a100-80g": 12, "h100": 18, "h200": 18, "b200": 18}
+_NVLINKS = {"a100-40g": 12, "a100-80g": 12}
+_NVLINKS |= dict.fromkeys(("h100", "h200", "b200", "b300", "gb200", "gb300"), 18)
 _FALLBACK = "a100-80g"
 
 

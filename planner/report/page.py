@@ -40,6 +40,14 @@ def render_report(
     tried = details["tried"]
     data = {
         "cap": summary["cluster"]["memory_cap_bytes"],
+        "winner": next(
+            (
+                k
+                for k, p in enumerate(summary["pareto"])
+                if p["predicted"] == summary["best"]["predicted"]
+            ),
+            0,
+        ),
         "bound": summary["search"]["lower_bound_s"],
         "front": [
             _point(point) | {"stages": point["predicted"]["stages"], "spans": _spans(timeline)}
@@ -105,7 +113,8 @@ def _point(entry: Document) -> dict[str, Any]:
         "bytes": size,
         "fits": entry["predicted"]["fits"],
         "plan": phrases.plan_text(entry),
-        "cost": f"{format_seconds(seconds)}, {format_bytes(size)}",
+        "cost": f"{format_seconds(seconds)}, {format_bytes(size)}"
+        + ", risky" * entry["predicted"].get("risky", False),
     }
 
 

@@ -171,7 +171,8 @@ def front_rows(summary: Mapping[str, Any]) -> Rows:
     for k, (point, text) in enumerate(zip(front, texts)):
         if (first := texts.index(text)) < k:
             text = f"as {first}, with {_departures(point, front[first])}"
-        body.append([str(k), *_cost(point["predicted"]), text])
+        mark = "risky: " * point["predicted"].get("risky", False)
+        body.append([str(k), *_cost(point["predicted"]), mark + text])
     return Rows(["plan", "step", "memory", "Pareto front"], body, range(3))
 
 

@@ -163,7 +163,7 @@ rows.forEach((row, number) => {
   row.addEventListener("keydown", (event) => event.key === "Enter" && choose(number));
 });
 drawPareto();
-choose(0);
+choose(data.winner);
 drawConvergence();
 drawCurves("matmul", axis("side of a square product", {
   type: "log", tickvals: [16, 64, 256, 1024, 4096, 16384],

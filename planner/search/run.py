@@ -93,6 +93,7 @@ class Search:
             with self.solver.unless_refused():
                 self.scorer.score(random_candidate(self.space, chance), "random")
         self._require_a_plan()
+        self.scorer.take_least_risk()
 
     def run(self, trials: int | None, path: Path | None) -> None:
         self.study = study = Study(self.solver, self.seed, path)
@@ -102,6 +103,7 @@ class Search:
             study.record()
             self._require_a_plan()
             self.refine()
+            self.try_risk()
             if not self.scorer.best and any(self.space.offloadings[-1]):
                 self._least_on_host()
         finally:
@@ -186,6 +188,16 @@ class Search:
         if not self._descend(queue, cap, most):
             self._descend(queue, cap, _WINNER_TRIALS, until_one_fits=True)
         return queue
+
+    def try_risk(self) -> None:
+        """The winner's layout in the memory that is in doubt. It wins only if nothing else fits."""
+        scorer, best = self.scorer, self.scorer.best
+        if best and scorer.is_cautious and not self._stop():
+            cap = scorer.memory_cap + best.memory_bytes - best.peak_bytes
+            plan = best.candidate
+            with self.solver.unless_refused():
+                self.solver.solve(plan.mesh, plan.settings, best.source, cap, like=plan)
+        scorer.take_least_risk()
 
     def _least_on_host(self) -> None:
         """Nothing fits. For the error: the plans that would, with more of the host's memory."""

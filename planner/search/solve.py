@@ -140,9 +140,7 @@ class Solver:
             if scored in tried:
                 break
             tried.append(scored)
-            needs = [
-                room(scorer, mesh, stage.peak_memory_bytes) for stage in scored.prediction.stages
-            ]
+            needs = [room(scorer, mesh, size) for size in scored.stage_bytes]
             rooms = prices.room(cap) - (needs - policies.peaks)
             on_host = [stage.host_memory_bytes for stage in scored.prediction.stages]
             host_rooms = host_cap - (on_host - policies.host_bytes)

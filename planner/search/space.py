@@ -414,7 +414,7 @@ class Space:
     @derived
     def shardings(self, mesh: ProcessMesh, offloads: bool) -> list[tuple[int, int | None]]:
         """Each stage over all replicas, and over those of a node. Moves reach the other degrees."""
-        in_a_node = self.cluster.devices_per_node // mesh.tp
+        in_a_node = self.cluster.devices_per_domain // mesh.tp
         return [
             (stage, degree)
             for stage in self.values(STAGE, mesh, {OFFLOAD_STATE: offloads})

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.costmodel.hardware.best_rates import at_best_rates
+from autopar.costmodel.simulate.allocator import TENSOR_DOUBT
 from autopar.costmodel.simulate.block import BlockPricer
 from autopar.costmodel.simulate.offload import copies_of
-from autopar.costmodel.simulate.step import GPU_FRAGMENTATION
 from autopar.ir.graph import Value, derived
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.placement import Layout
@@ -239,7 +239,7 @@ def _outside_bytes(scorer: Scorer, mesh: ProcessMesh) -> int:
 def room(scorer: Scorer, mesh: ProcessMesh, cap: float) -> float:
     if scorer.space.cluster.device_type != "cuda":
         return cap
-    return (cap - _outside_bytes(scorer, mesh)) / (1 + GPU_FRAGMENTATION)
+    return (cap - _outside_bytes(scorer, mesh)) / (1 + TENSOR_DOUBT * scorer.is_cautious)
 
 
 @functools.cache
