@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -98,6 +98,12 @@ class _Shared:
 @derived
 def _shared(graph: Graph, cluster: Cluster, grad_dtype: torch.dtype | None) -> _Shared:
     return _Shared()
+
+
+@derived
+def block_repricers(graph: Graph) -> list[Callable[[BlockProgram, list[OpCost]], list[OpCost]]]:
+    """As `repricers`, for what depends on an op's neighbours."""
+    return []
 
 
 def _splits_apart(op: OpAttr) -> bool:
@@ -345,6 +351,8 @@ class BlockPricer:
                 self.op(pattern, i.op, i.direct) if isinstance(i, Call) else self.move(i)
                 for i in block.body
             ]
+            for reprice in block_repricers(self.graph):
+                costs = reprice(block, costs)
             known[block] = with_compiled_runs(block, costs, self.cluster)
         return known[block]
 

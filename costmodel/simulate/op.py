@@ -9,14 +9,20 @@ import torch
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.probe import Direction, Probe
-from autopar.ir.graph import Graph
-from autopar.ir.ops.cost import PRICERS, OpCost, Site, Work, dtype_name, slowdown
+from autopar.ir.graph import Graph, derived
+from autopar.ir.ops.cost import PRICERS, OpCost, Pricer, Site, Work, dtype_name, slowdown
 from autopar.ir.placement import Place, Shard, is_cut_at_documents, layout_of, window
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.ir.sizes import concrete
 from autopar.runtime.lower.hoisted.counted_rows import counted_share
 from autopar.runtime.lower.hoisted.masks import planned_mask_form
 from autopar.runtime.lower.local import FactorPart
+
+
+@derived
+def repricers(graph: Graph) -> list[Pricer]:
+    """Corrections for a graph that another trainer's kernels will run. Set before any pricing."""
+    return []
 
 
 def op_cost(
@@ -47,10 +53,10 @@ def op_cost(
         forward_scratch=int(probe.forward.scratch_bytes * share),
         backward_scratch=int(probe.backward.scratch_bytes * share),
     )
-    if node.op in PRICERS:
+    for pricer in filter(None, (PRICERS.get(node.op), *repricers(graph))):
         form, counted = (functools.partial(f, graph) for f in (planned_mask_form, counted_share))
         facts: Any = (cluster, grad_dtype, graph.example, form, counted, ranks, part)
-        PRICERS[node.op](Site(node, direct, [*shapes], *facts), cost)
+        pricer(Site(node, direct, [*shapes], *facts), cost)
     return cost
 
 

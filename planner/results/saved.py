@@ -31,7 +31,14 @@ class _Predicted(_Figures):
     fits: bool
 
 
+class _Trainer(TypedDict):
+    name: str
+    title: str
+    version: str
+
+
 class _OfPlan(_Predicted):
+    trainer: NotRequired[_Trainer]
     stages: list[_Figures]
     basis: str
     device_type: Literal["cpu", "cuda"]
@@ -59,6 +66,7 @@ _SUMMARY = _record(
     notes=list[str],
     expert_layouts=(list[_LAYOUT], []),  # type: ignore[valid-type]
     why=(str, ""),
+    trainer=(_Trainer | None, None),
 )
 _DETAILS = _record(
     timelines=list[_record(micro_batches=int, complete=bool, events=list[_EVENT])],  # type: ignore[misc]

@@ -35,6 +35,8 @@ from autopar.ir.sizes import evaluate
 from autopar.runtime.lower.fused_loss import with_fused_losses
 from autopar.runtime.lower.hoisted.counted_rows import note_labels
 from autopar.runtime.lower.hoisted.documents import divisible_rows
+from autopar.runtime.lower.partition import BlockProgram
+from autopar.runtime.lower.passes.recompute import recomputed
 
 MICRO_BATCHES, LEVEL, STAGE, DEGREE = (
     "gradient_merge.micro_batches",
@@ -178,6 +180,9 @@ class Space:
     def choices(self, settings: Settings) -> list[Choices]:
         graph, pins = self.graph(Variant.of(settings)), self.pins(Variant.of(settings))
         return tp_choices(graph, settings[SEQUENCE], pins, fold=settings[FOLD])
+
+    def recomputed(self, block: BlockProgram, mode: str) -> BlockProgram:
+        return recomputed(block, mode)
 
     def mesh(self, degrees: Mapping[str, int]) -> ProcessMesh:
         """Neighbouring positions of the mesh share a node, however the launcher numbers ranks."""

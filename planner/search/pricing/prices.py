@@ -37,7 +37,6 @@ from autopar.runtime.lower.groups import count_communicators
 from autopar.runtime.lower.partition import BlockProgram
 from autopar.runtime.lower.passes.gradient_merge import collectors_of
 from autopar.runtime.lower.passes.pipeline import crossing
-from autopar.runtime.lower.passes.recompute import recomputed
 from autopar.runtime.lower.program import Program
 
 
@@ -142,7 +141,7 @@ class Prices:
     def _distinct(self, mode: str) -> Iterator[tuple[int, BlockProgram]]:
         for pattern, block in self.lowered.distinct:
             again = mode != "none" and self.lowered.is_layer[pattern]
-            yield pattern, recomputed(block, mode) if again else block
+            yield pattern, self.space.recomputed(block, mode) if again else block
 
     def _times(self, pricer: BlockPricer, mode: str, split: bool) -> Times:
         costs = (pricer.block(*block, split) for block in self._distinct(mode))
