@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -100,6 +100,12 @@ class _Shared:
 @derived
 def _shared(graph: Graph, cluster: Cluster, grad_dtype: torch.dtype | None) -> _Shared:
     return _Shared()
+
+
+@derived
+def block_repricers(graph: Graph) -> list[Callable[[BlockProgram, list[OpCost]], list[OpCost]]]:
+    """As `repricers`, for what depends on an op's neighbours."""
+    return []
 
 
 def _splits_apart(op: OpAttr) -> bool:
@@ -362,7 +368,10 @@ class BlockPricer:
     def _steps(self, pattern: int, block: BlockProgram) -> list[OpCost]:
         known = self._known.steps
         if block not in known:
-            costs = with_compiled_runs(block, self._by_formula(pattern, block), self.cluster)
+            costs = self._by_formula(pattern, block)
+            for reprice in block_repricers(self.graph):
+                costs = reprice(block, costs)
+            costs = with_compiled_runs(block, costs, self.cluster)
             if self.cluster.ops:
                 costs = with_timings(costs, self.units(pattern, block), self.cluster)
             known[block] = costs

@@ -9,8 +9,8 @@ import torch
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.simulate.probe import Direction, Probe
-from autopar.ir.graph import Graph
-from autopar.ir.ops.cost import PRICERS, OpCost, Site, Work, dtype_name, slowdown
+from autopar.ir.graph import Graph, derived
+from autopar.ir.ops.cost import PRICERS, OpCost, Pricer, Site, Work, dtype_name, slowdown
 from autopar.ir.placement import Place, Shard, layout_of, window
 from autopar.ir.sharding.dist_attr import OpAttr
 from autopar.runtime.lower.hoisted.counted_rows import counted_share
@@ -25,6 +25,12 @@ class Local(NamedTuple):
     share: float  # Of its work.
     ranks: int  # Among which a stage's rows are routed.
     part: FactorPart | None
+
+
+@derived
+def repricers(graph: Graph) -> list[Pricer]:
+    """Corrections for a graph that another trainer's kernels will run. Set before any pricing."""
+    return []
 
 
 def op_cost(
@@ -51,7 +57,7 @@ def op_cost(
         forward_scratch=int(probe.forward.scratch_bytes * share),
         backward_scratch=int(probe.backward.scratch_bytes * share),
     )
-    if node.op in PRICERS:
+    for pricer in filter(None, (PRICERS.get(node.op), *repricers(graph))):
         site = Site(
             node=node,
             direct=direct,
@@ -64,7 +70,7 @@ def op_cost(
             ranks=local.ranks,
             part=local.part,
         )
-        PRICERS[node.op](site, cost)
+        pricer(site, cost)
     if cluster.paging and not op.whole:
         made = [*cost.sizes[len(node.inputs) :] * (not cost.views), cost.saved_bytes]
         grads = [

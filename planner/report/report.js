@@ -14,7 +14,7 @@ const time = (plan) => plan.seconds * timeScale;
 const size = (plan) => plan.bytes * sizeScale;
 const label = (plan) => `${plan.plan}<br>${plan.cost}`;
 const rows = [...document.querySelectorAll("#front tbody tr")];
-let chooseAgain = () => choose(0);
+let chooseAgain = () => choose(data.winner);
 
 function logAxis(title, low, high) {
   // Plotly's own ticks on a short log axis come in two sizes.
