@@ -16,6 +16,7 @@ from autopar.planner.results.collect import collect, nothing_fits
 from autopar.planner.results.result import Result
 from autopar.planner.search.run import OnProgress, Search
 from autopar.planner.search.score import make_scorer
+from autopar.planner.timed_ops import ranked_again
 
 DEFAULT_DRAWS = 48
 MAX_TRIALS = 100_000
@@ -67,6 +68,8 @@ def tune(
             search.draw(trials or DEFAULT_DRAWS)
         else:
             search.run(trials, Path(study) if study else None)
+            search = ranked_again(search)
+            scorer = search.scorer
     except KeyboardInterrupt:
         if scorer.best is None:
             raise

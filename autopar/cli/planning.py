@@ -9,9 +9,12 @@ from autopar.ir.mesh import parse_degrees
 from autopar.units import parse_bytes
 
 
-def add_flags(parser: argparse.ArgumentParser, with_cluster: bool = True) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, with_cluster: bool = True, needs_model: bool = True
+) -> None:
     add = parser.add_argument
-    add("model", help="a model file, or hf:MODEL_ID_OR_CONFIG_PATH")
+    count = None if needs_model else "?"
+    add("model", nargs=count, help="a model file, or hf:MODEL_ID_OR_CONFIG_PATH")
     if with_cluster:
         add(
             "--devices",

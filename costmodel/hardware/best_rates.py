@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.hardware.device import Roofline
+from autopar.costmodel.hardware.measurements import quickest_ops
 from autopar.ir.graph import derived
 
 
@@ -37,4 +38,5 @@ def at_best_rates(cluster: Cluster) -> Cluster:
         matmul=best(device.matmul, "matmul"),
         attention=best(device.attention, "attention", "attention_backward"),
     )
+    cluster = replace(cluster, waiting=None, paging=None, ops=quickest_ops(cluster.ops))
     return replace(_Ideal(**cluster.__getstate__()), device=ideal, kernels=())

@@ -20,6 +20,9 @@ from autopar.costmodel.hardware.measurements import (
     CollectiveTable,
     KernelPoint,
     KernelTable,
+    OpPoint,
+    Paging,
+    Waiting,
 )
 from autopar.errors import AutoparError
 from autopar.files import check_replaceable, write_atomically
@@ -68,6 +71,9 @@ class Cluster:
     kernels: tuple[KernelPoint, ...] = ()
     collectives: tuple[CollectivePoint, ...] = ()
     warnings: tuple[str, ...] = ()
+    waiting: Waiting | None = None
+    paging: Paging | None = None
+    ops: tuple[OpPoint, ...] = ()
     # A GPU's fastest half-precision matmuls load 16 bytes at a time.
     unaligned_slowdown: ClassVar[int] = 2
 

@@ -38,9 +38,14 @@ class BlockCode:
 
 
 def generate(
-    block: BlockProgram, links: Communicator, device: torch.device, may_compile: bool
+    block: BlockProgram,
+    links: Communicator,
+    device: torch.device,
+    may_compile: bool,
+    reports: bool = False,
 ) -> BlockCode:
-    writer, runs = _Writer(links, device), block.runs if may_compile else []
+    """If it `reports`, it calls `frame.ran` with the results of each step or compiled run."""
+    writer, runs = _Writer(links, device, reports), block.runs if may_compile else []
     steps: list[Any] = list(block.body)
     for run in reversed(runs):
         steps[run.places.start : run.places.stop] = [run, *[None] * (len(run.places) - 1)]
@@ -53,8 +58,8 @@ def _registers(registers: Sequence[int]) -> str:
 
 
 class _Writer:
-    def __init__(self, links: Communicator, device: torch.device) -> None:
-        self.links, self.device = links, device
+    def __init__(self, links: Communicator, device: torch.device, reports: bool = False) -> None:
+        self.links, self.device, self.reports = links, device, reports
         self.names: dict[str, Any] = {"__name__": __name__}
         self.binders: list[Callable[[Place], Any]] = []
 
@@ -80,6 +85,7 @@ class _Writer:
                 lines += self.call(step, at, name) + [f"del {name}"] * (at == places[-1])
             else:
                 lines += self.call(step, at)
+            lines += [f"frame.ran({_registers(step.outputs)})"] * self.reports
             dead = [f"r{r}" for r, last in last_use.items() if last == at and r not in outputs]
             lines += [f"del {', '.join(dead)}"] if dead else []
         source = "\n    ".join([*lines, f"return ({_registers(outputs)})"])

@@ -7,7 +7,7 @@ import sys
 
 _RELEASE_BYTES = 1 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_ON_HEAP = 32 << 20  # As far as glibc would raise it by itself.
+LARGEST_ON_HEAP = 32 << 20  # As far as glibc would raise it by itself.
 
 
 def keep_freed_memory() -> None:
@@ -16,7 +16,7 @@ def keep_freed_memory() -> None:
     Settings that the user made through the environment stay.
     """
     if not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
-        _call("mallopt", _M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
+        _call("mallopt", _M_MMAP_THRESHOLD, LARGEST_ON_HEAP)
         _call("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
 
 
