@@ -16,6 +16,7 @@ from autopar.planner.results.collect import collect, nothing_fits
 from autopar.planner.results.result import Result
 from autopar.planner.search.run import OnProgress, Search
 from autopar.planner.search.score import make_scorer
+from autopar.planner.timed_ops import ranked_again
 from autopar.planner.trainers.planning import TrainerResult, trainer_scorer
 from autopar.planner.trainers.search import TrainerScorer, TrainerSolver
 
@@ -81,6 +82,8 @@ def tune(
             search.draw(trials or DEFAULT_DRAWS)
         else:
             search.run(trials, Path(study) if study else None)
+            search = ranked_again(search)
+            scorer = search.scorer
     except KeyboardInterrupt:
         if scorer.best is None:
             raise
