@@ -102,7 +102,7 @@ def program_of(job, cluster, mesh, strategy):
 def check(shape, compiled):
     """The first row is the searched plan. Under a cap, the others are the layouts that fit."""
     job, cap = UnchangingJob(jobs.job_of(shape)), jobs.cap_bytes(shape)
-    plain = calibrate(jobs.RANKS, progress=False)
+    plain = calibrate(jobs.RANKS, progress=False, compiles=compiled)
     layouts = LAYOUTS + SMALL_LAYOUTS * bool(cap) + COMPILED_LAYOUTS * compiled
     by_formula = [predict(job, plain, *layout, memory=cap) for layout in layouts]
     layouts = [layout for layout, plan in zip(layouts, by_formula) if plan.predicted["fits"]]

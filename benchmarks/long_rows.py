@@ -82,7 +82,7 @@ def _beside_ddp(context, length):
 
 
 def speed():
-    cluster, found = calibrate(jobs.RANKS), {}
+    cluster, found = calibrate(jobs.RANKS, compiles=False), {}
     for length in 4096, 8192:
         plan = autopar.tune(
             autopar.Job(small_llama(), packed(2, length), compute_loss), cluster
@@ -100,7 +100,7 @@ def _peak_bytes(context, batch):
 
 
 def memory():
-    cluster, found = calibrate(1), {}
+    cluster, found = calibrate(1, compiles=False), {}
     for length in 4096, 8192, 20480, 40960:
         batch = packed(1, length)
         plan = predict(autopar.Job(small_llama(), batch, compute_loss), cluster)

@@ -20,11 +20,10 @@ from autopar.files import cache_dir, write_atomically
 from autopar.frontend.job import Job
 from autopar.planner.search.run import Search
 from autopar.planner.search.score import Scorer, make_scorer
-from autopar.planner.search.space import MODE, SPREAD, Candidate
+from autopar.planner.search.space import COMPILE, MODE, SPREAD, Candidate
 from autopar.runtime.lower.program import Program
 
 T = TypeVar("T")
-_COMPILE = "compile.enable"
 _TUNE_S, _TUNE_REACH = 3.0, 1.25  # Its budget, and how far behind the winner a finalist may be.
 _TUNE_TIMEOUT_S = 30.0
 _CALIBRATE_S, _CALIBRATE_REACH = 10.0, 2.0
@@ -33,7 +32,7 @@ _FINALISTS = 16
 
 def as_timed(scorer: Scorer, candidate: Candidate, compiled: bool = True) -> Program:
     """Made-up tokens spread evenly over experts, and a replay is only another forward."""
-    changes = {MODE: "none", SPREAD: 0.0} | ({} if compiled else {_COMPILE: False})
+    changes = {MODE: "none", SPREAD: 0.0} | ({} if compiled else {COMPILE: False})
     return scorer.program(candidate.changed(changes))
 
 

@@ -50,6 +50,10 @@ def _facts(cluster: Cluster) -> Rows:
         )
     if cluster.paging:
         facts["paging"] = f"{cluster.paging.bytes_per_s / 1e9:.3g} GB/s for a large new tensor"
+    if compiler := cluster.compiler:
+        facts["compiler"] = (
+            f"a run takes {compiler.slowdown:.2g}× a copy's time, and {compiler.calls:.0f} launches"
+        )
     if cluster.ops:
         ratios = [sum(p.seconds) / sum(p.formula_s) for p in cluster.ops if any(p.formula_s)]
         facts["timed ops"] = f"{len(cluster.ops)}"

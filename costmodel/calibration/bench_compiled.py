@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -9,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopar.costmodel.calibration.timing import Timed, Timer, synchronize
+from autopar.costmodel.hardware.cluster import Cluster
 from autopar.costmodel.hardware.compiler import Compiler
+from autopar.runtime.ranks.process import start_process_group
 from autopar.torch_internals import has_compiler
 
 _WIDTH = {"cpu": 512, "cuda": 4096}
@@ -43,12 +46,21 @@ def _wall_s(call: Timed, rounds: int, device: torch.device) -> float:
     return statistics.median(samples)
 
 
-def time_compiler(
-    device: torch.device, launch_s: float, memory_s: Callable[[int], float]
-) -> Compiler | None:
-    """None if this machine has no compiler. The other arguments are its profile's prices."""
+def time_compiler(cluster: Cluster) -> Compiler | None:
+    """On a rank of this cluster. None if it has no compiler that works."""
+    device = start_process_group()
     if not has_compiler(device.type):
         return None
+    try:
+        with torch.enable_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
+            return _timed(device, cluster.launch_s, cluster.memory_s)
+    except RuntimeError as error:  # As where Python's headers are missing.
+        cause = str(error).strip().splitlines()[0]
+        warnings.warn(f"torch.compile fails here, so no search will use it: {cause}", stacklevel=2)
+        return None
+
+
+def _timed(device: torch.device, launch_s: float, memory_s: Callable[[int], float]) -> Compiler:
     timer, rows, found = Timer(device), _MANY_ROWS[device.type], []
     size = rows * _WIDTH[device.type] * (2 if device.type == "cuda" else 4)
     for function in (_gate, _sum_and_norm):

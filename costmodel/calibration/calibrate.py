@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autopar.costmodel.calibration.bench_compiled import time_compiler
 from autopar.costmodel.calibration.fitting import fit_links, fit_roofline
 from autopar.costmodel.calibration.machine import cpu_model, host_memory_bytes, this_seat
 from autopar.costmodel.calibration.survey import Report, Survey, nodes_of, sharers, survey
@@ -26,6 +27,7 @@ from autopar.costmodel.hardware.measurements import CollectivePoint, KernelPoint
 from autopar.costmodel.profile_format import read_profile
 from autopar.errors import AutoparError
 from autopar.files import cache_dir
+from autopar.runtime.ranks.agreement import from_rank_zero
 from autopar.runtime.ranks.launch import run_ranks
 from autopar.runtime.ranks.process import (
     available_cores,
@@ -66,15 +68,23 @@ def rank_count(devices: int | None) -> int:
     return devices
 
 
-def calibrate(devices: int | None = None, effort: float = 1.0, progress: bool = True) -> Cluster:
+def calibrate(
+    devices: int | None = None, effort: float = 1.0, progress: bool = True, compiles: bool = True
+) -> Cluster:
     """Measure this machine, or under torchrun the whole job, where every rank must call it.
 
-    `effort` scales the time spent; below 1 the larger shapes are left out.
+    `effort` scales the time spent; below 1 the larger shapes are left out. So is the compiler
+    then, or unless it `compiles`.
     """
-    world = rank_count(devices)
+    world, compiles = rank_count(devices), compiles and effort >= 1
     if in_job():
-        return build_profile(survey(effort, progress))
-    return build_profile(run_ranks(survey, world, effort, progress)[0])
+        cluster = build_profile(survey(effort, progress))
+        found = from_rank_zero(lambda: time_compiler(cluster)) if compiles else None
+    else:
+        cluster = build_profile(run_ranks(survey, world, effort, progress)[0])
+        ranks = 1 if usable_gpus() else min(world, available_cores())  # CPU ranks share memory.
+        found = run_ranks(time_compiler, ranks, cluster)[0] if compiles else None
+    return replace(cluster, compiler=found)
 
 
 def cache_path(devices: int) -> Path:
@@ -114,7 +124,8 @@ def local_cluster(devices: int | None = None) -> Cluster:
         cached = _agreed(cached)
     if cached is not None and cached.devices == world:
         return cached
-    cluster = calibrate(world)
+    # On a CPU the compiler would double a first use's wait, for a gain of a few percent.
+    cluster = calibrate(world, compiles=usable_gpus() > 0)
     if not in_job() or dist.get_rank() == 0:
         remember(cluster)
     return cluster

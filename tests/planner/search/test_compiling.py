@@ -12,7 +12,7 @@ from exactness import built
 from small_models import llama, tokens
 
 import autopar
-from autopar.costmodel.calibration.bench_compiled import time_compiler
+from autopar.costmodel.calibration.calibrate import calibrate
 from autopar.costmodel.hardware.compiler import Compiler
 from autopar.costmodel.presets import preset
 from autopar.costmodel.profile_format import decode
@@ -62,7 +62,6 @@ def test_a_model_with_nothing_to_compile_is_left_alone():
 
 @pytest.mark.slow
 def test_calibration_times_the_real_compiler():
-    asked = []
-    found = time_compiler(torch.device("cpu"), 1e-6, lambda size: asked.append(size) or 1e-9)
-    assert found.calls > 1 and found.slowdown > 1 and found.compile_s > 0
-    assert sorted(asked) == [3 << 22] * 2 + [5 << 22] * 2
+    cluster = calibrate(1, progress=False)
+    assert cluster.compiler.calls > 1 and 0.05 < cluster.compiler.slowdown < 20
+    assert compiled.may_compile(cluster)
