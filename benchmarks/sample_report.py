@@ -41,7 +41,7 @@ def main():
         Path(scratch, "benchmarks").symlink_to(ROOT / "benchmarks")  # So that paths stay relative.
         subprocess.run([sys.executable, "-m", "autopar", *SEARCH.split()], cwd=scratch, check=True)
         (report,) = Path(scratch).glob("results/*/report.html")
-        browse(report, f"--screenshot={ROOT / 'docs' / 'report.png'}", height=1660)
+        browse(report, f"--screenshot={ROOT / 'docs' / 'report.png'}", height=1500)
         still = re.sub(r"(?s)<script\b.*?</script>", "", browse(report, "--dump-dom"))
         still = still.replace("</head>", STILL_STYLE + "</head>").replace(
             "<body>", "<body>" + NOTICE

@@ -31,6 +31,7 @@ def megatron(settings, devices):
         mock.patch("sys.argv", ["pretrain_gpt.py", *settings]),
         mock.patch("torch.cuda.get_device_properties", return_value=hopper),
         mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch("megatron.core.transformer.transformer_config.is_te_min_version"),
     ):
         args = validate_args(parse_args())
         # For these two, the config only asks whether Transformer Engine is installed.
