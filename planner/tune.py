@@ -82,7 +82,7 @@ def tune(
             search.draw(trials or DEFAULT_DRAWS)
         else:
             search.run(trials, Path(study) if study else None)
-            search = ranked_again(search)
+            search = search if trainer else ranked_again(search)
             scorer = search.scorer
     except KeyboardInterrupt:
         if scorer.best is None:

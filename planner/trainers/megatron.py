@@ -8,6 +8,7 @@ from autopar.ir.mesh import ProcessMesh
 from autopar.ir.ops.cost import OpCost, Site
 from autopar.planner.search.space import (
     BUCKET_MB,
+    COMPILE,
     DEGREE,
     FOLD,
     LAYERS,
@@ -25,7 +26,6 @@ from autopar.planner.search.space import (
 from autopar.planner.trainers import kernels
 from autopar.planner.trainers.decoder import Decoder, Inexpressible
 from autopar.planner.trainers.trainer import (
-    COMPILE,
     DTYPE,
     MASTER_GRAD,
     OVERLAP,

@@ -12,6 +12,7 @@ from autopar.ir.ops.attention import attention
 from autopar.ir.ops.cost import OpCost, Site
 from autopar.ir.ops.fused_loss import chunk_count
 from autopar.planner.search.space import (
+    COMPILE,
     DEGREE,
     FOLD,
     FUSED_LOSS,
@@ -29,7 +30,6 @@ from autopar.planner.search.space import (
 from autopar.planner.trainers import kernels
 from autopar.planner.trainers.decoder import Decoder, Inexpressible, Shape
 from autopar.planner.trainers.trainer import (
-    COMPILE,
     DTYPE,
     MESH,
     OVERLAP,

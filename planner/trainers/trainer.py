@@ -20,7 +20,7 @@ from autopar.planner.trainers.decoder import Decoder
 from autopar.runtime.lower.partition import BlockProgram
 
 MESH = "mesh"
-DTYPE, MASTER_GRAD, COMPILE = "amp.dtype", "amp.master_grad", "compile.enable"
+DTYPE, MASTER_GRAD = "amp.dtype", "amp.master_grad"
 OVERLAP, SPLIT_SPEC = "dp_optimization.overlap_comm_calc", "pipeline.split_spec"
 Flags = dict[str, Any]  # A value of True is a bare flag, and False or None leaves it out.
 
