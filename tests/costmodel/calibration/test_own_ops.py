@@ -96,9 +96,32 @@ def test_routed_experts_are_timed_without_the_models_weights():
     assert_all_are_timed(samples, "cpu")
 
 
+def gated():
+    def loss(model, x):
+        y = model(x)
+        return (y.tanh() * y.sigmoid()).sum()
+
+    return autopar.Job(torch.nn.Linear(8, 4096), torch.randn(64, 8), loss)
+
+
+def test_a_compiled_run_follows_its_calls_until_it_is_timed():
+    job, plain = gated(), replace(CPUS, device=replace(CPUS.device, launch_s=0.0))
+    layout = ("dp=2", {"compile.enable": True})
+    samples = samples_of(job, plain, *layout)
+    (run,) = (unit for sample in samples for unit in sample.units if unit.op == "compiled")
+    calls = [OpPoint(*u[1:3], tuple(3 * s for s in u.formula_s), u.formula_s) for u in run.parts]
+    whole = OpPoint(*run[1:3], tuple(2 * s for s in run.formula_s), run.formula_s)
+    untimed_s, followed_s, timed_s = (
+        times_s(job, with_points(plain, points), *layout)["compute"]
+        for points in ([], calls, [*calls, whole])
+    )
+    assert followed_s - untimed_s == pytest.approx(2 * sum(run.formula_s))
+    assert timed_s - untimed_s == pytest.approx(sum(run.formula_s))
+
+
 @pytest.mark.slow
-def test_a_compiled_run_is_timed_as_one(job):
-    samples = samples_of(job, CPUS, "dp=2", {"compile.enable": True})
+def test_a_compiled_run_is_timed_as_one():
+    samples = samples_of(gated(), CPUS, "dp=2", {"compile.enable": True})
     runs = [unit for sample in samples for unit in sample.units if unit.op == "compiled"]
     assert runs and all(len(run.places) == len(run.parts) for run in runs)
     assert_all_are_timed(samples, "cpu")
@@ -133,7 +156,6 @@ def test_the_simulator_uses_the_times_and_untimed_plans_follow_them(job):
 
     assert 2.5 < ratio("dp=2") < 3  # Sums of gradients are priced apart.
     assert 2.4 < ratio("dp=2", {MICRO: 3}) < 3
-    assert 2.4 < ratio("dp=2", {"compile.enable": True}) < 3
 
 
 def test_a_fixed_cost_is_not_carried_over_to_far_larger_shapes():
