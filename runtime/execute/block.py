@@ -79,7 +79,7 @@ class _Writer:
                 lines.append(self.run(step, block))
             elif isinstance(step, Move):
                 lines += self.move(step, at)
-            elif step.direct and at in (places := block.summing.get(step.inputs[0], ())):
+            elif step.direct and at in (places := block.summing.get(step.inputs[0], [])):
                 name = f"s{step.inputs[0]}"
                 lines += [f"{name} = frame.shared(r{step.inputs[0]})"] * (at == places[0])
                 lines += self.call(step, at, name) + [f"del {name}"] * (at == places[-1])

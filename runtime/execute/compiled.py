@@ -22,7 +22,10 @@ def compiled(source: str, names: dict[str, Any], device: torch.device) -> Callab
     key = (source, frozen(constants))
     if key not in _COMPILED:
         _require_compiler(device.type)
-        _COMPILED[key] = torch.compile(names["block"])
+        function = names["block"]
+        # torch knows a function by its name, and would take another run's sizes for a change.
+        function.__code__ = function.__code__.replace(co_name=f"run_{len(_COMPILED)}")
+        _COMPILED[key] = torch.compile(function)
     return _COMPILED[key]
 
 

@@ -117,6 +117,19 @@ def test_a_run_matches_one_process():
     assert run_ranks(in_one_piece, 1) == [1]
 
 
+def symbolic_inputs():
+    graphs, batch = [], tokens(mask=False)
+    with traced_only(graphs):
+        Engine(built(llama), context=planner(llama, batch)("dp=1", COMPILE)).step(batch)
+    given = (node for graph in graphs for node in graph.graph.find_nodes(op="placeholder"))
+    return len(graphs), sum(isinstance(n.meta["example_value"], torch.SymInt) for n in given)
+
+
+def test_sizes_that_never_change_are_compiled_as_constants():
+    ((runs, symbols),) = run_ranks(symbolic_inputs, 1)
+    assert runs > 2 and symbols == 0
+
+
 def without_a_compiler():
     engine = Engine(built(llama), context=planner(llama, tokens())("dp=1", COMPILE))
     with (
