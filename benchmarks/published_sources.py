@@ -193,7 +193,7 @@ def settings_of(row: Row) -> dict[str, Any]:
 
 
 def keeps_half_grads(row: Row) -> bool:
-    """DeepSpeed's bf16 optimizer adds them to the fp32 ones only when backward has made them all."""
+    """DeepSpeed's bf16 optimizer adds them to the fp32 ones only after backward."""
     return "fp32 gradient accumulation" in row["note"]
 
 
