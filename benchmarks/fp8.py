@@ -111,7 +111,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=("agreement", "training"))
     parser.add_argument("--dtypes", nargs="+", default=["bf16", "fp8"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--experts", type=int, default=0, help="a Mixtral in place of the Llama")
     parser.add_argument("--out", type=Path, help="a JSON file, to which the figures are added")
     args = parser.parse_args()
