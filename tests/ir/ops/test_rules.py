@@ -11,6 +11,8 @@ from shardings import assert_every_sharding_matches, captured, nodes_of
 from autopar.ir.ops import dispatch, fused_loss
 from autopar.ir.ops.base import aten
 from autopar.ir.ops.experts import ExpertForm, experts
+from autopar.ir.ops.fp8_linear import fp8_linear
+from autopar.ir.ops.matmul import linear
 from autopar.ir.ops.reductions import count_in_bins
 from autopar.ir.rules import RULES
 from autopar.ir.sharding.annotations import Shard, shard_tensor
@@ -249,7 +251,8 @@ def test_every_rule_has_a_case():
 
     covered = {family(node.op) for name in CASES for node in nodes_of(graph_of(name))}
     lowered = (dispatch.__name__, fused_loss.__name__)  # No capture has them; real ranks test them.
-    ops = [op for op in RULES if op.__module__ not in lowered]
+    assert RULES[fp8_linear] is RULES[linear]
+    ops = [op for op in RULES if op.__module__ not in lowered and op is not fp8_linear]
     assert not {family(op).__name__ for op in ops if family(op) not in covered}
 
 
