@@ -116,7 +116,8 @@ def simulate(
     message_s = [step.message_s(*pair) for pair in zip(links, sent)]
     timeline: list[Any] = []
     starts, busy_s, exposed_s = [0.0] * pp, np.zeros(pp), np.zeros(pp)
-    first = program.first_pass and _Step(program.first_pass, cluster, step.optimizer, pricing)
+    before = program.first_pass
+    first = _Step(before, cluster, step.optimizer, pricing) if before else None
     for one in filter(None, (first, step)):
         stretches = one.stretches(message_s, [0, *map(sum, sent)], begins=one is (first or step))
         table = (one.program.schedule, count, stretches, [s * cluster.overlap for s in message_s])
