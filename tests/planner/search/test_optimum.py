@@ -93,5 +93,7 @@ def test_mcmc_improves_on_the_studys_best():
 
 def test_the_front_drops_small_savings_and_keeps_both_ends():
     points = [(1, 100), (2, 99), (3, 90), (3.5, 95), (4, 89), (5, 50), (9, 49.9)]
-    front = pareto_front([SimpleNamespace(time_s=t, memory_bytes=m, peak_bytes=m) for t, m in points])
+    front = pareto_front(
+        [SimpleNamespace(time_s=t, memory_bytes=m, peak_bytes=m) for t, m in points]
+    )
     assert [plan.time_s for plan in front] == [1, 3, 5, 9]
