@@ -14,8 +14,8 @@ EXPECTED_ERROR = {
     "cpu": {"step_time": 0.22, "memory": 0.03},
 }
 _ERROR_SOURCES = {
-    "cuda": "That is the median over ten sets of published runs of dense models, by other "
-    "trainers; three sets are off by 39% or more in time.",
+    "cuda": "That is the median over sets of published runs by other trainers; four of the "
+    "sixteen are off by over 20% in time.",
     "cpu": "That is how small jobs on two CPU ranks fared; most took longer than predicted.",
 }
 _TIED = 1.005
