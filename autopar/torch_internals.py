@@ -5,7 +5,11 @@ capture's patches in `patch_check`, fused Adam's fields in `update`, and dict ve
 """
 
 import logging
+import os
+import shutil
+import sysconfig
 import warnings
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -91,12 +95,23 @@ def storage_info() -> Any:
     return _StorageInfo
 
 
+def compiler_error() -> type[Exception]:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
 def has_compiler(device_type: str) -> bool:
     from torch._inductor.cpp_builder import get_cpp_compiler
     from torch._inductor.exc import InvalidCxxCompiler
     from torch.utils._triton import has_triton
 
+    folders = (sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or "")
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        return False
+    if device_type == "cuda":  # Triton builds its launchers in C.
+        return has_triton() and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
     try:
-        return has_triton() if device_type == "cuda" else bool(get_cpp_compiler())
+        return bool(get_cpp_compiler())
     except InvalidCxxCompiler:
         return False

@@ -164,7 +164,7 @@ def winners(names):
     figures = {}
     for name in names:
         run = search_once(ROOT, *SHAPES[name])
-        best, search = run["front"][0], run["search"]
+        best, search = run["best"], run["search"]
         step_s = best["predicted"]["step_time_s"]
         figures[name] = {
             "winner": plan_text(best),

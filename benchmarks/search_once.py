@@ -56,6 +56,7 @@ def main(config, devices, batch, sequence, memory=None):
         else:
             summary = autopar.tune(job, f"{devices}xh100", **options).summary()
             found = {"search": summary["search"], "front": summary["pareto"]}
+            found["best"] = summary["best"]
             found["expert_layouts"] = summary.get("expert_layouts")
         searched = time.process_time()
     return {

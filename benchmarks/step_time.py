@@ -47,6 +47,7 @@ def hand_modes(shape, ranks):
     if ranks == 1:
         kernels = by_hand.EXPERT_KERNELS[: 3 if shape.experts else 1]
         yield from (["--mode=serial", f"--kernel={kernel}"] for kernel in kernels)
+        yield ["--mode=fsdp2"]  # It keeps weights in bf16, where the job is.
         return
     if importlib.util.find_spec("deepspeed"):
         yield from ([f"--mode=zero{stage}"] for stage in (1, 2, 3))
@@ -194,10 +195,9 @@ def main():
     except AutoparError as error:
         parser.error(str(error))
     on_gpus = args.device == "cuda"
-    results = {
-        "machine": f"{ranks} x {torch.cuda.get_device_name()}" if on_gpus else jobs.machine(),
-        "jobs": json.loads(args.out.read_text())["jobs"] if args.out and args.out.exists() else {},
-    }
+    machine = f"{ranks} x {torch.cuda.get_device_name()}" if on_gpus else jobs.machine()
+    before = json.loads(args.out.read_text()) if args.out and args.out.exists() else {}
+    results = before if before.get("machine") == machine else {"machine": machine, "jobs": {}}
     cluster = load_cluster(args.cluster) if args.cluster else calibrate(ranks)
     every = [name for name, shape in jobs.SHAPES.items() if ranks > 1 or not shape.memory_share]
     for name in args.jobs or ["llama-1b"] * on_gpus + every:

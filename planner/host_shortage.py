@@ -9,7 +9,7 @@ from autopar.units import format_bytes
 def host_falls_short(scorer: Scorer) -> CheckFailed | None:
     """Call when nothing fits. None if no plan that was scored fits the devices either."""
     cluster, cap = scorer.space.cluster, scorer.memory_cap
-    near = [one for one in scorer.scored.values() if one.memory_bytes <= cap]
+    near = [one for one in scorer.scored.values() if one.peak_bytes <= cap]
     if not near:
         return None
     least, host = min(near, key=lambda one: (one.host_bytes, one.time_s)), cluster.host_memory

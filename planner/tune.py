@@ -85,6 +85,7 @@ def tune(
             search = search if trainer else ranked_again(search)
             scorer = search.scorer
     except KeyboardInterrupt:
+        scorer.take_least_risk()
         if scorer.best is None:
             raise
         search.facts |= {"stopped_early": True, "interrupted": True}

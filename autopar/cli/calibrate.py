@@ -50,6 +50,8 @@ def _check(args: argparse.Namespace) -> None:
                 f"--{name.replace('_', '-')} says how to plan a model, but none is given. "
                 "Add one, as in `autopar calibrate model.py`."
             )
+    if args.model and args.effort < 1 and not (args.out or args.json):
+        raise AutoparError("below --effort 1 the profile is not cached. Add --out cluster.json.")
     if args.cluster and not (args.out or args.json):
         raise AutoparError("a profile of --cluster is not cached. Add --out cluster.json.")
 

@@ -20,13 +20,15 @@ def may_compile(cluster: Cluster) -> bool:
 
 
 def compile_s(program: Program, cluster: Cluster) -> float:
-    """What the first step adds, on a rank that holds every kind of block."""
+    """What the first step adds. A pipeline's stages compile in turn, as the batch gets to them."""
     runs = {
-        tuple((step.op.node.op, len(step.inputs)) for step in calls if isinstance(step, Call))
+        (tuple((step.op.node.op, len(step.inputs)) for step in calls if isinstance(step, Call)), on)
         for block in {*program.blocks, *program.collectors}
         for calls in (block.body[run.places.start : run.places.stop] for run in block.runs)
+        for on in {not block.only_collects, not block.only_collects and block.recompute == "none"}
     }
-    return len(runs) * (cluster.compiler or Compiler()).compile_s
+    shares = sum(1 if has_backward else 0.5 for _, has_backward in runs)
+    return shares * program.mesh.pp * (cluster.compiler or Compiler()).compile_s
 
 
 def with_compiled_runs(block: BlockProgram, costs: list[OpCost], cluster: Cluster) -> list[OpCost]:

@@ -61,7 +61,7 @@ def rival_rows(summary: Document) -> Rows:
             format_bytes(predicted["peak_memory_bytes"]),
             *(rates(predicted).get(column, "") for column in columns),
             "" if predicted is best else f"{step_s / best['step_time_s']:.2f}×",
-            remark if predicted["fits"] else "does not fit",
+            "risky" if predicted.get("risky") else remark if predicted["fits"] else "does not fit",
         ]
 
     body = [row("winner", best)]
@@ -91,7 +91,7 @@ def why_it_wins(best: Document, layouts: list[Document], unfit: list[str]) -> st
         else:
             clauses.append(f"ties with the best {name}")
     if unfit:
-        clauses.append(f"fits, where no {' or '.join(unfit)} layout was found that does")
+        clauses.append(f"fits, where no {' or '.join(unfit)} layout was found that safely does")
     return f"The winner {', and '.join(clauses)}." if clauses else ""
 
 

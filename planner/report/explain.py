@@ -152,6 +152,8 @@ def _compared(
             f"the largest part is {kind}, at {format_bytes(kinds[kind])}."
         )
     lost_s = mine["step_time_s"] - winner["step_time_s"]
+    if lost_s <= 0 and mine.get("risky"):
+        return "risky", "It is predicted no slower, but may run out of memory."
     if lost_s <= 0 and "measured" in winner:
         return "not_kept", "It is predicted no slower, but --measure chose the winner by real runs."
     if lost_s <= 0:

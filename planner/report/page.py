@@ -40,24 +40,25 @@ def render_report(
     tried = details["tried"]
     data = {
         "cap": summary["cluster"]["memory_cap_bytes"],
-        "winner": next(
-            (
-                k
-                for k, p in enumerate(summary["pareto"])
-                if p["predicted"] == summary["best"]["predicted"]
-            ),
-            0,
-        ),
+        "winner": (winner := _place_of_winner(summary)),
         "bound": summary["search"]["lower_bound_s"],
         "front": [
             _point(point) | {"stages": point["predicted"]["stages"], "spans": _spans(timeline)}
             for point, timeline in zip(summary["pareto"], details["timelines"])
         ],
         "tried": [_tried(summary, entry) for entry in tried[:: len(tried) // _MAX_TRIED + 1]],
-        "records": _records(tried),
+        "records": _records(tried, summary["pareto"][winner]["predicted"]["step_time_s"]),
         "curves": calibration_curves(cluster),
     }
-    return render_page("report", data, summary=summary, panels=panels)
+    return render_page("report", data, summary=summary, panels=panels, winner=winner)
+
+
+def _place_of_winner(summary: Document) -> int:
+    """On the front. If --measure chose one that is not there, the first safe one stands in."""
+    best, front = summary["best"], summary["pareto"]
+    same = [(p["mesh"], p["strategy"]) == (best["mesh"], best["strategy"]) for p in front]
+    risky = [p["predicted"].get("risky", False) for p in front]
+    return min(range(len(front)), key=lambda at: (not same[at], risky[at]))
 
 
 def render_page(name: str, data: Document, **fields: Any) -> str:
@@ -125,12 +126,13 @@ def _tried(summary: Document, entry: Document) -> dict[str, Any]:
     return _point(entry) | {"at": entry["at_s"], "source": entry["source"], "line": line}
 
 
-def _records(tried: Sequence[Document]) -> list[tuple[float, float]]:
-    """When each plan was found that fits and beats all before it, and its step time."""
+def _records(tried: Sequence[Document], least_s: float) -> list[tuple[float, float]]:
+    """When each plan was found that fits and beats all before it, up to the winner's time."""
     records: list[tuple[float, float]] = []
     for entry in tried:
         seconds = entry["predicted"]["step_time_s"]
-        if entry["predicted"]["fits"] and (not records or seconds < records[-1][1]):
+        counts = entry["predicted"]["fits"] and seconds >= least_s
+        if counts and (not records or seconds < records[-1][1]):
             records.append((entry["at_s"], seconds))
     return records
 

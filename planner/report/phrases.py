@@ -76,7 +76,8 @@ def planning_line(
     if command == "predict":  # It takes what is left out at its default.
         defaults = {name: field.default for name, field in FIELDS.items()}
         if trainer:  # Only a search has its kernels, and that would choose these anew.
-            command, defaults = "tune", defaults | dict.fromkeys(_LAYOUT_FIELDS)
+            pins = summary["search"]["pinned"]["strategy"]
+            command, defaults = "tune", defaults | dict.fromkeys([*_LAYOUT_FIELDS, *pins])
         else:
             mesh = {axis: size for axis, size in mesh.items() if size > 1}
         settings = {name: v for name, v in settings.items() if v != defaults.get(name)}
@@ -184,7 +185,7 @@ def notes(summary: Mapping[str, Any]) -> list[str]:
         for op in ops[:_SHOWN_OPS]
     ]
     listed += [f"and {len(ops) - _SHOWN_OPS} more"] * (len(ops) > _SHOWN_OPS)
-    share = sum(op["seconds"] for op in ops) / summary["pareto"][0]["predicted"]["step_time_s"]
+    share = sum(op["seconds"] for op in ops) / summary["best"]["predicted"]["step_time_s"]
     return [
         *said,
         f"ops without a sharding rule run whole on every rank, for {share:.1%} of the step: "
@@ -221,7 +222,11 @@ def tried_rows(entries: Iterable[Entry]) -> Rows:
     body = [
         [
             *_cost(entry["predicted"]),
-            "yes" if entry["predicted"]["fits"] else "no",
+            "risky"
+            if entry["predicted"].get("risky")
+            else "yes"
+            if entry["predicted"]["fits"]
+            else "no",
             plan_text(entry),
         ]
         for entry in entries

@@ -130,7 +130,7 @@ function drawConvergence() {
     source, fitting.filter((plan) => plan.source === source),
     { size: 6, opacity: 0.65, color: colour(PALETTE[at % PALETTE.length]) }, (plan) => plan.at,
   ));
-  const records = [...data.records, [data.tried.at(-1).at, fastest.seconds]];
+  const records = [...data.records, [data.tried.at(-1).at, data.front[data.winner].seconds]];
   traces.push({
     name: "best so far", mode: "lines", line: { shape: "hv", color: colour("ink") }, hoverinfo: "skip",
     x: records.map(([at]) => at), y: records.map(([, seconds]) => seconds * timeScale),

@@ -28,6 +28,11 @@ def verdicts(answer: Document) -> list[str]:
     said = [f"It fits on {plural(answer['fewest'], 'GPU')}, and no plan was found for fewer."]
     if answer["fewest"] == 1:
         said = ["It fits on one GPU."]
+    if options[0]["predicted"].get("risky"):
+        safe = next((o["devices"] for o in options if not o["predicted"].get("risky")), None)
+        said.append(
+            "There it may run out of memory" + (f"; on {safe:,} it has room." if safe else ".")
+        )
     if not answer["steps"]:
         return [*said, "The batch has no tokens: give --steps N for days and cost."]
     said.append(f"Cheapest: {_totals(min(options, key=lambda option: option['gpu_hours']))}.")
@@ -59,7 +64,7 @@ def option_rows(answer: Document) -> Rows:
             format_seconds(option["predicted"]["step_time_s"]),
             *(rates(option["predicted"]).get(column, "") for column in columns),
             *(format_amount(option[key]) for key in totals),
-            plan_text(option),
+            "risky: " * option["predicted"].get("risky", False) + plan_text(option),
         ]
         for option in answer["options"]
     ]

@@ -161,7 +161,7 @@ def _risk_notes(scorer: Scorer, best: Scored, riskier: list[Scored]) -> Iterator
     for one in riskier:
         yield (
             f"plan 0 takes {1 - one.time_s / best.time_s:.1%} less time than the winner, but may "
-            f"run out of memory: {margin(one)}. To try it, launch pareto/0.pkl."
+            f"run out of memory: {margin(one)}. The report has its command."
         )
 
 
@@ -266,7 +266,12 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     notes += [*_owner_notes(scorer, best), *_risk_notes(scorer, best, riskier)]
     notes += _compile_notes(scorer, winner)
     single = baselines["one_device"]
-    if cluster.devices > 1 and single["fits"] and single["step_time_s"] < best.time_s:
+    if (
+        cluster.devices > 1
+        and single["fits"]
+        and not single["risky"]
+        and single["step_time_s"] < best.time_s
+    ):
         notes.append(
             f"one device would be faster than these {cluster.devices}: "
             "try --devices 1, or a larger batch."

@@ -64,7 +64,7 @@ class TrainerSpace(Space):
     ) -> None:
         self.trainer = trainer
         # The trainer's own attention kernel runs, wherever torch would pick a slower one.
-        cluster = replace(cluster, device=replace(cluster.device, flash_slowdown=1.0))
+        cluster = replace(cluster, device=replace(cluster.device, flash_slowdown=1.0), ops=())
         super().__init__(job, cluster, degrees, Strategy(trainer.defaults).updated(strategy))
         self.chooses_layers &= trainer.recomputes_some_layers
 

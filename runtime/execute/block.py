@@ -99,7 +99,7 @@ class _Writer:
         def anew(registers: Sequence[int]) -> tuple[int, ...]:
             return tuple(numbers[register] for register in registers)
 
-        inner, inputs = _Writer(self.links, self.device), anew(run.inputs)
+        inner, inputs = _RunWriter(self.links, self.device), anew(run.inputs)
         calls = (block.body[at] for at in run.places)
         steps = [replace(c, inputs=anew(c.inputs), outputs=anew(c.outputs)) for c in calls]  # type: ignore[arg-type]
         source = inner.function(inputs, steps, anew(run.outputs), block)
@@ -170,6 +170,14 @@ class _Writer:
         if plain or [str(r.type) for r in returns] == ["Tensor"]:
             return [*lines, f"r{call.outputs[0]} = {text}"]
         return [*lines, f"{results}= {self.constant(tensors_in)}({text})"]
+
+
+class _RunWriter(_Writer):
+    def call(self, call: Call, at: int, shared: str = "None") -> list[str]:
+        """A run's backward would otherwise go through a metric too, with zeros: 0 × inf is NaN."""
+        made = zip(call.outputs, call.op.node.outputs)
+        idle = [f"r{r}" for r, value in made if r != ABSENT and not value.requires_grad]
+        return [*super().call(call, at, shared), *(f"{r} = {r}.detach()" for r in idle)]
 
 
 Deferred = Callable[[], None]

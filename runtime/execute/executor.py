@@ -150,7 +150,9 @@ class Run:
             self._seeds, self._reached = seeds, _weights_behind(self.graph, frozenset(seeds))
 
     def _play(self, phases: str, loss_scale: Tensor | None, replay: bool) -> dict[Value, Tensor]:
-        executor = self.executor
+        executor, targets = self.executor, {t: self.source(t, ()) for t in self.graph.updates}
+        if self._records and "B" not in phases and not replay:
+            self._read_copies(targets)
         executor.hoisted.start_step(self.source, self._env)
         try:
             with self._running():
@@ -164,14 +166,21 @@ class Run:
                 results = {value: self._result(value) for value in whole}
                 for failures, assertion in self.graph.assertions.items():
                     assertion.check(results[failures])
-                updates = [
-                    (self.source(t, ()), results[v].clone()) for t, v in self.graph.updates.items()
-                ]
+                updates = [(targets[t], results[v].clone()) for t, v in self.graph.updates.items()]
                 for target, content in updates:
                     target.copy_(content)
                 return results
         finally:
             executor.hoisted.end_step()
+
+    def _read_copies(self, targets: Mapping[Value, Tensor]) -> None:
+        """They change before backward, for which a compiled run may have saved them."""
+        self._leaves, self._given = [*self._leaves], {**self._given}
+        for value, tensor in targets.items():
+            if value.kind == "input":
+                self._leaves[int(value.name)] = tensor.clone()
+            else:
+                self._given[value] = tensor.clone()
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

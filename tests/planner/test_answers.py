@@ -101,7 +101,7 @@ WINNER = layout("FSDP", {"dp": 2}, compute=4, communication=1)
             "less recompute",
         ),
         ([layout("tp", {"tp": 2}, compute=4)], [], "takes 25.0% longer than the best tp"),
-        ([], ["FSDP", "tp"], "fits, where no FSDP or tp layout was found that does"),
+        ([], ["FSDP", "tp"], "fits, where no FSDP or tp layout was found that safely does"),
     ],
 )
 def test_why_it_wins(layouts, unfit, said):

@@ -11,6 +11,7 @@ import autopar
 from autopar.costmodel.presets import preset
 from autopar.errors import CheckFailed
 from autopar.planner.predict import predict
+from autopar.planner.report.explain import explain
 from autopar.planner.report.phrases import front_rows
 
 JOB = mlp(16, 1024, [4096] * 8)
@@ -41,6 +42,8 @@ def test_the_riskier_plan_is_marked_and_does_not_win(tmp_path):
     assert summary["pareto"][1]["predicted"] == best
     assert [row[-1].startswith("risky") for row in front_rows(summary).body] == marks
     assert any("may run out of memory" in note for note in summary["notes"])
+    details = json.loads((tmp_path / "details.json").read_text())
+    assert explain(summary, details, {}, {"recompute.mode": "none"})["verdict"] == "risky"
     report = (tmp_path / "report.html").read_text()
     assert "risky: " in report and '"winner":1' in report
     assert (

@@ -3,9 +3,12 @@
 Matmuls with weights, attention, moves and stages stay as they are, so no other lever is lost.
 """
 
+import functools
+import operator
+from collections import defaultdict
 from dataclasses import replace
 
-from autopar.ir.graph import Node, derived
+from autopar.ir.graph import Graph, Node, derived
 from autopar.ir.ops.attention import rotary
 from autopar.ir.ops.base import aten
 from autopar.ir.ops.norms import rms_norm
@@ -42,9 +45,34 @@ def mark_compiled_runs(program: Program) -> Program:
     if not program.strategy.compile.enable:
         return program
     blocks, collectors = (
-        tuple(map(_with_runs, some)) for some in (program.blocks, program.collectors)
+        tuple(_with_runs(block, _fates(program.graph)) for block in some)
+        for some in (program.blocks, program.collectors)
     )
     return replace(program, blocks=blocks, collectors=collectors)
+
+
+class _Fates:
+    """For each op of a pattern, which results pass it a gradient, in each block of that pattern.
+
+    A run's backward takes zeros for a result that has none, and then makes NaN of 0 × inf where
+    eager never goes. So the ops of a run have one fate.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        roots = graph.outputs if graph.hands_out else graph.outputs[:1]
+        reached = defaultdict(int, {value: 1 << at for at, value in enumerate(roots)})
+        self.of = defaultdict[Node, list[int]](list)
+        for block in reversed(graph.blocks):
+            for node, first in zip(block.nodes[::-1], graph.blocks[block.pattern].nodes[::-1]):
+                if made := [reached[value] for value in node.outputs if value.requires_grad]:
+                    self.of[first].append(fate := functools.reduce(operator.or_, made))
+                    for value in node.inputs:
+                        reached[value] |= fate
+
+
+@derived
+def _fates(graph: Graph) -> _Fates:
+    return _Fates(graph)
 
 
 def _kind(node: Node) -> object:
@@ -65,12 +93,15 @@ def _can_fuse(step: Call | Move) -> bool:
 
 
 @derived
-def _with_runs(block: BlockProgram) -> BlockProgram:
+def _with_runs(block: BlockProgram, fates: _Fates) -> BlockProgram:
     """Such ops wait until another needs them, so that an activation meets its gate."""
     body: list[Call | Move] = []
     waiting: list[Call] = []
     for step in block.body:
         if isinstance(step, Call) and _can_fuse(step):
+            own, others = fates.of[step.op.node], (fates.of[call.op.node] for call in waiting)
+            if own and any(other and other != own for other in others):
+                body, waiting = body + _marked(waiting, len(body) + 1), []
             waiting.append(step)
             continue
         is_needed = any(register in step.inputs for call in waiting for register in call.outputs)

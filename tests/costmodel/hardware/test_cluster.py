@@ -299,3 +299,9 @@ def test_a_rack_is_one_nvlink_domain():
     assert gather_s(racks, range(144)) < 2 * gather_s(racks, range(72))
     assert [preset("gb200", n).devices_per_domain for n in (8, 64, 256)] == [8, 64, 64]
     assert preset("h100", 256).devices_per_domain == 8
+
+
+def test_a_mixed_cluster_has_fp8_only_if_all_its_gpus_do():
+    for gpus, has_fp8 in [(("l40s", "a100-80g"), False), (("l40s", "h100"), True)]:
+        hosts = [{"gpu": gpu, "devices": 1} for gpu in gpus]
+        assert decode({"format": 1, "hosts": hosts}).device.has_fp8 == has_fp8

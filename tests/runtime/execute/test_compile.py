@@ -1,5 +1,6 @@
 """Compiling changes how small ops run, and nothing else."""
 
+import contextlib
 import functools
 import random
 from dataclasses import replace
@@ -11,6 +12,7 @@ from exactness import built, capture_here, check_contexts, planner, random_plan
 from heads import Head, loss_named
 from small_models import gpt2, llama, mixtral, three_steps, tokens
 
+import autopar
 from autopar.costmodel.presets import preset
 from autopar.engine import Engine
 from autopar.errors import PlanError
@@ -77,7 +79,7 @@ def traced_only(graphs):
     """Dynamo and AOTAutograd, without the minutes that the C++ compiler takes."""
     from torch._dynamo.backends.debugging import aot_eager
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
         graphs.append(graph)
         return aot_eager(graph, inputs)
 
@@ -128,6 +130,49 @@ def symbolic_inputs():
 def test_sizes_that_never_change_are_compiled_as_constants():
     ((runs, symbols),) = run_ranks(symbolic_inputs, 1)
     assert runs > 2 and symbols == 0
+
+
+class Odd(torch.nn.Module):
+    """Its metric's gradient is infinite, it rounds, and it reads a buffer before changing it."""
+
+    def __init__(self, rounds=False):
+        super().__init__()
+        self.up, self.down, self.rounds = torch.nn.Linear(8, 16), torch.nn.Linear(16, 4), rounds
+        self.register_buffer("centre", torch.zeros(16))
+
+    def forward(self, x):
+        h = torch.tanh(self.up(x)) * (x[:, :1] > 0)
+        lengths = h.square().sum(-1).sqrt()
+        h = h + (h.bfloat16().float() - h).detach() if self.rounds else h
+        y = self.down((h - self.centre).square())
+        with torch.no_grad():
+            self.centre.lerp_(h.mean(0), 0.1)
+        return y.square().mean(), {"length": lengths.mean()}
+
+
+def own_loss(model, x):
+    return model(x)
+
+
+def odd_gradients(rounds):
+    build, x = functools.partial(Odd, rounds), torch.linspace(-1, 2, 48).view(6, 8)
+    plain, context = built(build), planner(build, x, own_loss)("dp=1", COMPILE)
+    plain(x)[0].backward()
+    with contextlib.nullcontext() if rounds else traced_only([]):
+        engine = Engine(built(build), own_loss, context=context)
+        engine.forward_backward(x)
+        script = autopar.prepare(built(build), context=context)
+        script(x)[0].backward()
+    for one in (engine, autopar.engine_of(script)):
+        expected = {name: weight.grad for name, weight in plain.named_parameters()}
+        torch.testing.assert_close(one.full_gradients(), expected, rtol=1e-4, atol=1e-7)
+    torch.testing.assert_close(script.centre, plain.centre)
+    return len(compiled._COMPILED)
+
+
+@pytest.mark.parametrize("rounds", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_metrics_buffers_and_rounding_are_as_in_eager(rounds):
+    assert run_ranks(odd_gradients, 1, rounds)[0] > 0
 
 
 def without_a_compiler():
