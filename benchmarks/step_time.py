@@ -3,9 +3,9 @@
     python benchmarks/step_time.py [JOB…] [--rounds 15] [--out results/step_time.json]
     python benchmarks/step_time.py --device cuda [JOB…]    # on all GPUs; first a 1B Llama in bf16
 
-Each mode runs in a launch of its own, and the best setting of each also compiled. The plan and the
-close contenders then take turns at each step, and the one with the lowest median is the rival.
-DeepSpeed's modes run if it is installed.
+Each mode runs in a launch of its own, and the best setting of each kind also compiled, unless it
+is far behind. The plan and the close contenders then take turns at each step, and the one with the
+lowest median is the rival. DeepSpeed's modes run if it is installed.
 """
 
 import argparse
@@ -28,7 +28,7 @@ import torch.distributed as dist
 from scipy.stats import binom
 
 import autopar
-from autopar.costmodel.calibration.calibrate import calibrate
+from autopar.costmodel.calibration.calibrate import calibrate, remember
 from autopar.costmodel.profiles import load_cluster
 from autopar.errors import AutoparError
 from autopar.files import write_atomically
@@ -36,8 +36,8 @@ from autopar.planner.report.phrases import describe
 from autopar.runtime.ranks.launch import RankFailed
 from autopar.runtime.ranks.process import DEVICE_VARIABLE, start_process_group, usable_gpus
 
-BRIEFLY = ("--warmup=1", "--steps=4")
-CLOSE, CONTENDERS = 1.2, 3
+BRIEFLY = ("--warmup=1", "--steps=3")
+WORTH_COMPILING, CLOSE, CONTENDERS = 1.4, 1.2, 3
 PRODUCTS = re.compile(r"aten::(b?mm|addmm_?|_grouped_mm|_scaled_dot_product.*)")
 OURS = "ours"
 
@@ -84,18 +84,18 @@ def find_rivals(shape, cap, ranks):
             failures[mode] = str(failure).splitlines()[0][:200]
             print(f"{mode} failed: {failures[mode]}", file=sys.stderr)
 
-    def fitting(modes):
-        for mode in sorted(modes, key=times.get):
-            if not cap or jobs.peak_bytes(shape, mode.split(), ranks) <= cap:
-                yield mode
-
     for mode in hand_modes(shape, ranks):
         run(" ".join(mode))
-    eager = list(fitting(times))
-    for mode in {mode.split()[0]: mode for mode in reversed(eager)}.values():
-        run(f"{mode} --compile")
-    compiled = fitting(mode for mode in times if mode.endswith("--compile"))
-    ranked = sorted([*eager, *compiled], key=times.get)
+    eager = []
+    for mode in sorted(times, key=times.get):
+        if eager and times[mode] > WORTH_COMPILING * times[eager[0]]:
+            break
+        if not cap or jobs.peak_bytes(shape, mode.split(), ranks) <= cap:
+            eager.append(mode)
+    kinds = {mode.split()[0].rstrip("123"): f"{mode} --compile" for mode in reversed(eager)}
+    for mode in kinds.values():  # It is taken to fit as its eager form does.
+        run(mode)
+    ranked = sorted([*eager, *times.keys() & kinds.values()], key=times.get)
     close = [mode for mode in ranked if times[mode] < CLOSE * times[ranked[0]]]
     # DeepSpeed keeps its groups in globals, so a launch has room for one of its modes.
     surplus = [m for m in close if m.split()[0].split("=")[1] in by_hand.DEEPSPEED_MODES][1:]
@@ -199,6 +199,8 @@ def main():
     before = json.loads(args.out.read_text()) if args.out and args.out.exists() else {}
     results = before if before.get("machine") == machine else {"machine": machine, "jobs": {}}
     cluster = load_cluster(args.cluster) if args.cluster else calibrate(ranks)
+    if not args.cluster:
+        remember(cluster)  # As `autopar calibrate` does, so that the search times its finalists.
     every = [name for name, shape in jobs.SHAPES.items() if ranks > 1 or not shape.memory_share]
     for name in args.jobs or ["llama-1b"] * on_gpus + every:
         results["jobs"][name] = compare(shape_for(name, args.device, ranks), cluster, args.rounds)
