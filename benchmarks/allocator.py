@@ -16,8 +16,8 @@ from typing import Any
 from unittest import mock
 
 import autopar
+from autopar.costmodel.hardware.allocator import PAGE_BYTES
 from autopar.costmodel.presets import preset
-from autopar.costmodel.simulate.allocator import PAGE_BYTES
 from autopar.files import write_atomically
 from autopar.planner.predict import predict
 from autopar.runtime.checks.dry_run import dry_run

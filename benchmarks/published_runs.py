@@ -31,7 +31,7 @@ from published_sources import (
     with_recompute,
 )
 
-from autopar.costmodel.simulate.allocator import TENSOR_DOUBT
+from autopar.costmodel.hardware.allocator import TENSOR_DOUBT
 from autopar.costmodel.simulate.step import Prediction, simulate
 from autopar.errors import AutoparError
 from autopar.frontend.capture import capture

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from autopar.costmodel.hardware.allocator import Overhead, overhead
 from autopar.costmodel.hardware.cluster import Cluster
-from autopar.costmodel.simulate.allocator import Overhead, overhead
 from autopar.costmodel.simulate.block import BlockPricer
 from autopar.costmodel.simulate.schedule import Stretches, extrapolate_schedule
 from autopar.costmodel.simulate.tasks import Loop, Stretch, TaskPlayer

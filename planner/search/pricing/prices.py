@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autopar.costmodel.hardware.allocator import TENSOR_DOUBT
 from autopar.costmodel.hardware.best_rates import at_best_rates
-from autopar.costmodel.simulate.allocator import TENSOR_DOUBT
 from autopar.costmodel.simulate.block import BlockPricer
 from autopar.costmodel.simulate.offload import copies_of
 from autopar.ir.graph import Value, derived
