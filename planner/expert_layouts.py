@@ -47,6 +47,8 @@ class _Narrowed(Space):
 
     def values(self, toggle: str, mesh: ProcessMesh, chosen: Settings) -> list[Any]:
         every = super().values(toggle, mesh, chosen)
+        if mesh.world_size != self.cluster.devices:  # A stand-in, on which blocks are lowered.
+            return every
         own = [value for value in every if value in self.kind.values.get(toggle, every)]
         if not own and MICRO_BATCHES in chosen:  # A trainer's values may depend on their number.
             raise PlanError(f"no {toggle} makes this a layout of the kind {self.kind.name}.")

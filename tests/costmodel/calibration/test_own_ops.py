@@ -196,6 +196,8 @@ def test_tune_ranks_again_only_on_this_machine_and_times_once(job, tmp_path, mon
     assert len(calls) == 1 and first.facts["search"]["timed_ops"] > 0
     assert first.best.fingerprint == second.best.fingerprint != by_formula.best.fingerprint
     assert first.facts["search"]["lower_bound_s"] <= first.best.predicted["step_time_s"]
+    whole = autopar.tune(job, 2).facts  # Only a whole search looks for an expert's layouts.
+    assert whole["search"]["timed_ops"] > 0 and len(whole["expert_layouts"]) == 2
     assert "timed_ops" not in autopar.tune(job, CPUS, trials=2).facts["search"]
 
 
