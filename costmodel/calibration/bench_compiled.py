@@ -18,6 +18,7 @@ from autopar.torch_internals import has_compiler
 _WIDTH = {"cpu": 512, "cuda": 4096}
 _FEW_ROWS, _MANY_ROWS = 2, {"cpu": 2048, "cuda": 8192}
 _BUDGET_S, _HOST_ROUNDS = 0.1, 200
+_PASSES_APART, _PASSES_FUSED = 14, 8  # Of a gate over memory, forward and backward.
 Run = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -53,27 +54,28 @@ def time_compiler(cluster: Cluster) -> Compiler | None:
         return None
     try:
         with torch.enable_grad(), torch.random.fork_rng([device] * (device.type == "cuda")):
-            return _timed(device, cluster.launch_s, cluster.memory_s)
+            return _timed(device, cluster.launch_s)
     except RuntimeError as error:  # As where Python's headers are missing.
         cause = str(error).strip().splitlines()[0]
         warnings.warn(f"torch.compile fails here, so no search will use it: {cause}", stacklevel=2)
         return None
 
 
-def _timed(device: torch.device, launch_s: float, memory_s: Callable[[int], float]) -> Compiler:
-    timer, rows, found = Timer(device), _MANY_ROWS[device.type], []
-    size = rows * _WIDTH[device.type] * (2 if device.type == "cuda" else 4)
-    for function in (_gate, _sum_and_norm):
-        run = torch.compile(function, dynamic=True)
-        large, small, plain = (
-            _both_ways(*how, device)
-            for how in ((run, rows), (run, _FEW_ROWS), (torch.add, _FEW_ROWS))
-        )
-        compile_s = _wall_s(large, 1, device)
-        small_s, plain_s = (_wall_s(call, _HOST_ROUNDS, device) for call in (small, plain))
-        kernels_s = timer(large, _BUDGET_S)[0] - small_s * (device.type == "cpu")
-        calls = 1 + max(small_s - plain_s, 0) / 2 / launch_s
-        found.append((calls, kernels_s / (memory_s(3 * size) + memory_s(5 * size)), compile_s))
-    calls, slowdown = (round(statistics.mean(column), 2) for column in [*zip(*found)][:2])
-    # The first also started the compiler. A warm cache hides the time, so the default is a floor.
-    return Compiler(calls, max(slowdown, 0.01), round(max(found[-1][2], Compiler.compile_s), 1))
+def _timed(device: torch.device, launch_s: float) -> Compiler:
+    """The rate is relative to that of the uncompiled ops, whose arithmetic no formula counts."""
+    rows = _MANY_ROWS[device.type]
+    gate, norm = (torch.compile(function, dynamic=False) for function in (_gate, _sum_and_norm))
+    fused, apart = (_both_ways(run, rows, device) for run in (gate, _gate))
+    fused()  # This also starts the compiler.
+    small, plain = (_both_ways(run, _FEW_ROWS, device) for run in (norm, torch.add))
+    compile_s = max(_wall_s(small, 1, device), Compiler.compile_s)  # A warm cache would hide it.
+    small_s, plain_s = (_wall_s(call, _HOST_ROUNDS, device) for call in (small, plain))
+    timer, host_s = Timer(device), small_s * (device.type == "cpu")
+    ratio = statistics.median(
+        max(timer(fused, _BUDGET_S)[0] - host_s, 1e-9) / timer(apart, _BUDGET_S)[0]
+        for _ in range(5)
+    )
+    calls = 1 + max(small_s - plain_s, 0) / 2 / launch_s
+    return Compiler(
+        round(calls, 1), round(ratio * _PASSES_APART / _PASSES_FUSED, 2), round(compile_s, 1)
+    )
