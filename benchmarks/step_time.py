@@ -92,7 +92,12 @@ def find_rivals(shape, cap, ranks):
             break
         if not cap or jobs.peak_bytes(shape, mode.split(), ranks) <= cap:
             eager.append(mode)
-    kinds = {mode.split()[0].rstrip("123"): f"{mode} --compile" for mode in reversed(eager)}
+    kinds = {}
+    for mode in eager:  # Of settings that noise cannot tell apart, the one with fewer calls.
+        kind = mode.split()[0].rstrip("123")
+        alike = (m for m in times if m in eager and m.startswith(kind))
+        plainest = next(m for m in alike if times[m] <= 1.1 * times[mode])
+        kinds.setdefault(kind, f"{plainest} --compile")
     for mode in kinds.values():  # It is taken to fit as its eager form does.
         run(mode)
     ranked = sorted([*eager, *times.keys() & kinds.values()], key=times.get)

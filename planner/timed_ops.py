@@ -28,6 +28,7 @@ _TUNE_S, _TUNE_REACH = 3.0, 1.25  # Its budget, and how far behind the winner a 
 _TUNE_TIMEOUT_S = 30.0
 _CALIBRATE_S, _CALIBRATE_REACH = 10.0, 2.0
 _FINALISTS = 16
+_COMPILED_TOO = 3  # The search tried compiling only on its own winner, which may now be another.
 
 
 def as_timed(scorer: Scorer, candidate: Candidate, compiled: bool = True) -> Program:
@@ -89,6 +90,9 @@ def ranked_again(search: Search) -> Search:
     for key, one in scorer.scored.items():
         timed.scored[key] = replace(one, prediction=timed.predict(one.candidate))
     timed.best = min(filter(timed.fits, timed.scored.values()), key=timed.order, default=None)
+    for one in sorted(timed.scored.values(), key=timed.order)[:_COMPILED_TOO]:
+        for compiles in space.values(COMPILE, one.candidate.mesh, {}):
+            timed.score(one.candidate.changed({COMPILE: compiles}), one.source)
     again = Search(timed, search.seed, search.solver.textbook)
     again.facts, again.variants = search.facts | {"timed_ops": len(points)}, search.variants
     return again

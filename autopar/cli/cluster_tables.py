@@ -52,7 +52,7 @@ def _facts(cluster: Cluster) -> Rows:
         facts["paging"] = f"{cluster.paging.bytes_per_s / 1e9:.3g} GB/s for a large new tensor"
     if compiler := cluster.compiler:
         facts["compiler"] = (
-            f"a run takes {compiler.slowdown:.2g}× its ops' time a byte, and {compiler.calls:.0f} launches"
+            f"{compiler.slowdown:.2g}× the ops' time a byte, and {compiler.calls:.0f} launches"
         )
     if cluster.ops:
         ratios = [sum(p.seconds) / sum(p.formula_s) for p in cluster.ops if any(p.formula_s)]
