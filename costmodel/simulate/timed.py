@@ -92,14 +92,15 @@ def _factors(unit: Unit, table: OpTable) -> list[float]:
 
 
 def with_timings(costs: list[OpCost], units: Sequence[Unit], cluster: Cluster) -> list[OpCost]:
-    def scaled(work: Work, factor: float) -> Work:
-        return Work(work.device_s * factor, work.calls * (factor if on_cpu else 1))
-
     costs, table, on_cpu = list(costs), op_table(cluster), cluster.device_type == "cpu"
     for unit in units:
         cost, factors = costs[unit.places[-1]], _factors(unit, table)
-        works = map(scaled, (cost.forward, cost.backward, cost.weight_grad), factors)
-        forward, backward, weight_grad = works
+        # What it costs to call a compiled run was measured apart, and is not its ops' to change.
+        with_calls = on_cpu and (not unit.parts or table.factors(*unit[1:4]))
+        forward, backward, weight_grad = (
+            Work(work.device_s * factor, work.calls * (factor if with_calls else 1))
+            for work, factor in zip((cost.forward, cost.backward, cost.weight_grad), factors)
+        )
         costs[unit.places[-1]] = replace(
             cost, forward=forward, backward=backward, weight_grad=weight_grad
         )
