@@ -144,11 +144,13 @@ def median_interval(values):
     return [round(ordered[skipped], 3), round(ordered[-1 - skipped], 3)]
 
 
-def compare(shape, cluster, rounds):
+def compare(shape, cluster, rounds, known=None):
+    """`known` are an earlier run's figures, whose contenders then stand."""
     ranks, is_bf16 = cluster.devices, "--bf16" in shape.flags
     cap, strategy = jobs.cap_bytes(shape, ranks), {"amp.dtype": "bf16"} if is_bf16 else {}
     plan = autopar.tune(jobs.job_of(shape), cluster, memory=cap, strategy=strategy).best
-    rivals, modes, failures = find_rivals(shape, cap, ranks)
+    known = known and (known["contenders"], known["every_mode_s"], known["failed"])
+    rivals, modes, failures = known or find_rivals(shape, cap, ranks)
     stolen = jobs.host_share()
     times, losses, share = jobs.launch(take_turns, shape, plan, rivals, rounds, ranks=ranks)[0]
     first_s, times = times[OURS][0], {name: all_s[jobs.WARM_UP :] for name, all_s in times.items()}
@@ -162,6 +164,7 @@ def compare(shape, cluster, rounds):
         "interval": median_interval(ratios),
         "plan": describe(plan.mesh, plan.strategy),
         "rival": rival,
+        "contenders": rivals,
         "ratios": [round(ratio, 3) for ratio in ratios],
         "plan_s": round(statistics.median(times[OURS]), 4),
         "predicted_s": round(plan.predicted["step_time_s"], 4),
@@ -192,6 +195,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--cluster", help="this machine's profile, in place of calibrating")
+    parser.add_argument("--same-rivals", action="store_true", help="those that --out lists")
     parser.add_argument("--out", type=Path, help="jobs that were not run keep their figures")
     args = parser.parse_args()
     os.environ[DEVICE_VARIABLE] = args.device
@@ -208,7 +212,8 @@ def main():
         remember(cluster)  # As `autopar calibrate` does, so that the search times its finalists.
     every = [name for name, shape in jobs.SHAPES.items() if ranks > 1 or not shape.memory_share]
     for name in args.jobs or ["llama-1b"] * on_gpus + every:
-        results["jobs"][name] = compare(shape_for(name, args.device, ranks), cluster, args.rounds)
+        shape, known = shape_for(name, args.device, ranks), results["jobs"].get(name)
+        results["jobs"][name] = compare(shape, cluster, args.rounds, args.same_rivals and known)
         speedups = [job["speedup"] for job in results["jobs"].values()]
         results["geometric_mean"] = round(statistics.geometric_mean(speedups), 3)
         print(name, json.dumps(results["jobs"][name]), flush=True)

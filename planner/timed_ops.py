@@ -27,7 +27,7 @@ T = TypeVar("T")
 _TUNE_S, _TUNE_REACH = 3.0, 1.25  # Its budget, and how far behind the winner a finalist may be.
 _TUNE_TIMEOUT_S = 30.0
 _CALIBRATE_S, _CALIBRATE_REACH = 10.0, 2.0
-_FINALISTS = 16
+_FINALISTS, _PLAIN_MESHES = 16, 4
 _COMPILED_TOO = 3  # The search tried compiling only on its own winner, which may now be another.
 
 
@@ -51,7 +51,8 @@ def likely_programs(job: Job, cluster: Cluster, pins: Mapping[str, Any]) -> list
     cluster = replace(cluster, ops=()).with_host_memory(pins.get("host_memory"))
     mesh, strategy, memory = map(pins.get, ("mesh", "strategy", "memory"))
     scorer = make_scorer(job, cluster, mesh, strategy, memory=memory)
-    Search(scorer).run(None, None)
+    (search := Search(scorer)).run(None, None)
+    _add_pruned_meshes(search)
     return [as_timed(scorer, one) for one in _finalists(scorer, _CALIBRATE_REACH)]
 
 
@@ -82,6 +83,7 @@ def ranked_again(search: Search) -> Search:
         return search
     search.phase = "timing ops"
     scorer.on_score()
+    _add_pruned_meshes(search)
     programs = (as_timed(scorer, one, compiled=False) for one in _finalists(scorer, _TUNE_REACH))
     if not (points := _cached_points(untimed(programs, cluster, _TUNE_S), cluster)):
         return search
@@ -90,12 +92,25 @@ def ranked_again(search: Search) -> Search:
     for key, one in scorer.scored.items():
         timed.scored[key] = replace(one, prediction=timed.predict(one.candidate))
     timed.best = min(filter(timed.fits, timed.scored.values()), key=timed.order, default=None)
-    for one in sorted(timed.scored.values(), key=timed.order)[:_COMPILED_TOO]:
-        for compiles in space.values(COMPILE, one.candidate.mesh, {}):
-            timed.score(one.candidate.changed({COMPILE: compiles}), one.source)
+    for one in _finalists(timed, _TUNE_REACH)[:_COMPILED_TOO]:
+        for compiles in space.values(COMPILE, one.mesh, {}):
+            timed.score(one.changed({COMPILE: compiles}), timed.scored[one.key].source)
     again = Search(timed, search.seed, search.solver.textbook)
     again.facts, again.variants = search.facts | {"timed_ops": len(points)}, search.variants
     return again
+
+
+def _add_pruned_meshes(search: Search) -> None:
+    """Those that split the least. Only formulas ruled them out, and timed ops may differ."""
+    scorer, tried = (
+        search.scorer,
+        {str(one.candidate.mesh) for one in search.scorer.scored.values()},
+    )
+    leader = min(scorer.scored.values(), key=scorer.order)
+    for mesh in sorted(search.space.meshes, key=lambda mesh: -mesh.dp)[:_PLAIN_MESHES]:
+        if str(mesh) not in tried:
+            with search.solver.unless_refused():
+                search.solver.solve(mesh, leader.candidate.settings, leader.source)
 
 
 def _without_memos(thing: T, **changes: Any) -> T:

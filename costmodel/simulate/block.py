@@ -389,12 +389,12 @@ class BlockPricer:
         """For the slowest rank. `sent` are the steps' collectives: forward, and then backward."""
         if not self._crowd:
             return 0.0
-        groups = [
-            math.prod(self.place.degrees[axis] for axis in {*axes})
-            for backward, seconds in enumerate(sent)
-            for at in filter(seconds.__getitem__, seconds)
-            for axes in [_sends(block.body[at], bool(backward))[2]]
-        ]
+        groups = []
+        for backward, seconds in enumerate(sent):
+            for step in (block.body[at] for at in filter(seconds.__getitem__, seconds)):
+                ranks = math.prod(self.place.degrees[a] for a in {*_sends(step, bool(backward))[2]})
+                in_a_ring = isinstance(step, Call) and _splits_apart(step.op)
+                groups += [ranks] * (ranks + 1 if in_a_ring else 1)  # Its hops, and two swaps.
         return waiting_s(self.cluster, self._crowd, work_s, groups)
 
     def _price(self, pattern: int, block: BlockProgram, split: bool) -> BlockCost:

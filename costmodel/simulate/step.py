@@ -15,6 +15,7 @@ from autopar.costmodel.simulate.block import BlockPricer
 from autopar.costmodel.simulate.schedule import Stretches, extrapolate_schedule
 from autopar.costmodel.simulate.tasks import Loop, Stretch, TaskPlayer
 from autopar.costmodel.simulate.update.state import OptimizerModel, StateCost, state_cost
+from autopar.costmodel.simulate.waiting import lateness_s
 from autopar.ir.graph import Value, derived
 from autopar.ir.mesh import DATA_AXES, WEIGHT_AXES
 from autopar.ir.placement import MICRO, Layout
@@ -120,7 +121,12 @@ def simulate(
     first = _Step(before, cluster, step.optimizer, pricing) if before else None
     for one in filter(None, (first, step)):
         stretches = one.stretches(message_s, [0, *map(sum, sent)], begins=one is (first or step))
-        table = (one.program.schedule, count, stretches, [s * cluster.overlap for s in message_s])
+        actions_s = stretches[:, :, 0, 0].sum(1) / 2
+        delays_s = [
+            s * cluster.overlap + (s and lateness_s(cluster, action_s))
+            for s, action_s in zip(message_s, actions_s.tolist())
+        ]
+        table = (one.program.schedule, count, stretches, delays_s)
         run = extrapolate_schedule(*table, starts, timeline if trace and one is step else None)
         of_chunks = np.einsum("ckst,s->tc", stretches[..., :2], [count - 1, 1])
         busy_s += np.bincount(homes, of_chunks[0])

@@ -29,3 +29,9 @@ def waiting_s(cluster: Cluster, crowd: Crowd, work_s: float, groups: Sequence[in
     share = waiting.share(work_s / max(len(groups), 1), near)
     share += max(in_stage - in_group, 0) + full * (in_all - in_stage)
     return len(groups) * waiting.wake_s + share * work_s
+
+
+def lateness_s(cluster: Cluster, work_s: float) -> float:
+    """Of a pipeline's message after so much work. It costs time where the schedule has no slack."""
+    waiting = cluster.waiting
+    return waiting.wake_s + waiting.share(work_s, 2) * work_s if waiting else 0.0

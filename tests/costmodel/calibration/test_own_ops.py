@@ -269,3 +269,11 @@ def test_stage_3_pages_in_its_weights_twice_and_its_gradients_twice(job):
 
     weights_s = sum(p.numel() for p in job.model.parameters()) * 4 / 1e3
     assert added_s(3) - added_s(0) == pytest.approx(4 * weights_s, 0.15)
+
+
+def test_a_pipelines_messages_are_late_by_the_wake_up(job):
+    def bubble_s(wake_s):
+        cluster = replace(CPUS, waiting=Waiting(2, wake_s, ()))
+        return times_s(job, cluster, "pp=2", {"gradient_merge.micro_batches": 1})["bubble"]
+
+    assert bubble_s(1e-3) - bubble_s(0.0) == pytest.approx(2e-3)  # One each way.
