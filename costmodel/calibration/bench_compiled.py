@@ -17,7 +17,7 @@ from autopar.torch_internals import has_compiler
 
 _WIDTH = {"cpu": 512, "cuda": 4096}
 _FEW_ROWS, _MANY_ROWS = 2, {"cpu": 2048, "cuda": 8192}
-_BUDGET_S, _HOST_ROUNDS = 0.1, 200
+_BUDGET_S, _HOST_ROUNDS, _COLD_SHAPE = 0.1, 60, (4096, 2048)
 _PASSES_APART, _PASSES_FUSED = 14, 8  # Of a gate over memory, forward and backward.
 Run = Callable[[Tensor, Tensor], Tensor]
 
@@ -38,8 +38,10 @@ def _both_ways(run: Run, rows: int, device: torch.device) -> Timed:
 
 
 def _wall_s(call: Timed, rounds: int, device: torch.device) -> float:
-    samples = []
+    """On a CPU a step's matmuls push the host's code out of the caches, and so do these."""
+    samples, ballast = [], torch.ones(_COLD_SHAPE if device.type == "cpu" else (1, 1))
     for _ in range(rounds):
+        torch.mm(ballast[:16], ballast.t())
         synchronize(device)
         began = time.perf_counter()
         call()

@@ -389,7 +389,10 @@ class Space:
 
     @functools.cached_property
     def _can_ring(self) -> bool:
-        graph = self.example_graph
+        """On one machine's CPU ranks a ring runs up to a third slower than it is priced."""
+        graph, cluster = self.example_graph, self.cluster
+        if (cluster.device_type, cluster.basis, cluster.nodes) == ("cpu", "measured", 1):
+            return False
         return any(n.rule.apart_option() for at in graph.patterns for n in graph.blocks[at].nodes)
 
     @functools.cached_property
