@@ -222,10 +222,8 @@ def slowest_and_smallest(devices: Sequence[Device]) -> tuple[Device, tuple[str, 
     if all(device == slowest for device in devices):
         return slowest, ()
     if worst.has_fp8 and (older := [device for device in devices if not device.has_fp8]):
-        rates, lines = (
-            {dtype: table[dtype] for dtype in DTYPE_BYTES}
-            for table in (worst.peak_flops, worst.matmul)
-        )
+        rates = {dtype: worst.peak_flops[dtype] for dtype in DTYPE_BYTES}
+        lines = {dtype: worst.matmul[dtype] for dtype in DTYPE_BYTES}
         worst = replace(
             worst, model=older[0].model, attention_kernel="flash", peak_flops=rates, matmul=lines
         )
