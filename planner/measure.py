@@ -103,8 +103,7 @@ def check_measurable(cluster: Cluster, count: int) -> None:
 
 
 def keep_fastest(job: Job, result: Result, count: int) -> None:
-
-    plans = result.finalists(count)
+    plans, notes = zip(*result.finalists(count))
     measured = measure_plans(job, plans)
     result.facts["measured"] = [
         entry(plan) | {"measured": found} for plan, found in zip(plans, measured)
@@ -117,5 +116,6 @@ def keep_fastest(job: Job, result: Result, count: int) -> None:
             f"none of the {len(plans)} plans ran. The first failed with:\n{measured[0]['failed']}"
         )
     at = min(ran)[1]
+    result.facts["notes"] = notes[at]
     result.facts["why"] = f"The winner was the fastest of {len(ran)} in real runs."
     result.best = replace(plans[at], predicted=plans[at].predicted | {"measured": measured[at]})

@@ -92,9 +92,9 @@ def ranked_again(search: Search) -> Search:
     for key, one in scorer.scored.items():
         timed.scored[key] = replace(one, prediction=timed.predict(one.candidate))
     timed.best = min(filter(timed.fits, timed.scored.values()), key=timed.order, default=None)
-    for one in _finalists(timed, _TUNE_REACH)[:_COMPILED_TOO]:
-        for compiles in space.values(COMPILE, one.mesh, {}):
-            timed.score(one.changed({COMPILE: compiles}), timed.scored[one.key].source)
+    for plan in _finalists(timed, _TUNE_REACH)[:_COMPILED_TOO]:
+        for compiles in space.values(COMPILE, plan.mesh, {}):
+            timed.score(plan.changed({COMPILE: compiles}), timed.scored[plan.key].source)
     again = Search(timed, search.seed, search.solver.textbook)
     again.facts, again.variants = search.facts | {"timed_ops": len(points)}, search.variants
     return again

@@ -262,20 +262,21 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
         name: _without_stages(scorer, plain, scorer.predict(plain))
         for name, plain in (("data_parallel", parallel), ("one_device", alone))
     }
-    notes = [*cluster.warnings, *filter(None, [space.coupling]), *_routing_notes(scorer, best)]
-    notes += [*_owner_notes(scorer, best), *_risk_notes(scorer, best, riskier)]
-    notes += _compile_notes(scorer, winner)
-    single = baselines["one_device"]
-    if (
-        cluster.devices > 1
-        and single["fits"]
-        and not single["risky"]
-        and single["step_time_s"] < best.time_s
-    ):
-        notes.append(
-            f"one device would be faster than these {cluster.devices}: "
-            "try --devices 1, or a larger batch."
-        )
+
+    def notes_on(scored: Scored, plan: DistContext) -> list[str]:
+        """Where that plan wins."""
+        notes = [*cluster.warnings, *filter(None, [space.coupling])]
+        notes += [*_routing_notes(scorer, scored), *_owner_notes(scorer, scored)]
+        notes += [*_risk_notes(scorer, scored, riskier), *_compile_notes(scorer, plan)]
+        single = baselines["one_device"]
+        is_safe = single["fits"] and not single["risky"]
+        if cluster.devices > 1 and is_safe and single["step_time_s"] < scored.time_s:
+            notes.append(
+                f"one device would be faster than these {cluster.devices}: "
+                "try --devices 1, or a larger batch."
+            )
+        return notes
+
     facts: dict[str, Any] = {
         "search": {
             "evaluations": len(scorer.scored),
@@ -295,7 +296,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
         **_beside_experts(scorer, winner, search),
         "expected_error": EXPECTED_ERROR[cluster.device_type],
         "replicated_ops": _replicated_ops(scorer, best),
-        "notes": notes,
+        "notes": notes_on(best, winner),
     }
     details = {
         "format": FORMAT,
@@ -317,8 +318,9 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     }
     facts["search"]["seconds"] = time.monotonic() - scorer.started
 
-    def finalists(count: int) -> list[DistContext]:
-        return [plan_of(scorer, s) for s in sorted(kinds.values(), key=scorer.order)[:count]]
+    def finalists(count: int) -> list[tuple[DistContext, list[str]]]:
+        chosen = sorted(kinds.values(), key=scorer.order)[:count]
+        return [(plan := plan_of(scorer, one), notes_on(one, plan)) for one in chosen]
 
     return Result(plans, winner, facts, details, cluster, finalists)
 

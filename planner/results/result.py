@@ -41,8 +41,8 @@ class Result:
     facts: dict[str, Any]
     details: dict[str, Any]
     cluster: Cluster
-    # The k best plans that differ in mesh, sharding stage or sequence parallelism.
-    finalists: Callable[[int], list[DistContext]]
+    # The k best plans that differ in mesh, sharding stage or sequence parallelism, with their notes.
+    finalists: Callable[[int], list[tuple[DistContext, list[str]]]]
 
     def summary(self, folder: str | Path = ".") -> dict[str, Any]:
         model = self.facts["model"]["arguments"]

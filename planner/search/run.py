@@ -126,6 +126,8 @@ class Search:
             self._front(queue, _FRONT_TRIALS // 3)
         if not scorer.best and self._offloadings[1:]:
             self._front(self._queue(variant, self._offloadings[1:]), _FRONT_TRIALS // 3)
+        if not scorer.scored and any(self.space.offloadings[0]):  # The host rules out all pinned.
+            self._least_on_host()
         self._require_a_plan()
         for toggle in (FUSED_LOSS, COMPILE):
             queue = (

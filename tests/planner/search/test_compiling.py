@@ -17,6 +17,7 @@ from autopar.costmodel.hardware.compiler import Compiler
 from autopar.costmodel.presets import preset
 from autopar.costmodel.profile_format import decode
 from autopar.costmodel.simulate import compiled
+from autopar.planner import measure
 
 COMPILE = "compile.enable"
 QUICK, SLOW = Compiler(1, 0.5, 3.0), Compiler(200, 4.0, 3.0)
@@ -44,6 +45,18 @@ def test_a_profile_compiles_where_it_has_measured_a_gain(compiler, wins):
     cluster = decode(replace(cpu_cluster(2), compiler=compiler).to_dict())
     assert cluster.compiler == compiler
     assert autopar.tune(job(), cluster).best.strategy[COMPILE] == wins
+
+
+def test_the_notes_are_of_the_plan_that_was_measured_fastest():
+    result = autopar.tune(job(), replace(cpu_cluster(2), compiler=QUICK))
+    plans, notes = zip(*result.finalists(2))
+    assert notes[0] == result.facts["notes"]
+    result.finalists = lambda _: [(plans[0], notes[0]), (plans[1], ["of the second"])]
+    times = [{"step_time_s": 2.0}, {"step_time_s": 1.0}]
+    with mock.patch.object(measure, "measure_plans", lambda *_: times):
+        measure.keep_fastest(job(), result, 2)
+    assert result.best.fingerprint == plans[1].fingerprint
+    assert result.facts["notes"] == ["of the second"]
 
 
 def test_a_machine_that_has_lost_its_compiler_does_not_compile():

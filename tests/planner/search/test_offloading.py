@@ -196,3 +196,11 @@ def test_no_plan_that_offloads_is_under_a_bound(name, draws):
         cap = largest.memory_bytes
         printed_s = bound.least_bound_s([one for key, one in floors.items() if key.kept], cap)
         assert 0 < printed_s <= min(plan.time_s for plan in plans if plan.memory_bytes <= cap)
+
+
+def test_pinned_offload_on_too_small_a_host_names_the_memory_that_it_needs():
+    pins = BF16 | {OFFLOAD_STATE: True}
+    with pytest.raises(CheckFailed, match="host's memory falls short") as error:
+        autopar.tune(heavy(), ONE_GPU, strategy=pins, host_memory="16GiB")
+    (enough,) = re.findall(r"--host-memory (\S+GiB)", str(error.value))
+    assert autopar.tune(heavy(), ONE_GPU, strategy=pins, host_memory=enough).best.predicted["fits"]
