@@ -41,7 +41,7 @@ class Result:
     facts: dict[str, Any]
     details: dict[str, Any]
     cluster: Cluster
-    # The k best plans that differ in mesh, sharding stage or sequence parallelism, with their notes.
+    # The k best plans of distinct mesh, sharding stage or sequence parallelism, with their notes.
     finalists: Callable[[int], list[tuple[DistContext, list[str]]]]
 
     def summary(self, folder: str | Path = ".") -> dict[str, Any]:
