@@ -71,6 +71,11 @@ def count_users(memory: torch.UntypedStorage) -> int:
     return C._storage_Use_Count(memory._cdata)
 
 
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return result
+
+
 def quiet_fake_tensors() -> Any:
     """They log a traceback for each error that they raise."""
     return mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)

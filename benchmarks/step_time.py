@@ -38,7 +38,7 @@ from autopar.runtime.ranks.process import DEVICE_VARIABLE, start_process_group, 
 
 BRIEFLY = ("--warmup=1", "--steps=3")
 WORTH_COMPILING, CLOSE, CONTENDERS = 1.4, 1.2, 3
-PRODUCTS = re.compile(r"aten::(b?mm|addmm_?|_grouped_mm|_scaled_dot_product.*)")
+PRODUCTS = re.compile(r"aten::(b?mm|addmm_?|_grouped_mm|_scaled_dot_product.*)|mkldnn::.*")
 OURS = "ours"
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 
 from autopar.costmodel.calibration.timing import (
     Timed,
@@ -24,6 +23,7 @@ from autopar.costmodel.hardware.measurements import KernelPoint, Paging
 from autopar.ir.ops.attention import attention
 from autopar.ir.ops.attention_kernels import KERNELS, has_fast_cudnn
 from autopar.ir.ops.cost import DTYPES
+from autopar.ir.ops.cpu_product import product
 from autopar.runtime.ranks.host_memory import LARGEST_ON_HEAP
 
 _OPTIMIZER_TENSOR = {"cpu": 1 << 20, "cuda": 1 << 24}  # Elements in a typical weight.
@@ -78,11 +78,11 @@ def matmul_cases(dtype: str, device: torch.device) -> list[Case]:
     def layer(rows: int, inputs: int, outputs: int) -> list[Case]:
         def forward() -> Timed:
             x, weights = pool.fresh(rows, inputs), pool.cycle(outputs, inputs)
-            return lambda: F.linear(x, next(weights))
+            return lambda: product(x, next(weights))
 
         def input_grad() -> Timed:
             grad, weights = pool.fresh(rows, outputs), pool.cycle(outputs, inputs)
-            return lambda: torch.mm(grad, next(weights))
+            return lambda: product(grad, next(weights).t())
 
         def weight_grad() -> Timed:
             grad, x = pool.fresh(rows, outputs).T, pool.fresh(rows, inputs)

@@ -37,7 +37,7 @@ from autopar.runtime.ranks.process import (
 )
 
 MAX_CPU_RANKS = 64
-_BENCHMARKS_VERSION = 4  # Raise it when a microbenchmark changes, so that caches are not reused.
+_BENCHMARKS_VERSION = 5  # Raise it when a microbenchmark changes, so that caches are not reused.
 
 
 def in_job() -> bool:

@@ -121,6 +121,7 @@ class SplitBackward(NamedTuple):
     unless: Callable[..., Any] = lambda *args: False
     # `(total, grad, *args)` adds its first argument's dX to that of another op, in the same kernel.
     adds_input_grad: Callable[..., Any] | None = None
+    forward: Callable[..., Tensor] | None = None  # In place of the op: it need record no history.
 
 
 SPLIT_BACKWARDS: dict[Any, SplitBackward] = {}

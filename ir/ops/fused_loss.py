@@ -17,7 +17,7 @@ from autopar.ir.graph import Node, Value
 from autopar.ir.ops.base import primitive, rule
 from autopar.ir.ops.cost import FUNCTION_CALLS, OpCost, Site, Work, prices
 from autopar.ir.ops.losses import label_columns, softmax_of
-from autopar.ir.ops.matmul import add_product, linear
+from autopar.ir.ops.matmul import add_product, unrecorded_linear
 from autopar.ir.rules import Exchange, Part, Rule, elementwise
 
 # Fewer rows would not keep a matmul busy, and more would save little time.
@@ -92,7 +92,7 @@ class _Chunks:
 
     def logits(self, x: Tensor, trains: bool) -> tuple[Tensor, Any]:
         """In a buffer of their own, with what carries their gradient back to the matmul."""
-        raw, dtype = linear(x, self.weight, self.bias, self.head.transposed), x.dtype
+        raw, dtype = unrecorded_linear(x, self.weight, self.bias, self.head.transposed), x.dtype
         if not self.head.on_logits.steps:
             return raw.to(self.wide), lambda grad: grad.to(dtype)
         with torch.set_grad_enabled(trains):
@@ -113,7 +113,7 @@ class _Chunks:
         grads, transposed = self.grads, self.head.transposed
         if needed[0]:
             grads[0] = torch.zeros_like(self.x) if grads[0] is None else grads[0]
-            grads[0][rows] = grad @ (self.weight.t() if transposed else self.weight)
+            grads[0][rows] = unrecorded_linear(grad, self.weight, None, not transposed)
         if needed[1]:
             if is_fresh := grads[1] is None:
                 dtype = x.dtype if self.count <= _USUAL_CHUNKS else self.wide

@@ -26,6 +26,7 @@ from autopar.ir.ops.cost import (
     Work,
     prices,
 )
+from autopar.ir.ops.cpu_product import product
 from autopar.ir.rules import Part, Rule
 from autopar.torch_internals import assert_async
 
@@ -38,6 +39,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> 
         if x.shape[-1] == inner and (bias is None or bias.dtype == x.dtype):
             return x.new_empty((*x.shape[:-1], outer))
     return F.linear(x, (weight.t() if transposed else weight).to(x.dtype), bias)
+
+
+def unrecorded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    """Only where no pass records history: a replay must round as the first pass did."""
+    return product(x, (weight.t() if transposed else weight).to(x.dtype), bias)
 
 
 @rule(linear)
@@ -137,17 +143,20 @@ def dense_embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool
     return Keep((table, ids, padding, by_frequency, False))
 
 
-def _dx_factors(grad: Tensor, weight: Tensor, transposed: bool) -> tuple[Tensor, Tensor]:
-    rows, cast = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1]), weight.to(grad.dtype)
-    return rows, cast.t() if transposed else cast
-
-
 def _add_dx(total: Tensor, grad: Tensor, _: Any, weight: Tensor, __: Any, transposed: bool) -> None:
-    rows, cast = _dx_factors(grad, weight, transposed)
+    rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+    cast = (weight.t() if transposed else weight).to(grad.dtype)
     total.view(len(rows), cast.shape[1]).addmm_(rows, cast)
 
 
-@gradients(linear, weight=1, saves_for_weight=(0,), is_product=True, adds_input_grad=_add_dx)
+@gradients(
+    linear,
+    weight=1,
+    saves_for_weight=(0,),
+    is_product=True,
+    adds_input_grad=_add_dx,
+    forward=unrecorded_linear,
+)
 def linear_gradients(
     grad: Tensor,
     needed: Sequence[bool],
@@ -159,7 +168,7 @@ def linear_gradients(
 ) -> Gradients:
     rows, grads = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1]), {}
     if needed[0]:
-        dx = torch.mm(*_dx_factors(rows, weight, transposed))
+        dx = unrecorded_linear(rows, weight, None, not transposed)
         grads[0] = dx.view(*grad.shape[:-1], dx.shape[1])
     if needed[2]:
         grads[2] = rows.sum(0)

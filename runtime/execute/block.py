@@ -281,7 +281,7 @@ class Frame:
         split, kept = SPLIT_BACKWARDS[call.op.node.op], self._kept.pop(at, None)
         anchor = self._anchor if args[split.weight].trained else None
         later = self._deferred.append if call.defer else self.later
-        run = functools.partial(function, part) if part else function
+        run = functools.partial(function, part) if part else split.forward or function
         replay = kept is not None
         result: Tensor = _WithHandle.apply(
             anchor, (split, run, part, later, total, kept), first, *args[1:]
