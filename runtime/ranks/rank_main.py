@@ -1,6 +1,7 @@
 """What runs inside a rank that `run_ranks` started."""
 
 import faulthandler
+import importlib
 import io
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -42,10 +44,22 @@ class Failure:
     error_class: bytes | None  # Set for an AutoparError, which keeps its class in the parent.
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """cloudpickle fails on modules of a class of their own, such as `torch.ops`."""
+        is_special = issubclass(type(thing), ModuleType) and type(thing) is not ModuleType
+        if is_special and sys.modules.get(thing.__name__) is thing:
+            return importlib.import_module, (thing.__name__,)
+        return super().reducer_override(thing)
+
+
+_PICKLE = SimpleNamespace(__name__=__name__, Pickler=_Pickler)
+
+
 def pack(value: Any) -> bytes:
     """Tensors travel by value: shared memory would die with the rank that made it."""
     buffer = io.BytesIO()
-    torch.save(value, buffer, cloudpickle, pickle_protocol=4)
+    torch.save(value, buffer, _PICKLE, pickle_protocol=4)
     return buffer.getvalue()
 
 

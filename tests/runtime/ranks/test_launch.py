@@ -127,6 +127,14 @@ def test_a_running_group_is_kept_and_no_launcher_means_one_rank(backend, world_s
     assert run_ranks(restart_as, 1, backend) == [({"cpu"}, backend, world_size)]
 
 
+def test_a_function_that_travels_by_value_may_name_torchs_special_modules():
+    def work():
+        is_set = torch.compiler.config.job_id is not None or not torch.backends.mkldnn.enabled
+        return torch.ops.aten.neg(torch.ones(())).item(), is_set
+
+    assert run_ranks(work, 1) == [(-1, False)]
+
+
 def test_bad_input_is_named(monkeypatch):
     with pytest.raises(AutoparError, match=r"cannot send the work.*lock"):
         run_ranks(id, 1, threading.Lock())
