@@ -103,6 +103,14 @@ def tensors_within(tree: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(tree) if tensor.layout == torch.strided]
 
 
+class _RealMemory(TensorMemory):
+    """A step may capture the model anew, and those fake tensors hold nothing."""
+
+    def _note(self, storage: torch.UntypedStorage) -> None:
+        if storage.device.type != "meta":
+            super()._note(storage)
+
+
 def engine_tensors(engine: PlannedEngine) -> list[Any]:
     """What an Engine holds between steps."""
     states = States(engine.optimizer)
@@ -122,6 +130,6 @@ def measure_peak_bytes(engine: PlannedEngine, batch: Any) -> int:
     """This rank's peak in a steady step. All must call. It trains on `batch` once or twice."""
     if not engine.steps:  # The first step has no optimizer state.
         engine.step(batch)
-    with TensorMemory(engine_tensors(engine), device_type=engine.device.type) as meter:
+    with _RealMemory(engine_tensors(engine), device_type=engine.device.type) as meter:
         engine.step(batch)
     return meter.peak_bytes

@@ -56,6 +56,21 @@ def real_peaks(build, batch, contexts):
         return [measure_peak_bytes(engine, batch) for engine in engines]
 
 
+def peaks_with_and_without_a_capture(batch, context):
+    engine = Engine(built(llama), None, None, context)
+    steady = measure_peak_bytes(engine, batch)
+    engine.model.model.norm.variance_epsilon = 1e-3
+    peak = measure_peak_bytes(engine, batch)
+    return steady, peak, sum(cache.captures for cache in engine.programs.values())
+
+
+def test_a_capture_within_the_metered_step_is_not_counted():
+    batch = tokens(rows=24, length=32, mask=False)
+    context = planner(llama, batch)("dp=1", {MICRO: 4})
+    ((steady, peak, captures),) = run_ranks(peaks_with_and_without_a_capture, 1, batch, context)
+    assert captures == 2 and peak == pytest.approx(steady, rel=0.02)
+
+
 def peaks(report):
     assert report["ok"] and not report["mismatches"]
     return [stage["peak_memory_bytes"] for stage in report["stages"]]
