@@ -268,7 +268,10 @@ class Run:
         _wait_for(flight.waits.get("RECV_F" if kind == "F" else "RECV_B", []))
         if kind != "F":
             self._start_adding()
-            flight.grads.update(flight.arriving_grads)
+            # The others are zeros that stand for no gradient, and 0 × inf would be NaN.
+            real = _behind(self.graph, frozenset(self._seeds)) if self._seeds else None
+            arrived = flight.arriving_grads.items()
+            flight.grads.update((v, grad) for v, grad in arrived if real is None or v in real)
             flight.arriving_grads.clear()
         for task in self.program.chunks[index].tasks[kind]:
             if task.kind == "forward":
@@ -489,14 +492,21 @@ class Run:
 
 
 @derived
-def _weights_behind(graph: Graph, results: frozenset[Value]) -> set[str]:
-    """Only they get a gradient. One that is zero would still let an optimizer decay the others."""
+def _behind(graph: Graph, results: frozenset[Value]) -> set[Value]:
+    """The values that a backward pass from `results` reaches."""
     found, stack = set(results), list(results)
     while stack:
         node = stack.pop().node
         new = {value for value in (node.inputs if node else ()) if value.requires_grad} - found
         found |= new
         stack += new
+    return found
+
+
+@derived
+def _weights_behind(graph: Graph, results: frozenset[Value]) -> set[str]:
+    """Only they get a gradient. One that is zero would still let an optimizer decay the others."""
+    found = _behind(graph, results)
     return {name for name, value in graph.parameters.items() if value in found}
 
 

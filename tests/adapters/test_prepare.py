@@ -11,7 +11,7 @@ import tiny_gpt
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from exactness import assert_tensors_match, built
+from exactness import assert_tensors_match, built, planner
 from torch import nn
 
 import autopar
@@ -369,3 +369,40 @@ def generating(folder):
 
 def test_a_gathered_model_is_plain_and_keeps_rank_zeros_writes(tmp_path):
     run_ranks(generating, 2, tmp_path)
+
+
+class Measuring(nn.Linear):
+    def forward(self, x, keep):
+        h = torch.tanh(super().forward(x)) * keep
+        return h, h.square().sum(-1).sqrt()
+
+
+class Measured(nn.Module):
+    """Each layer also gives a metric, whose gradient is infinite in the rows that are masked."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Measuring(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        keep, lengths = x[:, :1] > 0, []
+        for layer in self.layers:
+            x, length = layer(x, keep)
+            lengths.append(length)
+        return x.square().mean(), {"length": torch.stack(lengths).mean()}
+
+
+def gradients_beside_an_unused_metric(strategies):
+    x, alone = torch.linspace(-1, 2, 48).view(6, 8), built(Measured)
+    alone(x)[0].backward()
+    plan = planner(Measured, x, lambda model, x: model(x))
+    for strategy in strategies:
+        model = autopar.prepare(built(Measured), context=plan("pp=2", strategy))
+        model(x)[0].backward()
+        if found := autopar.engine_of(model).full_gradients():
+            assert_tensors_match(found, {name: p.grad for name, p in alone.named_parameters()})
+
+
+def test_an_unused_metric_sends_no_gradient_between_stages():
+    in_a_v = {MICRO: 2, "pipeline.schedule": "zbv", "pipeline.virtual_stages": 2}
+    run_ranks(gradients_beside_an_unused_metric, 2, [{}, {MICRO: 2}, in_a_v])
