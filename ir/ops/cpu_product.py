@@ -20,6 +20,11 @@ def prefers_onednn() -> bool:
     return bool(is_amd and cpu.get("avx512_f") and torch.backends.mkldnn.is_available())
 
 
+def _is_round(rows: int) -> bool:
+    """oneDNN keeps 0.6 MiB for each shape, so it gets only four row counts in each doubling."""
+    return rows < 8 * (rows & -rows)
+
+
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Its op records no history, ignores autocast, and is quick only on dense memory."""
     operands = (x, weight) if bias is None else (x, weight, bias)
@@ -29,6 +34,7 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))
         and not torch.is_autocast_enabled("cpu")
         and x.ndim > 1
+        and _is_round(x.shape[:-1].numel())
         and (weight.is_contiguous() or weight.t().is_contiguous())
         and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
     )

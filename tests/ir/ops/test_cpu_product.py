@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exactness import check_contexts, planner, random_plan
-from small_models import gpt2, llama, three_steps
+from small_models import gpt2, llama, tokens
 
 from autopar.ir.ops import cpu_product
 from autopar.runtime.ranks.launch import run_ranks
@@ -40,7 +40,7 @@ def layouts(*shape):
 
 @pytest.mark.parametrize(
     ("rows", "inner", "outer"),
-    [((3, 5), 33, 17), ((1,), 8, 9), ((7,), 1, 9), ((7,), 8, 1), ((), 8, 9), ((0,), 8, 9)],
+    [((3, 4), 33, 17), ((1,), 8, 9), ((7,), 1, 9), ((7,), 8, 1), ((), 8, 9), ((0,), 8, 9)],
 )
 def test_every_layout(onednn, rows, inner, outer):
     torch.manual_seed(0)
@@ -49,6 +49,12 @@ def test_every_layout(onednn, rows, inner, outer):
         found = cpu_product.product(x, weight, bias)
         torch.testing.assert_close(found, F.linear(x, weight, bias))
     assert onednn.called == (rows not in [(), (0,)])
+
+
+def test_changing_lengths_bring_it_few_shapes(onednn):
+    for rows in range(512, 2048):
+        cpu_product.product(torch.zeros(rows, 2), torch.zeros(2, 2))
+    assert onednn.call_count == 8
 
 
 def test_history_autocast_and_the_switch_are_respected(onednn):
@@ -69,7 +75,7 @@ def check_with_onednn(*args):
 
 @pytest.mark.parametrize("build", [llama, gpt2])
 def test_random_plans_match_one_process(build):
-    batches = three_steps()[:2]
+    batches = [tokens(seed, rows=8, length=8) for seed in range(2)]
     plan = planner(build, batches[0])
     contexts = [random_plan(plan, seed, 2, 4) for seed in range(3)]
     contexts.append(plan("tp=2", {"fused_passes.linear_cross_entropy": True}))
