@@ -93,14 +93,15 @@ def find_rivals(shape, cap, ranks):
         if not cap or jobs.peak_bytes(shape, mode.split(), ranks) <= cap:
             eager.append(mode)
     kinds = {}
-    for mode in eager:  # Of settings that noise cannot tell apart, the one with fewer calls.
+    for mode in eager:  # The best, and of those that noise cannot tell from it, the plainest.
         kind = mode.split()[0].rstrip("123")
         alike = (m for m in times if m in eager and m.startswith(kind))
         plainest = next(m for m in alike if times[m] <= 1.1 * times[mode])
-        kinds.setdefault(kind, f"{plainest} --compile")
-    for mode in kinds.values():  # It is taken to fit as its eager form does.
+        kinds.setdefault(kind, {mode, plainest})
+    compiled = sorted(f"{mode} --compile" for modes in kinds.values() for mode in modes)
+    for mode in compiled:  # It is taken to fit as its eager form does.
         run(mode)
-    ranked = sorted([*eager, *times.keys() & kinds.values()], key=times.get)
+    ranked = sorted([*eager, *times.keys() & compiled], key=times.get)
     close = [mode for mode in ranked if times[mode] < CLOSE * times[ranked[0]]]
     # DeepSpeed keeps its groups in globals, so a launch has room for one of its modes.
     surplus = [m for m in close if m.split()[0].split("=")[1] in by_hand.DEEPSPEED_MODES][1:]

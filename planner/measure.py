@@ -32,7 +32,7 @@ def measure_plans(
     """For each plan `step_time_s` and `peak_memory_bytes`, or `failed`: the cause and traceback.
 
     The plans take turns, so that a slow spell of the machine falls on all alike. `timeout_s` bounds
-    one turn, with its start-up and capture.
+    one turn, with its start-up and capture. On CPUs, a compiled plan's memory cannot be measured.
     """
     if rounds < 1 or not timeout_s > 0:
         raise AutoparError(
@@ -48,7 +48,8 @@ def measure_plans(
         for at, (context, result) in enumerate(zip(contexts, results)):
             if "failed" in result:
                 continue
-            size, arguments = context.mesh.world_size, (job, context, turn == 0)
+            is_metered = turn == 0 and not context.strategy.compile.enable
+            size, arguments = context.mesh.world_size, (job, context, is_metered)
             try:
                 ranks = run_ranks(
                     measure_here, size, *arguments, timeout_s=timeout_s, preload=preload
@@ -58,7 +59,8 @@ def measure_plans(
                 continue
             result["round_times_s"].append(max(seconds for seconds, _ in ranks))
             result["step_time_s"] = statistics.median(result["round_times_s"])
-            result.setdefault("peak_memory_bytes", max(peak for _, peak in ranks))
+            if most := max(peak for _, peak in ranks):
+                result.setdefault("peak_memory_bytes", most)
     return results
 
 
@@ -103,7 +105,7 @@ def check_measurable(cluster: Cluster, count: int) -> None:
 
 
 def keep_fastest(job: Job, result: Result, count: int) -> None:
-    plans, notes = zip(*result.finalists(count))
+    plans, remarks = zip(*result.finalists(count))
     measured = measure_plans(job, plans)
     result.facts["measured"] = [
         entry(plan) | {"measured": found} for plan, found in zip(plans, measured)
@@ -116,6 +118,6 @@ def keep_fastest(job: Job, result: Result, count: int) -> None:
             f"none of the {len(plans)} plans ran. The first failed with:\n{measured[0]['failed']}"
         )
     at = min(ran)[1]
-    result.facts["notes"] = notes[at]
+    result.facts |= remarks[at]
     result.facts["why"] = f"The winner was the fastest of {len(ran)} in real runs."
     result.best = replace(plans[at], predicted=plans[at].predicted | {"measured": measured[at]})

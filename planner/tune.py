@@ -90,6 +90,7 @@ def tune(
             raise
         search.facts |= {"stopped_early": True, "interrupted": True}
         measure = None
+    scorer.take_least_risk()
     if scorer.best is None:
         raise host_falls_short(scorer) or nothing_fits(scorer)
     search.facts |= {"sampler": sampler, "seed": seed}

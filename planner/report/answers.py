@@ -11,13 +11,13 @@ Document = Mapping[str, Any]
 # Of step time and of memory, by device type: the medians in docs/accuracy.md.
 EXPECTED_ERROR = {
     "cuda": {"step_time": 0.1, "memory": 0.1},
-    "cpu": {"step_time": 0.06, "memory": 0.03},
+    "cpu": {"step_time": 0.12, "memory": 0.03},
 }
 _ERROR_SOURCES = {
     "cuda": "That is the median over sets of published runs by other trainers; four of the "
     "sixteen are off by over 20% in time.",
-    "cpu": "That is how small jobs on two CPU ranks fared, right after `autopar calibrate MODEL`; "
-    "without that, the error in time was twice as large.",
+    "cpu": "That is how small jobs on two CPU ranks fared; timing their own ops just before "
+    "halved the error in time.",
 }
 _TIED = 1.005
 _SAVINGS = {

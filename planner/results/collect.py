@@ -263,8 +263,8 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
         for name, plain in (("data_parallel", parallel), ("one_device", alone))
     }
 
-    def notes_on(scored: Scored, plan: DistContext) -> list[str]:
-        """Where that plan wins."""
+    def remarks_on(scored: Scored, plan: DistContext) -> dict[str, Any]:
+        """The facts that depend on which plan wins."""
         notes = [*cluster.warnings, *filter(None, [space.coupling])]
         notes += [*_routing_notes(scorer, scored), *_owner_notes(scorer, scored)]
         notes += [*_risk_notes(scorer, scored, riskier), *_compile_notes(scorer, plan)]
@@ -275,7 +275,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
                 f"one device would be faster than these {cluster.devices}: "
                 "try --devices 1, or a larger batch."
             )
-        return notes
+        return {"replicated_ops": _replicated_ops(scorer, scored), "notes": notes}
 
     facts: dict[str, Any] = {
         "search": {
@@ -295,8 +295,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
         "baselines": baselines,
         **_beside_experts(scorer, winner, search),
         "expected_error": EXPECTED_ERROR[cluster.device_type],
-        "replicated_ops": _replicated_ops(scorer, best),
-        "notes": notes_on(best, winner),
+        **remarks_on(best, winner),
     }
     details = {
         "format": FORMAT,
@@ -318,9 +317,9 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
     }
     facts["search"]["seconds"] = time.monotonic() - scorer.started
 
-    def finalists(count: int) -> list[tuple[DistContext, list[str]]]:
+    def finalists(count: int) -> list[tuple[DistContext, dict[str, Any]]]:
         chosen = sorted(kinds.values(), key=scorer.order)[:count]
-        return [(plan := plan_of(scorer, one), notes_on(one, plan)) for one in chosen]
+        return [(plan := plan_of(scorer, one), remarks_on(one, plan)) for one in chosen]
 
     return Result(plans, winner, facts, details, cluster, finalists)
 

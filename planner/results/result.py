@@ -41,8 +41,8 @@ class Result:
     facts: dict[str, Any]
     details: dict[str, Any]
     cluster: Cluster
-    # The k best plans of distinct mesh, sharding stage or sequence parallelism, with their notes.
-    finalists: Callable[[int], list[tuple[DistContext, list[str]]]]
+    # The k best plans of distinct mesh, sharding stage or sequence parallelism, with own facts.
+    finalists: Callable[[int], list[tuple[DistContext, dict[str, Any]]]]
 
     def summary(self, folder: str | Path = ".") -> dict[str, Any]:
         model = self.facts["model"]["arguments"]

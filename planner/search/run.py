@@ -128,6 +128,8 @@ class Search:
             self._front(self._queue(variant, self._offloadings[1:]), _FRONT_TRIALS // 3)
         if not scorer.scored and any(self.space.offloadings[0]):  # The host rules out all pinned.
             self._least_on_host()
+            if not scorer.scored:
+                self._descend(self._on_host(math.inf), NO_CAP, _WINNER_TRIALS, until_one_fits=True)
         self._require_a_plan()
         for toggle in (FUSED_LOSS, COMPILE):
             queue = (
@@ -208,14 +210,15 @@ class Search:
                 self.solver.solve(plan.mesh, plan.settings, best.source, cap, like=plan)
         scorer.take_least_risk()
 
+    def _on_host(self, host_cap: float) -> BestFirst:
+        offloadings = filter(any, self.space.offloadings)
+        return BestFirst(*(Floors(self.solver, self.variants[0], o, host_cap) for o in offloadings))
+
     def _least_on_host(self) -> None:
         """Nothing fits. For the error: the plans that would, with more of the host's memory."""
-        space, host_cap = self.space, math.inf
+        host_cap = math.inf
         for _ in range(_HOST_STEPS):
-            offloadings = filter(any, space.offloadings)
-            queue = BestFirst(
-                *(Floors(self.solver, self.variants[0], one, host_cap) for one in offloadings)
-            )
+            queue = self._on_host(host_cap)
             found = self._descend(
                 queue, self.scorer.memory_cap, _WINNER_TRIALS // 3, until_one_fits=True
             )

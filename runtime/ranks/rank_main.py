@@ -50,6 +50,8 @@ class _Pickler(cloudpickle.Pickler):
         is_special = issubclass(type(thing), ModuleType) and type(thing) is not ModuleType
         if is_special and sys.modules.get(thing.__name__) is thing:
             return importlib.import_module, (thing.__name__,)
+        if is_special and thing.__name__.startswith("torch.ops."):
+            return getattr, (torch.ops, thing.__name__.removeprefix("torch.ops."))
         return super().reducer_override(thing)
 
 

@@ -115,6 +115,7 @@ def test_the_error_to_expect_is_the_one_that_was_measured():
         kind: statistics.median(source[key] for source in sources if key in source)
         for kind, key in (("step_time", "median_error"), ("memory", "memory_median_error"))
     }
-    on_cpus = {"step_time": local["median_time_error"], "memory": local["worst_memory_error"]}
+    untimed = local["median_error_without_timed_ops"]
+    on_cpus = {"step_time": untimed, "memory": local["worst_memory_error"]}
     assert EXPECTED_ERROR["cuda"] == pytest.approx(on_gpus, abs=0.02)
     assert EXPECTED_ERROR["cpu"] == pytest.approx(on_cpus, abs=0.02)

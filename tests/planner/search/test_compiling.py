@@ -49,9 +49,9 @@ def test_a_profile_compiles_where_it_has_measured_a_gain(compiler, wins):
 
 def test_the_notes_are_of_the_plan_that_was_measured_fastest():
     result = autopar.tune(job(), replace(cpu_cluster(2), compiler=QUICK))
-    plans, notes = zip(*result.finalists(2))
-    assert notes[0] == result.facts["notes"]
-    result.finalists = lambda _: [(plans[0], notes[0]), (plans[1], ["of the second"])]
+    plans, remarks = zip(*result.finalists(2))
+    assert remarks[0] == {key: result.facts[key] for key in ("notes", "replicated_ops")}
+    result.finalists = lambda _: [(plans[0], remarks[0]), (plans[1], {"notes": ["of the second"]})]
     times = [{"step_time_s": 2.0}, {"step_time_s": 1.0}]
     with mock.patch.object(measure, "measure_plans", lambda *_: times):
         measure.keep_fastest(job(), result, 2)

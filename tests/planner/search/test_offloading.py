@@ -204,3 +204,5 @@ def test_pinned_offload_on_too_small_a_host_names_the_memory_that_it_needs():
         autopar.tune(heavy(), ONE_GPU, strategy=pins, host_memory="16GiB")
     (enough,) = re.findall(r"--host-memory (\S+GiB)", str(error.value))
     assert autopar.tune(heavy(), ONE_GPU, strategy=pins, host_memory=enough).best.predicted["fits"]
+    with pytest.raises(CheckFailed, match=r"no plan fits in 1.0+ GiB.*The smallest needs"):
+        autopar.tune(heavy(), ONE_GPU, strategy=pins, host_memory="16GiB", memory="1GiB")

@@ -130,9 +130,7 @@ def test_verify_rounds_the_same_products_on_one_device():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("build", "ranks"), [(llama, 2), (gpt2, 3), (mixtral, 4), (gpt_oss, 2)], ids=str
-)
+@pytest.mark.parametrize(("build", "ranks"), [(llama, 2), (gpt2, 3), (mixtral, 4), (gpt_oss, 2)])
 def test_random_plans_pass_verify(build, ranks):
     plan, routed = planner(build, tokens()), build in (mixtral, gpt_oss)
     axes = ("dp", "tp", "pp", "sep", *["ep"] * 3 * routed)

@@ -128,9 +128,11 @@ def test_a_running_group_is_kept_and_no_launcher_means_one_rank(backend, world_s
 
 
 def test_a_function_that_travels_by_value_may_name_torchs_special_modules():
+    aten = torch.ops.aten
+
     def work():
         is_set = torch.compiler.config.job_id is not None or not torch.backends.mkldnn.enabled
-        return torch.ops.aten.neg(torch.ones(())).item(), is_set
+        return aten.neg(torch.ops.aten.abs(torch.ones(()))).item(), is_set
 
     assert run_ranks(work, 1) == [(-1, False)]
 
