@@ -25,6 +25,7 @@ from autopar.planner.search.space import (
     SCHEDULE,
     STAGE,
     VIRTUAL,
+    Candidate,
     Offloading,
     Settings,
     Variant,
@@ -86,6 +87,19 @@ class BestFirst:
                 for stage in self.space.values(STAGE, mesh, toggles) if is_past else ():
                     if stage not in self.space.values(STAGE, mesh, start.toggles):
                         self._push(bound_s, _Branch(mesh, toggles | {STAGE: stage}, start.depth))
+
+    @classmethod
+    def around(cls, plan: Candidate, other: "BestFirst") -> "BestFirst":
+        """Only this mesh, micro-batches and schedule, under each of the other's offloadings."""
+        queue = cls(*other.floors.values())
+        queue._heaps.clear()
+        for offloading in queue.floors:
+            toggles = {**plan.settings, **offloading.toggles}
+            for stage, degree in queue.space.shardings(plan.mesh, toggles[OFFLOAD_STATE]):
+                queue._push(
+                    0.0, _Branch(plan.mesh, toggles | {STAGE: stage, DEGREE: degree}, _SCHEDULE)
+                )
+        return queue
 
     def _roots(self, variant: Variant) -> Iterator[tuple[float, _Branch]]:
         for mesh in self.space.meshes:

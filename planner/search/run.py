@@ -192,10 +192,14 @@ class Search:
             return plain
         queue = self._queue(self.variants[0], self._offloadings[1:], after=plain)
         if before := scorer.best:
-            self._descend(queue, cap, min(left, _OFFLOAD_TRIALS), sure=False, gain=_OFFLOAD_GAIN)
+            # Bounds favour layouts with more in flight, so the winner's own gets its turn too.
+            spent = self.study.trials
+            for some, sure in ((queue, False), (BestFirst.around(before.candidate, queue), True)):
+                trials = min(left - (self.study.trials - spent), _OFFLOAD_TRIALS)
+                self._descend(some, cap, trials, sure=sure, gain=_OFFLOAD_GAIN)
             if scorer.best.time_s > _OFFLOAD_GAIN * before.time_s:
                 return plain
-            most = max(left - _OFFLOAD_TRIALS, 0)
+            most = max(left - (self.study.trials - spent), 0)
         if not self._descend(queue, cap, most):
             self._descend(queue, cap, _WINNER_TRIALS, until_one_fits=True)
         return queue
