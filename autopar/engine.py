@@ -1,5 +1,6 @@
 """The public Engine: the runtime's, which also finds a plan when it is given none."""
 
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from autopar.runtime.loop.fit import fit
 from autopar.runtime.ranks.agreement import from_rank_zero
 from autopar.runtime.ranks.process import group_timeout
 from autopar.runtime.state.weights import state_dict_with
+from autopar.units import format_seconds
 
 Mesh = str | Mapping[str, int] | None
 StrategyLike = Strategy | Mapping[str, Any] | None
@@ -102,9 +104,10 @@ class Engine(PlannedEngine):
         return Job(self.model, batch, self.compute_loss, self.optimizer)
 
     def _search(self, job: Job, cluster: Any, strategy: Strategy) -> DistContext:
+        from autopar.planner.report.phrases import describe
         from autopar.planner.tune import tune
 
-        return tune(
+        plan = tune(
             job,
             cluster,
             mesh=self._mesh,
@@ -112,6 +115,10 @@ class Engine(PlannedEngine):
             annotations=self._annotations,
             time_limit=group_timeout().total_seconds() / 2,  # The others are waiting.
         ).best
+        step = format_seconds(plan.predicted["step_time_s"])
+        layout = describe(plan.mesh, plan.strategy)
+        print(f"autopar: {layout}, predicted at {step} a step.", file=sys.stderr)
+        return plan
 
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0, a state dict that loads into the plain model. All ranks must call."""

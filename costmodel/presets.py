@@ -32,6 +32,8 @@ def gpu_name(gpu: str) -> str:
     """The preset's own name for `gpu`, which may be spelt as in `A100_80GB`."""
     name = re.sub(r"gb$", "g", re.sub(r"[_ ]", "-", gpu.strip().lower()))
     name = _ALIASES.get(name, name)
+    if counted := re.fullmatch(r"\d+x(.+)", name):
+        raise AutoparError(f"{gpu!r} has a count. Give only the GPU's name here: {counted[1]}.")
     if name not in GPUS:
         raise AutoparError(
             f"there is no preset for {gpu!r}.{did_you_mean(name, GPUS)} The presets are "

@@ -159,6 +159,8 @@ def _capture(call: Invocation, varying: LeafDims) -> Graph[Signature]:
     raise CaptureError(
         f"cannot capture the model: {type(failure).__name__}: {cause}\n{user_line(failure)}\n"
         "Check that the loss runs on this batch in plain PyTorch."
+        + " If the model does not take the whole batch, define compute_loss(model, batch)."
+        * (isinstance(failure, TypeError) and ".forward()" in cause)
     ) from None
 
 

@@ -15,7 +15,7 @@ from autopar.frontend.capture_cache import UnchangingJob
 from autopar.frontend.job import Job
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.plan.context import DistContext
-from autopar.planner.results.collect import model_facts, nothing_fits, plan_of
+from autopar.planner.results.collect import assumptions, model_facts, nothing_fits, plan_of
 from autopar.planner.results.result import entry
 from autopar.planner.search.best_first import BestFirst
 from autopar.planner.search.run import Search
@@ -208,5 +208,5 @@ class Sizing:
             "tokens": self.steps and self.tokens_a_step and self.steps * self.tokens_a_step,
             "deadline_days": budget.days,
             "price": budget.price,
-            "notes": [*preset(self.gpu, counts[-1]).warnings],
+            "notes": [*preset(self.gpu, counts[-1]).warnings, *assumptions(space)],
         }

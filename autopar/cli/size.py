@@ -56,8 +56,8 @@ def _budget(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _tune_line(args: argparse.Namespace, answer: dict[str, Any]) -> str:
-    words = ["--cluster", f"{answer['fewest_in_time'] or answer['fewest']}x{answer['gpu']}"]
+def _tune_line(args: argparse.Namespace, answer: dict[str, Any], devices: int) -> str:
+    words = ["--cluster", f"{devices}x{answer['gpu']}"]
     for flag in ("memory", "host_memory", "mesh", "strategy", "precision"):
         words += [f"--{flag.replace('_', '-')}", getattr(args, flag)] if getattr(args, flag) else []
     words += [word for assignment in args.set or () for word in ("--set", assignment)]
@@ -81,7 +81,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     check_replaceable(page, size.PAGE_MARK)
     with progress_bar("capturing") as show:
         answer = Sizing(job, gpu, Budget(**budget), pins, lambda n: show(f"{n:,} GPUs")).answer()
-    answer |= {"tune": _tune_line(args, answer), "plot": str(page)}
+    answer |= {"tune": _tune_line(args, answer, size.advised_devices(answer)), "plot": str(page)}
     write_atomically(page, render_page("size", size.plot_data(answer), answer=answer, size=size))
     if not args.json:
         show_sizes(answer)

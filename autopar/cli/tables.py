@@ -121,6 +121,6 @@ def show_why(document: Mapping[str, Any]) -> None:
     if tried:
         names = ["winner", "this layout"]
         show_rows(cost_rows(document["winner"]["predicted"], tried[0]["predicted"], names))
-    show_commands("Score it, with textbook dist attrs:", [document["predict"]])
+    show_commands("To score it:", [document["predict"]])
     title = "A search simulates few plans of each layout. For a closer look, with another --out:"
     show_commands(title, [document["tune"]])

@@ -10,6 +10,7 @@ from autopar.units import format_amount, format_bytes, format_count, format_seco
 
 Document = Mapping[str, Any]
 PAGE_MARK = b" \xc2\xb7 sizes \xc2\xb7 autopar</title>"
+_AS_CHEAP = 1.02
 _TOTALS = {"days": "days", "gpu_hours": "GPU-hours", "cost": "cost"}
 
 
@@ -28,6 +29,8 @@ def verdicts(answer: Document) -> list[str]:
     said = [f"It fits on {plural(answer['fewest'], 'GPU')}, and no plan was found for fewer."]
     if answer["fewest"] == 1:
         said = ["It fits on one GPU."]
+    if options[0]["predicted"]["host_memory_bytes"]:
+        said.append("There it offloads to the host.")
     if options[0]["predicted"].get("risky"):
         safe = next((o["devices"] for o in options if not o["predicted"].get("risky")), None)
         said.append(
@@ -35,7 +38,7 @@ def verdicts(answer: Document) -> list[str]:
         )
     if not answer["steps"]:
         return [*said, "The batch has no tokens: give --steps N for days and cost."]
-    said.append(f"Cheapest: {_totals(min(options, key=lambda option: option['gpu_hours']))}.")
+    said.append(f"Cheapest, to within {_AS_CHEAP - 1:.0%}: {_totals(_thrifty(options))}.")
     days = deadline and f"{deadline:g} day{'s' * (deadline != 1)}"
     if deadline and answer["ok"]:
         chosen = next(one for one in options if one["devices"] == answer["fewest_in_time"])
@@ -46,6 +49,19 @@ def verdicts(answer: Document) -> list[str]:
             "A larger batch would keep more GPUs busy."
         )
     return said
+
+
+def _thrifty(options: list[Document]) -> Document:
+    """The quickest of those whose cost a prediction cannot tell from the least."""
+    costs = [option["devices"] * option["predicted"]["step_time_s"] for option in options]
+    return [one for one, cost in zip(options, costs) if cost <= _AS_CHEAP * min(costs)][-1]
+
+
+def advised_devices(answer: Document) -> int:
+    options = answer["options"]
+    if answer["deadline_days"]:
+        return int(answer["fewest_in_time"] or options[-1]["devices"])
+    return int(_thrifty(options)["devices"])
 
 
 def _totals(option: Document) -> str:

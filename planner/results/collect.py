@@ -8,11 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from autopar.costmodel.routing_sample import RoutingSample
 from autopar.costmodel.simulate.compiled import compile_s
 from autopar.costmodel.simulate.step import Prediction, pricer_for
 from autopar.costmodel.throughput import throughput
 from autopar.errors import CheckFailed
+from autopar.frontend.hf.config import PREFIX
+from autopar.ir.graph import tensors_in
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.ops.base import STAGED
 from autopar.ir.ops.expert_loads import busiest_load
@@ -231,6 +235,20 @@ def _beside_experts(scorer: Scorer, best: DistContext, search: Mapping[str, Any]
     return {"expert_layouts": layouts, "why": why_it_wins(entry(best), layouts, unfit)}
 
 
+def assumptions(space: Space) -> Iterator[str]:
+    """What the user left out, and is unlikely to mean."""
+    job, on_gpu = space.job, space.cluster.device_type == "cuda"
+    if str(job.source).startswith(PREFIX):
+        first = tensors_in(job.batch)[0]
+        sizes = dict(
+            zip(("--batch", "--seq"), zip(job.sizes, first.shape[: 1 + (first.ndim == 2)]))
+        )
+        if left := [f"{flag} {size}" for flag, (given, size) in sizes.items() if not given]:
+            yield f"this assumes {' '.join(left)}. Give your own: the plan depends on it."
+    if on_gpu and "amp.dtype" not in space.pinned and {*space.dtypes.values()} == {torch.float32}:
+        yield "this is planned in fp32, the model's own. --precision bf16 is far faster on a GPU."
+
+
 def model_facts(space: Space) -> dict[str, Any]:
     job = space.job
     sizes = [f"--{name} {size}" for name, size in zip(("batch", "seq"), job.sizes) if size]
@@ -265,7 +283,7 @@ def collect(scorer: Scorer, search: Mapping[str, Any]) -> Result:
 
     def remarks_on(scored: Scored, plan: DistContext) -> dict[str, Any]:
         """The facts that depend on which plan wins."""
-        notes = [*cluster.warnings, *filter(None, [space.coupling])]
+        notes = [*cluster.warnings, *assumptions(space), *filter(None, [space.coupling])]
         notes += [*_routing_notes(scorer, scored), *_owner_notes(scorer, scored)]
         notes += [*_risk_notes(scorer, scored, riskier), *_compile_notes(scorer, plan)]
         single = baselines["one_device"]

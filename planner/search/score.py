@@ -203,7 +203,7 @@ def make_scorer(
         memory is not None and parse_bytes(memory),
     )
     space = Space(job, cluster, degrees, pins, annotations)
-    scorer = Scorer(space, cap or cluster.memory_bytes, started)
+    scorer = Scorer(space, min(cap or cluster.memory_bytes, cluster.memory_bytes), started)
     in_halves = BARE | space.first_variant.toggles | {MICRO_BATCHES: 2}
     try:
         scorer.program(Candidate(ProcessMesh(), in_halves, None, ()))

@@ -84,7 +84,7 @@ def verify(job: Job, context: DistContext, steps: int, tolerance: float | None) 
     if in_eval:
         notes.append(f"So are the random ops of {', '.join(in_eval[:3])}, through eval mode.")
     if count := len(fp8_weights(graph)):
-        notes.append(f"One device multiplies by the same {count} weights in fp8.")
+        notes.append(f"One device multiplies by the same weights in fp8: {count} in all.")
     if graph.fingerprint != context.graph:
         notes.append(
             "The ops are not just those that were planned for, so some may be split otherwise."

@@ -8,6 +8,7 @@ import pytest
 from browser import BROWSER, browse
 from planning_commands import assert_refused, autopar, write_model
 
+from autopar.planner.report.size import advised_devices
 from autopar.units import parse_count
 
 TOKENS = (
@@ -107,3 +108,19 @@ def test_bad_amounts_are_named_before_the_model_is_read(flags, said):
 def test_counts_are_in_powers_of_a_thousand():
     counts = [parse_count(text, "tokens") for text in ("1T", "1.5b", "20 M", "10,000", "2e9")]
     assert counts == [10**12, 15 * 10**8, 2 * 10**7, 10**4, 2 * 10**9]
+
+
+def test_without_a_deadline_the_advice_is_the_quickest_of_the_cheapest():
+    steps_s = {1: 16.2, 2: 8.0, 4: 4.05, 8: 2.2}
+    options = [{"devices": n, "predicted": {"step_time_s": s}} for n, s in steps_s.items()]
+    assert advised_devices({"options": options, "deadline_days": None}) == 4
+    assert advised_devices({"options": options, "deadline_days": 1, "fewest_in_time": None}) == 8
+
+
+def test_what_was_left_out_is_named(tmp_path):
+    config = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 1}
+    (path := tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ("--gpu", "h100", "--out", tmp_path, "--json")
+    notes = " ".join(autopar("size", f"hf:{path}", "--batch", 2, *flags).document["notes"])
+    assert "assumes --seq 1024." in notes and "planned in fp32" in notes
+    assert_refused(autopar("size", f"hf:{path}", "--gpu", "8xh100"), "only the GPU's name")

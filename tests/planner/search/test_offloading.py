@@ -206,3 +206,17 @@ def test_pinned_offload_on_too_small_a_host_names_the_memory_that_it_needs():
     assert autopar.tune(heavy(), ONE_GPU, strategy=pins, host_memory=enough).best.predicted["fits"]
     with pytest.raises(CheckFailed, match=r"no plan fits in 1.0+ GiB.*The smallest needs"):
         autopar.tune(heavy(), ONE_GPU, strategy=pins, host_memory="16GiB", memory="1GiB")
+
+
+def test_the_search_is_no_worse_for_leaving_offload_free():
+    job = autopar.Job.from_file(f"hf:{LLAMA_8B}", 512, 4096)
+    free, pinned = (
+        autopar.tune(job, "4xl40s", strategy=BF16 | pins).best.predicted["step_time_s"]
+        for pins in ({}, {OFFLOAD_STATE: True})
+    )
+    assert free <= 1.01 * pinned
+
+
+def test_a_cap_does_not_add_memory():
+    plan = autopar.tune(heavy(), ONE_GPU, strategy=BF16, memory="200GiB", trials=8).best
+    assert plan.predicted["peak_memory_bytes"] < ONE_GPU.memory_bytes
