@@ -48,10 +48,11 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         """cloudpickle fails on modules of a class of their own, such as `torch.ops`."""
         is_special = issubclass(type(thing), ModuleType) and type(thing) is not ModuleType
-        if is_special and sys.modules.get(thing.__name__) is thing:
-            return importlib.import_module, (thing.__name__,)
-        if is_special and thing.__name__.startswith("torch.ops."):
-            return getattr, (torch.ops, thing.__name__.removeprefix("torch.ops."))
+        name = thing.__name__ if is_special else ""
+        if name in sys.modules and sys.modules[name] is thing:
+            return importlib.import_module, (name,)
+        if name.startswith("torch.ops."):
+            return getattr, (torch.ops, name.removeprefix("torch.ops."))
         return super().reducer_override(thing)
 
 
