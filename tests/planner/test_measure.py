@@ -25,12 +25,14 @@ def compute_loss(model, batch):
 def build_optimizer(model):
     def misbehave(*args):
         pathlib.Path(__file__).with_name(f"{os.getpid()}.pid").touch()
-        piece = model[1].weight if os.environ["RANK"] == "1" else torch.ones(8, 8)
+        if os.environ["RANK"] != "1" or not optimizer.state:
+            return
+        first, piece = (optimizer.state.get(one.weight, {}).get("exp_avg") for one in model)
         if piece.ndim == 1:
             os._exit(7)
         if piece.shape != (8, 8):
             raise ValueError("half a weight")
-        if os.environ["RANK"] == "1" and not model[0].weight.numel():
+        if first is None:
             threading.Event().wait()
 
     optimizer = torch.optim.AdamW(model.parameters())
