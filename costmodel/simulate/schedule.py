@@ -20,6 +20,7 @@ class Run(NamedTuple):
     ends: list[float]
     drained: list[float]  # When its communication stream is done.
     peaks: list[float]
+    usual_peaks: list[float]  # Outside the special actions, whose peaks do not grow with the count.
 
 
 @functools.lru_cache(maxsize=64)
@@ -55,7 +56,7 @@ def run_schedule(
         stages, kinds = np.array(schedule.homes)[order.chunks], np.array(KINDS)[order.kinds]
         fields = (stages, kinds, order.chunks, order.micros, begins, every[1 : at + 1])
         timeline += zip(*(field.tolist() for field in fields))
-    run = Run([], [], [])
+    run = Run([], [], [], [])
     for row in order.rows:
         own, drained = moments[row - 1], 0.0
         late = np.flatnonzero(tails[own])
@@ -64,7 +65,9 @@ def run_schedule(
         growth = growths[own]
         run.ends.append(ends[row[-1]])
         run.drained.append(drained)
-        run.peaks.append(float((growth.cumsum() - growth + peaks[own]).max(initial=0.0)))
+        live = growth.cumsum() - growth + peaks[own]
+        run.peaks.append(float(live.max(initial=0.0)))
+        run.usual_peaks.append(float(live[own % 2 == 0].max(initial=0.0)))
     return run
 
 
@@ -93,9 +96,9 @@ def extrapolate_schedule(
     first, second = run(short), run(short + pp, events)
     rounds, busy_s = (count - short - pp) // pp, np.bincount(homes, stretches[:, :, 0, 0].sum(1))
     added_s = rounds * max(max(second.ends) - max(first.ends), pp * float(busy_s.max()))
-    peaks = [b + rounds * (b - a) for a, b in zip(first.peaks, second.peaks)]
+    usual = [b + rounds * (b - a) for a, b in zip(first.usual_peaks, second.usual_peaks)]
     if timeline is not None and events is not None:
-        if peaks != second.peaks:  # It never gets full.
+        if usual != second.usual_peaks:  # It never gets full.
             return run(count, timeline)
         timeline += [
             (*event[:3], event[3] + rounds * pp, event[4] + added_s, event[5] + added_s)
@@ -104,5 +107,8 @@ def extrapolate_schedule(
             for event in events
         ]
     return Run(
-        [end + added_s for end in second.ends], [end + added_s for end in second.drained], peaks
+        [end + added_s for end in second.ends],
+        [end + added_s for end in second.drained],
+        [*map(max, second.peaks, usual)],
+        usual,
     )

@@ -6,7 +6,9 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+from cpu_profile import cpu_cluster
 from exactness import built, planner, shared_captures
+from planning_jobs import mlp
 from routed_models import Routed, routed_to
 from small_models import gpt2, llama, mixtral, tokens
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -14,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from autopar.cli.main import main
 from autopar.engine import Engine
 from autopar.frontend.job import Job
+from autopar.planner.predict import predict
 from autopar.runtime.checks import dry_run as dry_run_module
 from autopar.runtime.checks.collective_log import Logged
 from autopar.runtime.checks.dry_run import disagreements, dry_run
@@ -211,3 +214,11 @@ def test_a_dry_run_matches_a_gpu():
     context = on_gpu(planner(llama, batch)("dp=1", {"amp.dtype": "bf16"}))
     (real,) = run_ranks(real_peaks, 1, llama, batch, [context])
     assert peaks(dry_run(Job(llama(), batch), context)) == pytest.approx(real, rel=0.1)
+
+
+def test_a_long_gpipe_is_predicted_though_a_short_one_peaks_in_its_last_backward():
+    job = mlp(16, 256, [1024] * 41)
+    pins = {MICRO: 16, "pipeline.schedule": "gpipe", "recompute.mode": "full", "sharding.stage": 1}
+    plan = predict(job, cpu_cluster(4), "pp=2,sep=2", pins)
+    predicted = [stage["peak_memory_bytes"] for stage in plan.predicted["stages"]]
+    assert predicted == pytest.approx(peaks(dry_run(job, plan, False)), rel=0.03)
