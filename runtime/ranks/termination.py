@@ -1,6 +1,7 @@
 """SIGTERM, with which a scheduler says that a job's time is up."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import threading
@@ -67,11 +68,19 @@ def held_back() -> Iterator[None]:
 def obey_only_parent(_worker: int) -> None:
     """For a loader's worker, whose death by the job's SIGTERM would fail the rank as it saves."""
 
-    def wait() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+    parent = multiprocessing.parent_process()  # Under a fork server, getppid() is not the rank.
+    if parent is None or not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def wait_for_its_signal() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
             pass
         os._exit(0)
 
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    def wait_for_its_end() -> None:
+        parent.join()
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    for wait in (wait_for_its_signal, wait_for_its_end):
         threading.Thread(target=wait, daemon=True).start()
