@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ from autopar.files import read_bytes
 # As each module was when first seen: an edit after its import does not change the running code.
 _digests: weakref.WeakKeyDictionary[ModuleType, str] = weakref.WeakKeyDictionary()
 _model_folders: list[Path] = []
+_PREFIX = "_autopar_model_"
 
 
 @functools.cache
@@ -71,27 +73,33 @@ def _frames(
     return frames
 
 
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}{_at(error)}"
+
+
+def _at(error: BaseException) -> str:
+    return f"\n  at {line}" if (line := user_line(error)) else ""
+
+
 @contextlib.contextmanager
 def blaming_user(doing: str) -> Iterator[None]:
     """Turn whatever the user's code raises into an error that shows its line."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        line = user_line(error)
-        at = f"\n  at {line}" if line else ""
         if isinstance(error, AutoparError):
-            raise AutoparError(f"{doing} failed: {error}{at}") from error
+            raise AutoparError(f"{doing} failed: {error}{_at(error)}") from error
         if isinstance(error, SystemExit):
-            cause = f"it called sys.exit({error.code!r})"
+            cause = f"it called sys.exit({error.code!r}){_at(error)}"
             advice = (
                 'Put script code, such as argument parsing, under `if __name__ == "__main__":`.'
             )
         else:
-            cause = f"{type(error).__name__}: {error}"
+            cause = described(error)
             advice = "Make it work in plain PyTorch first."
             if isinstance(error, ModuleNotFoundError):
                 advice = "Install that module, or put it beside the model file."
-        raise AutoparError(f"{doing} failed: {cause}{at}\n{advice}") from error
+        raise AutoparError(f"{doing} failed: {cause}\n{advice}") from error
 
 
 def import_file(path: Path) -> ModuleType:
@@ -104,7 +112,7 @@ def import_file(path: Path) -> ModuleType:
         )
     file = path.resolve()
     _enter_folder(file.parent)
-    name = f"_autopar_model_{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:12]}"
+    name = f"{_PREFIX}{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:12]}"
     while name in sys.modules:  # An earlier Job still needs its own classes and globals.
         name += "_"
     spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(file)))
@@ -113,6 +121,21 @@ def import_file(path: Path) -> ModuleType:
     with blaming_user(f"importing {path}"), _script_arguments(file):
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     return module
+
+
+class ModelFiles:
+    """Unpickling it imports the sender's model files, under the names that their classes have."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        names = [name for name in sys.modules if name.startswith(_PREFIX)]
+        return _import_again, ({name: sys.modules[name].__file__ for name in names},)
+
+
+def _import_again(files: dict[str, str]) -> ModelFiles:
+    for name, file in files.items():
+        if name not in sys.modules:
+            sys.modules[name] = import_file(Path(file))
+    return ModelFiles()
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -73,6 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _stdout_to_stderr() if args.json else contextlib.nullcontext():
             document = module.execute(args)
     except AutoparError as error:
+        if os.environ.get("AUTOPAR_TRACEBACK") == "1":
+            traceback.print_exc()
         print(f"error: {error}", file=sys.stderr)
         if args.json and os.environ.get("RANK", "0") == "0":
             print(json.dumps({"ok": False, "error": str(error)}))

@@ -7,14 +7,17 @@ example: autopar run examples/gpt.py --context results/gpt --steps 100 --checkpo
 """
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autopar.cli.launching import add_job_arguments, count, on_ranks, positive
 from autopar.cli.terminal import warn
-from autopar.errors import AutoparError
+from autopar.errors import AutoparError, CheckFailed
 
 if TYPE_CHECKING:
+    from autopar.engine import Engine
     from autopar.frontend.job import Job
     from autopar.ir.plan.context import DistContext
 
@@ -62,7 +65,6 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
     from autopar.runtime.checkpoint.folder import has_checkpoint
     from autopar.runtime.loop.progress import steady_step_time_s
     from autopar.runtime.ranks.agreement import from_rank_zero
-    from autopar.runtime.ranks.termination import Stopped, Terminated
 
     torch.manual_seed(args.seed)
     scheduler, data = _scheduler(job), _data(job, args)
@@ -75,7 +77,7 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
         lambda: args.checkpoint and has_checkpoint(args.checkpoint)
     ):
         engine.load(args.resume, scheduler=scheduler)
-    try:
+    with _naming_failures(engine):
         history = engine.fit(
             epochs=args.epochs,
             scheduler=scheduler,
@@ -84,8 +86,6 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
             new_data=args.new_data,
             **data,
         )
-    except Terminated:
-        raise Stopped("stopped by SIGTERM. Run the same command again to go on.") from None
     if args.export:
         engine.export(args.export)
     assert engine.context is not None
@@ -102,6 +102,27 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
         "checkpoint": args.checkpoint,
         "export": args.export,
     }
+
+
+@contextlib.contextmanager
+def _naming_failures(engine: "Engine") -> Iterator[None]:
+    from autopar.frontend.user_code import described
+    from autopar.runtime.ranks.faults import watching_peers
+    from autopar.runtime.ranks.termination import Stopped, Terminated
+
+    try:
+        with watching_peers("training"):
+            yield
+    except Terminated:
+        raise Stopped("stopped by SIGTERM. Run the same command again to go on.") from None
+    except AutoparError:
+        raise
+    except Exception as error:
+        raise CheckFailed(
+            f"step {engine.steps + 1} failed on rank {engine.rank}: {described(error)}\n"
+            "Check that the model trains on this data in plain PyTorch. "
+            "AUTOPAR_TRACEBACK=1 shows the whole traceback."
+        ) from error
 
 
 def _scheduler(job: "Job") -> Any:

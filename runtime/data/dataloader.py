@@ -16,11 +16,11 @@ from autopar.ir.batch import flatten_batch, map_tensors
 from autopar.runtime.data.batch import Batch, RowShare
 from autopar.runtime.data.bookmarks import Bookmarks, Lanes, Mark, Position, key_of
 from autopar.runtime.data.seeding import mixed, seeding
-from autopar.runtime.data.streams import LaneReader, Read, count_lanes, unchanged
+from autopar.runtime.data.streams import LaneReader, Read, count_lanes
+from autopar.runtime.data.workers import read_in_workers
 from autopar.runtime.ranks.agreement import agree
 from autopar.runtime.ranks.links import world_link
 from autopar.runtime.ranks.process import start_process_group
-from autopar.runtime.ranks.termination import held_back, obey_only_parent
 
 Collate = Callable[[list[Any]], Any]
 _WITNESS_EVERY = 16  # Batches.
@@ -138,19 +138,9 @@ class DataLoader:
             _Task(epoch, list(map(int, order[start : start + size])), self._sharing(), at)
             for at, start in enumerate(starts)
         )
-        batches: Any = map(self._read.__getitem__, tasks)
+        batches: Iterator[Batch] = (self._read[task] for task in tasks)
         if self.num_workers:
-            batches = data.DataLoader(
-                self._read,
-                batch_size=None,
-                sampler=tasks,
-                num_workers=self.num_workers,
-                collate_fn=unchanged,
-                generator=chance,
-                worker_init_fn=obey_only_parent,
-            )
-            with held_back():
-                batches = iter(batches)
+            batches = read_in_workers(self._read, self.num_workers, sampler=tasks, generator=chance)
         ends = itertools.chain(((epoch, start) for start in starts[1:]), [(epoch + 1, 0)])
         return ((batch, end, None) for batch, end in zip(batches, ends))
 

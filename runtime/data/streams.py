@@ -15,7 +15,7 @@ from torch.utils import data
 
 from autopar.runtime.data.bookmarks import Lanes
 from autopar.runtime.data.seeding import seeding
-from autopar.runtime.ranks.termination import held_back, obey_only_parent
+from autopar.runtime.data.workers import read_in_workers
 
 
 class Read(NamedTuple):
@@ -84,12 +84,8 @@ class LaneReader(data.IterableDataset[Read]):
     def in_workers(self, workers: int) -> Iterator[Read]:
         """Each worker has lanes of its own, and takes itself for the only one."""
         parts = [self.lanes[at::workers] for at in range(min(workers, len(self.lanes)))]
-        options: Any = {"batch_size": None, "num_workers": 1, "worker_init_fn": obey_only_parent}
-        with held_back(), seeding():
-            loaders = [
-                iter(data.DataLoader(_with_lanes(self, lanes), collate_fn=unchanged, **options))
-                for lanes in parts
-            ]
+        with seeding():
+            loaders = [read_in_workers(_with_lanes(self, lanes), 1) for lanes in parts]
         for reads in zip(*loaders):
             rows = {lane: held for read in reads for lane, held in read.rows.items()}
             yield Read(rows, {lane: held for read in reads for lane, held in read.states.items()})
@@ -99,7 +95,3 @@ def _with_lanes(reader: LaneReader, lanes: list[int]) -> LaneReader:
     part = copy.copy(reader)
     part.lanes = lanes
     return part
-
-
-def unchanged(batch: Any) -> Any:
-    return batch

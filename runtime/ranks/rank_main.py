@@ -99,6 +99,8 @@ def _enter(rank: int, setup: Setup, streams: list[Any]) -> None:
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     os.environ["WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"] = str(setup.world_size)
     torch.set_num_threads(setup.threads)
+    # A loader's workers start as a script's would. A fork server could not be sent a lambda.
+    multiprocessing.set_start_method(None, force=True)
 
 
 def _failure(error: BaseException) -> Failure:

@@ -1,0 +1,90 @@
+"""A model file's own dataset under `autopar run`: in workers, and with bad rows."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tiny_gpt
+from exactness import hand_plan
+
+from autopar.cli.main import main
+
+MODEL = """
+import multiprocessing, torch, tiny_gpt
+from tiny_gpt import build_model, compute_loss, example_batch
+
+class Rows:
+    def __init__(self):
+        self.rows = tiny_gpt.build_dataset()
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, at):
+        row = self.rows[at]
+        if at == 7:
+            {at_row_seven}
+        return row
+
+class Stream(Rows, torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (self[at] for at in range(len(self)))
+
+def build_dataset():
+    {setup}
+    return {kind}()
+"""
+START = "multiprocessing.set_start_method({!r}, force=True)"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path, capfd):
+    monkeypatch.chdir(tmp_path)
+    model, batch = tiny_gpt.build_model(), tiny_gpt.example_batch()
+    hand_plan(model, batch, "dp=2", None, tiny_gpt.compute_loss).save("plan.pkl")
+
+    def run(workers, kind="Rows", setup="pass", at_row_seven="pass"):
+        source = MODEL.format(kind=kind, setup=setup, at_row_seven=at_row_seven)
+        Path("model.py").write_text(source)
+        line = f"run model.py --context plan.pkl --steps 3 --no-shuffle --workers {workers} --json"
+        status, said = main(line.split()), capfd.readouterr()
+        return status, json.loads(said.out), said.err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "setup"),
+    [
+        ("Rows", "pass"),
+        ("Stream", "pass"),
+        ("Rows", START.format("spawn")),
+        pytest.param("Stream", START.format("forkserver"), marks=pytest.mark.slow),
+    ],
+)
+def test_workers_read_the_files_own_class(run, kind, setup):
+    status, found, said = run(1, kind, setup)
+    assert status == 0, said
+    assert found["loss"] == run(0, kind)[1]["loss"]
+
+
+@pytest.mark.parametrize(
+    ("workers", "kind", "at_row_seven", "causes"),
+    [
+        (0, "Rows", "row['labels'] += 999", ["step 2 failed", "a label is out of range"]),
+        (0, "Rows", "open('lost.txt')", ["step 2 failed", "FileNotFound", "model.py:15"]),
+        (0, "Rows", "next(iter(()))", ["step 2 failed", "StopIteration", "model.py:15"]),
+        (1, "Rows", "open('lost.txt')", ["a worker failed", "FileNotFound", "model.py:15"]),
+        (1, "Stream", "open('lost.txt')", ["a worker failed", "FileNotFound", "model.py:15"]),
+        (1, "Rows", "row['ids'] = row['ids'][1:]", ["cannot stack", "Give a collate_fn"]),
+    ],
+)
+def test_a_bad_row_is_named_without_a_traceback(run, workers, kind, at_row_seven, causes):
+    status, found, said = run(workers, kind, at_row_seven=at_row_seven)
+    assert status and all(cause in found["error"] for cause in causes), said
+    assert "Traceback" not in said
+
+
+def test_the_traceback_is_there_when_asked_for(run, monkeypatch):
+    monkeypatch.setenv("AUTOPAR_TRACEBACK", "1")
+    assert ", in __getitem__" in run(0, at_row_seven="open('lost.txt')")[2]
