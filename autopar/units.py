@@ -1,6 +1,7 @@
 """Sizes and times as people write and read them."""
 
 import re
+from decimal import Decimal
 
 from autopar.errors import AutoparError
 
@@ -58,4 +59,12 @@ def format_count(count: float) -> str:
 
 def format_amount(amount: float) -> str:
     """Whole from 100 on, and with three digits below."""
-    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
+    return f"{amount:,.0f}" if amount >= 100 else f"{Decimal(f'{amount:.3g}'):f}"
+
+
+def format_days(days: float) -> str:
+    """In the largest unit of which it is at least one."""
+    amounts = {"day": days, "hour": days * 24, "minute": days * 1440, "second": days * 86400}
+    unit = next((unit for unit, amount in amounts.items() if amount >= 0.9995), "second")
+    text = format_amount(amounts[unit])
+    return f"{text} {unit}{'s' * (text != '1')}"

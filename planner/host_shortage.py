@@ -20,7 +20,7 @@ def host_falls_short(scorer: Scorer) -> CheckFailed | None:
         advice = f"Try more memory, or {2 * cluster.devices} devices. If a node has more, say so"
     else:
         cause = "only offload would, and the profile does not give the host's memory"
-        advice = "Run `autopar calibrate` again, or give a node's memory"
+        advice = "Run autopar calibrate again, or give a node's memory"
     return CheckFailed(
         f"no plan fits in {format_bytes(cap)} on {cluster.name}; {cause}.\n"
         f"       The plan that offloads least needs {format_bytes(needed)} in each node: "

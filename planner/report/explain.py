@@ -117,7 +117,7 @@ def _not_simulated(
         reason = "Offload is tried only on GPUs, and where the bounds promise a gain of 3%."
     elif "compile.enable" in settings:
         reason = (
-            "Compiling is tried on GPUs' presets and where `autopar calibrate` has measured it, "
+            "Compiling is tried on GPUs' presets and where autopar calibrate has measured it, "
             "and both ways only on the best plan."
         )
     elif on_mesh:

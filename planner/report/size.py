@@ -6,7 +6,7 @@ from typing import Any
 from autopar.planner.report.answers import rates
 from autopar.planner.report.phrases import model_text, plan_text, plural
 from autopar.rows import Rows
-from autopar.units import format_amount, format_bytes, format_count, format_seconds
+from autopar.units import format_amount, format_bytes, format_count, format_days, format_seconds
 
 Document = Mapping[str, Any]
 PAGE_MARK = b" \xc2\xb7 sizes \xc2\xb7 autopar</title>"
@@ -42,7 +42,7 @@ def verdicts(answer: Document) -> list[str]:
     days = deadline and f"{deadline:g} day{'s' * (deadline != 1)}"
     if deadline and answer["ok"]:
         chosen = next(one for one in options if one["devices"] == answer["fewest_in_time"])
-        said.append(f"Within {days}: {_totals(chosen)}.")
+        said.append(f"Fewest to end within {days}: {_totals(chosen)}.")
     elif deadline:
         said.append(
             f"None ends within {days}. The quickest: {_totals(options[-1])}. "
@@ -65,7 +65,7 @@ def advised_devices(answer: Document) -> int:
 
 
 def _totals(option: Document) -> str:
-    text = f"{plural(option['devices'], 'GPU')} take {format_amount(option['days'])} days"
+    text = f"{plural(option['devices'], 'GPU')} take {format_days(option['days'])}"
     text = text.replace("GPU take", "GPU takes")
     text += f" and {format_amount(option['gpu_hours'])} GPU-hours"
     return text + (f", which cost {format_amount(option['cost'])}" if option["cost"] else "")
@@ -74,17 +74,18 @@ def _totals(option: Document) -> str:
 def option_rows(answer: Document) -> Rows:
     first = answer["options"][0]
     columns, totals = [*rates(first["predicted"])], [key for key in _TOTALS if first[key]]
+    names = _TOTALS | {"days": "time"}
     body = [
         [
             f"{option['devices']:,}",
             format_seconds(option["predicted"]["step_time_s"]),
             *(rates(option["predicted"]).get(column, "") for column in columns),
-            *(format_amount(option[key]) for key in totals),
+            *((format_days if key == "days" else format_amount)(option[key]) for key in totals),
             "risky: " * option["predicted"].get("risky", False) + plan_text(option),
         ]
         for option in answer["options"]
     ]
-    header = ["GPUs", "step", *columns, *map(_TOTALS.__getitem__, totals), "plan"]
+    header = ["GPUs", "step", *columns, *(names[key] for key in totals), "plan"]
     return Rows(header, body, range(len(header) - 1))
 
 

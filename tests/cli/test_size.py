@@ -9,7 +9,7 @@ from browser import BROWSER, browse
 from planning_commands import assert_refused, autopar, write_model
 
 from autopar.planner.report.size import advised_devices
-from autopar.units import parse_count
+from autopar.units import format_days, parse_count
 
 TOKENS = (
     ("x = layer(x)", "x = layer(self.words(x) if x.shape[1:] == (64,) and x.ndim == 2 else x)"),
@@ -124,3 +124,9 @@ def test_what_was_left_out_is_named(tmp_path):
     notes = " ".join(autopar("size", f"hf:{path}", "--batch", 2, *flags).document["notes"])
     assert "assumes --seq 1024." in notes and "planned in fp32" in notes
     assert_refused(autopar("size", f"hf:{path}", "--gpu", "8xh100"), "only the GPU's name")
+
+
+def test_a_short_run_is_told_in_units_that_suit_it():
+    days = (1234.5, 0.9999, 0.25, 0.001, 1.64e-5, 1e-10)
+    said = ["1,234 days", "1 day", "6 hours", "1.44 minutes", "1.42 seconds", "0.00000864 seconds"]
+    assert [*map(format_days, days)] == said
