@@ -89,6 +89,7 @@ class Job:
         self.name = type(model).__name__
         self.source: str | None = None
         self.sizes: tuple[int | None, int | None] = (None, None)
+        self.assumed_sizes: dict[str, int] = {}  # By the flag that was left out.
         self._definitions: dict[str, Any] = {}
 
     @classmethod
@@ -97,7 +98,8 @@ class Job:
         source = str(path)
         definitions: dict[str, Any]
         if source.startswith(PREFIX):
-            definitions = dict(zip(_REQUIRED, from_config(source, batch, seq)))
+            *functions, assumed = from_config(source, batch, seq)
+            definitions = dict(zip(_REQUIRED, functions))
             place = Path(source.removeprefix(PREFIX))
             name = place.resolve().parent.name if place.name == "config.json" else place.name
             name = name.removesuffix(".json")
@@ -107,7 +109,7 @@ class Job:
             )
         else:
             definitions = _read_definitions(Path(path).expanduser())
-            name = Path(path).stem
+            name, assumed = Path(path).stem, {}
         with _seeded(0):  # So that every rank has the same example.
             with lazy_init():
                 model = _call(source, definitions, "build_model", nn.Module)
@@ -117,7 +119,7 @@ class Job:
         except AutoparError as error:
             raise AutoparError(f"{source}: {error}") from None
         job.name, job.source = name or job.name, source
-        job.sizes, job._definitions = (batch, seq), definitions
+        job.sizes, job.assumed_sizes, job._definitions = (batch, seq), assumed, definitions
         job.optimizer = job.build_optimizer(model)
         source_digests()  # Now, while the files still hold what was imported.
         return job

@@ -85,12 +85,11 @@ def tune(
             search = search if trainer else ranked_again(search)
             scorer = search.scorer
     except KeyboardInterrupt:
-        scorer.take_least_risk()
-        if scorer.best is None:
-            raise
         search.facts |= {"stopped_early": True, "interrupted": True}
         measure = None
     scorer.take_least_risk()
+    if scorer.best is None and search.facts.get("interrupted"):
+        raise KeyboardInterrupt
     if scorer.best is None:
         raise host_falls_short(scorer) or nothing_fits(scorer)
     search.facts |= {"sampler": sampler, "seed": seed}

@@ -30,21 +30,24 @@ _TASKS = {
 
 def from_config(
     spec: str, batch: int | None, seq: int | None
-) -> tuple[Callable[[], nn.Module], Callable[[], dict[str, torch.Tensor]]]:
-    """`build_model` and `example_batch` for `hf:MODEL_ID_OR_CONFIG_PATH`. No weights are read."""
+) -> tuple[Callable[[], nn.Module], Callable[[], dict[str, torch.Tensor]], dict[str, int]]:
+    """`build_model`, `example_batch`, and the sizes that were not given. No weights are read."""
     for flag, size in (("--batch", batch), ("--seq", seq)):
         if size is not None and size < 1:
             raise AutoparError(f"{flag} must be 1 or more, not {size}.")
     config = _load_config(spec)
     kind, task = _architecture(spec, config)
     rows = batch or DEFAULT_BATCH
+    assumed = {} if batch else {"--batch": rows}
     if task == "image class":
         if seq is not None:
             raise AutoparError(f"{spec} reads images, whose size its config sets. Drop --seq.")
         example = functools.partial(_image_batch, config, rows)
     else:
-        example = functools.partial(_text_batch, config, task, rows, _length(spec, config, seq))
-    return lambda: kind._from_config(copy.deepcopy(config)), example
+        length = _length(spec, config, seq)
+        assumed |= {} if seq else {"--seq": length}
+        example = functools.partial(_text_batch, config, task, rows, length)
+    return lambda: kind._from_config(copy.deepcopy(config)), example, assumed
 
 
 def _load_config(spec: str) -> Any:

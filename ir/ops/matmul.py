@@ -31,6 +31,10 @@ from autopar.ir.rules import Part, Rule
 from autopar.torch_internals import assert_async
 
 
+def _out_by_in(weight: Tensor, transposed: bool, like: Tensor) -> Tensor:
+    return (weight.t() if transposed else weight).to(like.dtype)
+
+
 @primitive
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """`weight` is [out, in], or [in, out] if `transposed`; it is cast to the input's dtype."""
@@ -38,12 +42,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> 
         inner, outer = weight.shape if transposed else reversed(weight.shape)
         if x.shape[-1] == inner and (bias is None or bias.dtype == x.dtype):
             return x.new_empty((*x.shape[:-1], outer))
-    return F.linear(x, (weight.t() if transposed else weight).to(x.dtype), bias)
+    return F.linear(x, _out_by_in(weight, transposed, x), bias)
 
 
 def unrecorded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """Only where no pass records history: a replay must round as the first pass did."""
-    return product(x, (weight.t() if transposed else weight).to(x.dtype), bias)
+    return product(x, _out_by_in(weight, transposed, x), bias)
 
 
 @rule(linear)
@@ -145,7 +149,7 @@ def dense_embedding(table: Tensor, ids: Tensor, padding: int, by_frequency: bool
 
 def _add_dx(total: Tensor, grad: Tensor, _: Any, weight: Tensor, __: Any, transposed: bool) -> None:
     rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
-    cast = (weight.t() if transposed else weight).to(grad.dtype)
+    cast = _out_by_in(weight, transposed, grad)
     total.view(len(rows), cast.shape[1]).addmm_(rows, cast)
 
 

@@ -15,8 +15,6 @@ from autopar.costmodel.simulate.compiled import compile_s
 from autopar.costmodel.simulate.step import Prediction, pricer_for
 from autopar.costmodel.throughput import throughput
 from autopar.errors import CheckFailed
-from autopar.frontend.hf.config import PREFIX
-from autopar.ir.graph import tensors_in
 from autopar.ir.mesh import ProcessMesh
 from autopar.ir.ops.base import STAGED
 from autopar.ir.ops.expert_loads import busiest_load
@@ -190,7 +188,7 @@ def _compile_notes(scorer: Scorer, best: DistContext) -> Iterator[str]:
         is_assumed = scorer.space.cluster.compiler is None
         yield (
             f"the first step takes about {seconds:.0f} s more, to compile."
-            + " That time and the gain are assumed: `autopar calibrate` measures both." * is_assumed
+            + " That time and the gain are assumed: autopar calibrate measures both." * is_assumed
         )
 
 
@@ -238,13 +236,8 @@ def _beside_experts(scorer: Scorer, best: DistContext, search: Mapping[str, Any]
 def assumptions(space: Space) -> Iterator[str]:
     """What the user left out, and is unlikely to mean."""
     job, on_gpu = space.job, space.cluster.device_type == "cuda"
-    if str(job.source).startswith(PREFIX):
-        first = tensors_in(job.batch)[0]
-        sizes = dict(
-            zip(("--batch", "--seq"), zip(job.sizes, first.shape[: 1 + (first.ndim == 2)]))
-        )
-        if left := [f"{flag} {size}" for flag, (given, size) in sizes.items() if not given]:
-            yield f"this assumes {' '.join(left)}. Give your own: the plan depends on it."
+    if left := [f"{flag} {size}" for flag, size in job.assumed_sizes.items()]:
+        yield f"this assumes {' '.join(left)}. Give your own: the plan depends on it."
     if on_gpu and "amp.dtype" not in space.pinned and {*space.dtypes.values()} == {torch.float32}:
         yield "this is planned in fp32, the model's own. --precision bf16 is far faster on a GPU."
 

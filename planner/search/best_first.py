@@ -63,8 +63,15 @@ class _Branch:
 
 
 class BestFirst:
-    def __init__(self, *floors: bound.Floors, after: "BestFirst | None" = None) -> None:
-        """A tree for each of `floors`. They may start where `after`, with less offload, stands."""
+    def __init__(
+        self,
+        *floors: bound.Floors,
+        after: "BestFirst | None" = None,
+        around: Candidate | None = None,
+    ) -> None:
+        """A tree for each of `floors`. They may start where `after`, with less offload, stands, or
+        hold only the mesh, micro-batches and schedule of the plan that they are `around`.
+        """
         self.solver, self.space, self.host_cap = (
             floors[0].solver,
             floors[0].space,
@@ -79,7 +86,13 @@ class BestFirst:
         self._gaps: dict[Any, float] = dict(after._gaps) if after else {}
         self._asked: _Branch | None = None
         self._too_large: list[_Branch] = []
-        for bound_s, start in after._without_cap() if after else self._roots(floors[0].variant):
+        if around:
+            self._start_around(around)
+        else:
+            self._start_at(after._without_cap() if after else self._roots(floors[0].variant))
+
+    def _start_at(self, starts: Iterator[tuple[float, _Branch]]) -> None:
+        for bound_s, start in starts:
             for offloading in self.floors:
                 mesh, toggles = start.mesh, start.toggles | offloading.toggles
                 self._push(bound_s, _Branch(mesh, toggles, start.depth))
@@ -88,18 +101,12 @@ class BestFirst:
                     if stage not in self.space.values(STAGE, mesh, start.toggles):
                         self._push(bound_s, _Branch(mesh, toggles | {STAGE: stage}, start.depth))
 
-    @classmethod
-    def around(cls, plan: Candidate, other: "BestFirst") -> "BestFirst":
-        """Only this mesh, micro-batches and schedule, under each of the other's offloadings."""
-        queue = cls(*other.floors.values())
-        queue._heaps.clear()
-        for offloading in queue.floors:
+    def _start_around(self, plan: Candidate) -> None:
+        for offloading in self.floors:
             toggles = {**plan.settings, **offloading.toggles}
-            for stage, degree in queue.space.shardings(plan.mesh, toggles[OFFLOAD_STATE]):
-                queue._push(
-                    0.0, _Branch(plan.mesh, toggles | {STAGE: stage, DEGREE: degree}, _SCHEDULE)
-                )
-        return queue
+            for stage, degree in self.space.shardings(plan.mesh, toggles[OFFLOAD_STATE]):
+                sharded = toggles | {STAGE: stage, DEGREE: degree}
+                self._push(0.0, _Branch(plan.mesh, sharded, _SCHEDULE))
 
     def _roots(self, variant: Variant) -> Iterator[tuple[float, _Branch]]:
         for mesh in self.space.meshes:

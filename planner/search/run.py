@@ -194,7 +194,8 @@ class Search:
         if before := scorer.best:
             # Bounds favour layouts with more in flight, so the winner's own gets its turn too.
             spent = self.study.trials
-            for some, sure in ((queue, False), (BestFirst.around(before.candidate, queue), True)):
+            near = BestFirst(*queue.floors.values(), around=before.candidate)
+            for some, sure in ((queue, False), (near, True)):
                 trials = min(left - (self.study.trials - spent), _OFFLOAD_TRIALS)
                 self._descend(some, cap, trials, sure=sure, gain=_OFFLOAD_GAIN)
             if scorer.best.time_s > _OFFLOAD_GAIN * before.time_s:

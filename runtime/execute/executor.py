@@ -120,6 +120,7 @@ class Run:
         self._loss_gradient: Any = 1.0
         self._seeds: Mapping[Value, Tensor] = {}
         self._reached: Collection[str] = executor.trained
+        self._flowing: set[Value] | None = None  # With seeds, the values that get a gradient.
 
     def play(
         self,
@@ -148,6 +149,7 @@ class Run:
     def _take(self, seeds: Mapping[Value, Tensor] | None) -> None:
         if seeds is not None:
             self._seeds, self._reached = seeds, _weights_behind(self.graph, frozenset(seeds))
+            self._flowing = _behind(self.graph, frozenset(seeds)) if seeds else None
 
     def _play(self, phases: str, loss_scale: Tensor | None, replay: bool) -> dict[Value, Tensor]:
         executor, targets = self.executor, {t: self.source(t, ()) for t in self.graph.updates}
@@ -269,8 +271,7 @@ class Run:
         if kind != "F":
             self._start_adding()
             # The others are zeros that stand for no gradient, and 0 × inf would be NaN.
-            real = _behind(self.graph, frozenset(self._seeds)) if self._seeds else None
-            arrived = flight.arriving_grads.items()
+            real, arrived = self._flowing, flight.arriving_grads.items()
             flight.grads.update((v, grad) for v, grad in arrived if real is None or v in real)
             flight.arriving_grads.clear()
         for task in self.program.chunks[index].tasks[kind]:
