@@ -1,56 +1,117 @@
 """A batch as a flat list of leaves, whatever containers hold them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autopar.torch_internals import pytree
 
-
-class _Record(dict[str, Any]):
-    """The fields of a mapping or an object of a class that pytree does not know."""
-
-    kind: type
+# A tokenizer's notes on each token would travel with every batch. Without them `word_ids` raises.
+_TOKENIZER_NOTES = {"_encodings": None, "_n_sequences": None}
 
 
-def _rebuild(values: Any, context: tuple[type, tuple[str, ...]]) -> Any:
-    kind: Any = context[0]
-    fields = dict(zip(context[1], values))
-    if issubclass(kind, Mapping) and not dataclasses.is_dataclass(kind):
-        return kind(fields)
-    instance = kind.__new__(kind)
-    for key, value in fields.items():
-        object.__setattr__(instance, key, value)
+class _Form(NamedTuple):
+    """How to make an object again without its constructor, which may compute or want more."""
+
+    kind: Any
+    keys: tuple[Any, ...]  # Of the items, which come first among the values.
+    names: tuple[str, ...]  # Of the attributes that follow them.
+    mirrors: tuple[str, ...] = ()  # Attributes that are the item of that name.
+    blanks: tuple[str, ...] = ()  # A mapping's attributes that are None.
+    is_own_dict: bool = False  # As after `self.__dict__ = self`.
+
+
+class _Record(list[Any]):
+    """The items and attributes of an object that pytree does not know, or would cut short."""
+
+    form: _Form
+
+
+def _base_of(mapping: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(mapping, OrderedDict) else dict
+
+
+def _rebuild(values: Iterable[Any], form: _Form) -> Any:
+    kind, rest = form.kind, iter(values)
+    items = dict(zip(form.keys, rest))
+    if issubclass(kind, tuple):
+        instance = tuple.__new__(kind, items.values())
+    elif items and not issubclass(kind, dict | list):
+        return kind(items)
+    else:
+        instance = kind.__new__(kind)
+    if isinstance(instance, list):
+        list.extend(instance, items.values())
+    for key, item in items.items() if isinstance(instance, dict) else ():
+        _base_of(instance).__setitem__(instance, key, item)
+    attributes = dict(zip(form.names, rest)) | dict.fromkeys(form.blanks)
+    attributes |= {name: items[name] for name in form.mirrors}
+    for name, value in ({"__dict__": instance} if form.is_own_dict else attributes).items():
+        object.__setattr__(instance, name, value)
     return instance
 
 
-pytree.register_pytree_node(_Record, lambda r: (list(r.values()), (r.kind, tuple(r))), _rebuild)
+pytree.register_pytree_node(_Record, lambda record: (list(record), record.form), _rebuild)
 
 
-def _fields(leaf: Any) -> Mapping[str, Any] | None:
-    if isinstance(leaf, Tensor | type | torch.nn.Module):
-        return None
-    if isinstance(leaf, Mapping):
-        return leaf
-    if dataclasses.is_dataclass(leaf):
-        return {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
-    fields = getattr(leaf, "__dict__", {})
-    return fields if any(isinstance(x, Tensor) for x in pytree.tree_leaves(fields)) else None
+def _attributes(thing: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(thing)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+    found = {**(in_dict or {}), **in_slots}
+    if isinstance(thing, defaultdict):
+        found["default_factory"] = thing.default_factory
+    is_encoding = isinstance(thing, Mapping) and found.keys() >= _TOKENIZER_NOTES.keys()
+    return found | _TOKENIZER_NOTES if is_encoding else found
+
+
+def _has_tensor(leaves: Iterable[Any]) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in leaves)
+
+
+def _is_container(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor | type | torch.nn.Module) or _is_plain_list(leaf):
+        return False
+    if isinstance(leaf, dict) or dataclasses.is_dataclass(leaf):
+        return True
+    if isinstance(leaf, Mapping | list | tuple):
+        items = list(leaf.values() if isinstance(leaf, Mapping) else leaf)
+        if _has_tensor(flatten_batch(items)[0]):
+            return True
+    return _has_tensor(pytree.tree_leaves(_attributes(leaf)))
 
 
 def _opened(leaf: Any) -> Any:
-    fields = _fields(leaf)
-    if fields is None:
+    if not _is_container(leaf):
         return leaf
-    opened = _Record(
-        (key, pytree.tree_map(_opened, value, is_leaf=_is_plain_list))
-        for key, value in fields.items()
-    )
-    opened.kind = type(leaf)
+    attributes, items = _attributes(leaf), dict[Any, Any]()
+    if isinstance(leaf, list | tuple):
+        items = dict(enumerate(leaf))
+    elif isinstance(leaf, dict):
+        items = dict(_base_of(leaf).items(leaf))
+    elif isinstance(leaf, Mapping) and not attributes:  # Another keeps its items in those.
+        items = dict(leaf)
+    mirrors = tuple(n for n, held in attributes.items() if n in items and items[n] is held)
+    own = {name: held for name, held in attributes.items() if name not in mirrors}
+    blanks = tuple(n for n, held in own.items() if held is None and isinstance(leaf, Mapping))
+    names = tuple(name for name in own if name not in blanks)
+    values = [*items.values(), *(own[name] for name in names)]
+    opened = _Record(pytree.tree_map(_opened, value, is_leaf=_is_whole) for value in values)
+    is_own_dict = isinstance(leaf, dict) and type(leaf).__dictoffset__ != 0 and vars(leaf) is leaf
+    opened.form = _Form(type(leaf), tuple(items), names, mirrors, blanks, is_own_dict)
     return opened
+
+
+def _is_whole(node: Any) -> bool:
+    """Whether pytree must leave it. It would drop what was set on a model's output, for one."""
+    if isinstance(node, Tensor) or type(node) in (dict, list, tuple, _Record):
+        return _is_plain_list(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return bool(_attributes(node).keys() - {field.name for field in dataclasses.fields(node)})
+    return (type(node) is OrderedDict or isinstance(node, tuple)) and bool(_attributes(node))
 
 
 def _is_plain_list(node: Any) -> bool:
@@ -60,10 +121,10 @@ def _is_plain_list(node: Any) -> bool:
 
 def flatten_batch(batch: Any) -> tuple[list[Any], pytree.TreeSpec]:
     """A batch's leaves. Mappings, dataclasses and objects that hold tensors are containers too."""
-    found, spec = pytree.tree_flatten(batch, _is_plain_list)
-    if any(_fields(leaf) is not None for leaf in found):
+    found, spec = pytree.tree_flatten(batch, _is_whole)
+    if any(map(_is_container, found)):
         opened = pytree.tree_unflatten([_opened(leaf) for leaf in found], spec)
-        found, spec = pytree.tree_flatten(opened, _is_plain_list)
+        found, spec = pytree.tree_flatten(opened, _is_whole)
     return found, spec
 
 
@@ -75,6 +136,16 @@ def classes_in(spec: pytree.TreeSpec) -> list[Any]:
 def map_tensors(batch: Any, change: Callable[[Tensor], Any]) -> Any:
     leaves, spec = flatten_batch(batch)
     return pytree.tree_unflatten([change(x) if isinstance(x, Tensor) else x for x in leaves], spec)
+
+
+def with_items(batch: Mapping[str, Any], items: dict[str, Any]) -> Mapping[str, Any]:
+    """A copy that keeps the batch's class and attributes, if that can be written to."""
+    if not isinstance(batch, MutableMapping):
+        return items
+    copy: MutableMapping[str, Any] = map_tensors(batch, lambda tensor: tensor)
+    for key, item in items.items():
+        copy[key] = item
+    return copy
 
 
 def common_rows(shapes: Iterable[Sequence[int]]) -> int:

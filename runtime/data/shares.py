@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from autopar.errors import AutoparError
 from autopar.frontend.hf.prepare import pretrained_class
-from autopar.ir.batch import flatten_batch
+from autopar.ir.batch import flatten_batch, with_items
 from autopar.runtime.data.batch import Batch, RowShare
 from autopar.runtime.ranks.agreement import Disagreement, agree, checksum
 from autopar.runtime.ranks.links import Link, world_link
@@ -108,8 +108,11 @@ def _has_documents(batch: Any, world: Link, device: torch.device) -> bool:
 
 def _as_one_row(
     batch: Mapping[str, Any], lengths: list[int], share: RowShare, world: Link, device: torch.device
-) -> dict[str, Any]:
+) -> Mapping[str, Any]:
     """As a padding-free collator would have made it of all the documents."""
+    tensors = [x for x in flatten_batch(batch)[0] if isinstance(x, Tensor)]
+    if len(tensors) != sum(isinstance(item, Tensor) for item in batch.values()):
+        raise AutoparError("packed shares cannot be joined. Make each tensor an item of the dict.")
     joined = {
         key: _joined(held[0], lengths, share, world, device)[None]
         if isinstance(held, Tensor)
@@ -119,7 +122,7 @@ def _as_one_row(
     if isinstance(labels := joined.get("labels"), Tensor):  # No share's end predicts the next.
         for start in itertools.accumulate(lengths[:-1]):
             labels[:, start : start + 1] = _PADDING["labels"]
-    return joined
+    return with_items(batch, joined)
 
 
 def _padded(
@@ -157,7 +160,7 @@ def _padded(
         own = named[key]
         named[key] = own.new_full((len(own), *wanted[key][1:]), values[key])
         named[key][tuple(map(slice, own.shape))] = own
-    return named
+    return with_items(batch, named)
 
 
 def _joined(
