@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,13 @@ from autopar.frontend.job_fingerprint import fingerprint
 from autopar.frontend.lazy.init import is_lazy, lazy_init, materialize_model
 from autopar.frontend.optim.parts import copy_of
 from autopar.frontend.optim.several import OneOrSeveral, as_one, is_optimizer
-from autopar.frontend.user_code import blaming_user, import_file, source_digests
+from autopar.frontend.user_code import blaming_user, import_file, seeded, source_digests
 from autopar.ir.batch import flatten_batch
 
 LossFunction = Callable[[Any, Any], torch.Tensor]
 _REQUIRED = {"build_model": "the nn.Module", "example_batch": "one global batch"}
 _OPTIONAL = ("compute_loss", "build_optimizer", "build_dataset")
+_FOLDER = "__working_directory__"
 _ARGUMENTS = {
     "compute_loss": ("model", "batch"),
     "build_optimizer": ("model",),
@@ -110,7 +111,7 @@ class Job:
         else:
             definitions = _read_definitions(Path(path).expanduser())
             name, assumed = Path(path).stem, {}
-        with _seeded(0):  # So that every rank has the same example.
+        with seeded(0):  # So that every rank has the same example.
             with lazy_init():
                 model = _call(source, definitions, "build_model", nn.Module)
             example = _call(source, definitions, "example_batch", object)
@@ -128,7 +129,7 @@ class Job:
         """Another model, with real weights, built as it would be without autopar."""
         if self.source is None:
             return materialize_model(copy.deepcopy(self.model), seed)
-        with _seeded(seed):
+        with seeded(seed):
             return _call(self.source, self._definitions, "build_model", nn.Module)
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
@@ -146,7 +147,7 @@ class Job:
     def build_dataset(self) -> Any | None:
         if self.definition("build_dataset") is None:
             return None
-        with _seeded(0):
+        with seeded(0):
             dataset = _call(self.source, self._definitions, "build_dataset", object)
         if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__iter__")):
             raise AutoparError(
@@ -160,6 +161,10 @@ class Job:
         if found is not None:
             _check_function(self.source, name, found)
         return found
+
+    def in_its_folder(self) -> contextlib.AbstractContextManager[None]:
+        """For a model file that changed the working directory as it was imported."""
+        return _in_folder(self._definitions)
 
     def fingerprint_sources(self) -> str | None:
         """A key for a capture cache; None if the Job has no source that would vouch for it."""
@@ -189,8 +194,9 @@ def _read_again(module: str | None, *arguments: Any) -> Job:
 
 
 def _read_definitions(path: Path) -> dict[str, Any]:
-    with _seeded(0):
+    with contextlib.chdir(before := Path.cwd()):  # The command's own paths start here.
         definitions = dict(vars(import_file(path)))
+        definitions[_FOLDER] = None if Path.cwd() == before else Path.cwd()
     functions = [name for name, value in definitions.items() if callable(value)]
     for name, result in _REQUIRED.items():
         if name not in definitions:
@@ -219,11 +225,16 @@ def _check_function(source: str | Path | None, name: str, function: Any) -> None
         ) from None
 
 
+def _in_folder(definitions: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    folder = definitions.get(_FOLDER)
+    return contextlib.chdir(folder) if folder else contextlib.nullcontext()
+
+
 def _call(
     source: str | None, definitions: dict[str, Any], name: str, kind: type, *args: Any
 ) -> Any:
     function = definitions[name]
-    with blaming_user(f"{name}() of {source}"):
+    with blaming_user(f"{name}() of {source}"), _in_folder(definitions):
         result = function(*args)
     line = f":{function.__code__.co_firstlineno}" if hasattr(function, "__code__") else ""
     if not (kind is Optimizer and is_optimizer(result)):
@@ -240,10 +251,3 @@ def _kind(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     return "None" if value is None else f"a value of type {type(value).__name__}"
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield

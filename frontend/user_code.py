@@ -103,7 +103,7 @@ def blaming_user(doing: str) -> Iterator[None]:
 
 
 def import_file(path: Path) -> ModuleType:
-    """Import a model file as Python would run it, but under a name that shadows nothing."""
+    """Import a model file as Python would run it, under a name that shadows nothing, and seeded."""
     source = read_bytes(path)
     if path.suffix != ".py":
         raise AutoparError(
@@ -112,23 +112,38 @@ def import_file(path: Path) -> ModuleType:
         )
     file = path.resolve()
     _enter_folder(file.parent)
-    name = f"{_PREFIX}{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:12]}"
-    while name in sys.modules:  # An earlier Job still needs its own classes and globals.
-        name += "_"
+    unique = f"{_PREFIX}{hashlib.sha256(os.fsencode(file) + source).hexdigest()[:12]}"
+    while unique in sys.modules:  # An earlier Job still needs its own classes and globals.
+        unique += "_"
+    # Pickles and exports name a class by its module, so its own name is best.
+    is_free = file.stem.isidentifier() and file.stem not in {*sys.modules, *sys.stdlib_module_names}
+    name = file.stem if is_free else unique
     spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(file)))
     assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with blaming_user(f"importing {path}"), _script_arguments(file):
-        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    module = sys.modules[name] = sys.modules[unique] = importlib.util.module_from_spec(spec)
+    try:
+        with blaming_user(f"importing {path}"), _script_arguments(file), seeded(0):
+            exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        for key in {name, unique}:
+            sys.modules.pop(key, None)
+        raise
     return module
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 class ModelFiles:
     """Unpickling it imports the sender's model files, under the names that their classes have."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = [name for name in sys.modules if name.startswith(_PREFIX)]
-        return _import_again, ({name: sys.modules[name].__file__ for name in names},)
+        modules = [module for name, module in sys.modules.items() if name.startswith(_PREFIX)]
+        return _import_again, ({module.__name__: module.__file__ for module in modules},)
 
 
 def _import_again(files: dict[str, str]) -> ModelFiles:

@@ -469,7 +469,7 @@ class PlannedEngine(Training):
         self.agree("rehearse")
         self._ensure_started(batch.whole_shaped())
         if checkpoint is not None:
-            rehearse(self, Path(checkpoint), scheduler)
+            rehearse(self, Path(checkpoint), scheduler, batch.mark.lanes if batch.mark else None)
 
     @collective_call
     def load(self, path: str | Path, *, scheduler: Any = None, weights_only: bool = False) -> Any:

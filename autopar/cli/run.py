@@ -77,11 +77,12 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
         lambda: args.checkpoint and has_checkpoint(args.checkpoint)
     ):
         engine.load(args.resume, scheduler=scheduler)
-    with _naming_failures(engine):
+    checkpoint = args.checkpoint and Path(args.checkpoint).absolute()
+    with _naming_failures(engine), job.in_its_folder():
         history = engine.fit(
             epochs=args.epochs,
             scheduler=scheduler,
-            checkpoint=args.checkpoint,
+            checkpoint=checkpoint,
             save_every=args.save_every,
             new_data=args.new_data,
             **data,
@@ -106,6 +107,8 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
 
 @contextlib.contextmanager
 def _naming_failures(engine: "Engine") -> Iterator[None]:
+    import torch
+
     from autopar.frontend.user_code import described
     from autopar.runtime.ranks.faults import watching_peers
     from autopar.runtime.ranks.termination import Stopped, Terminated
@@ -118,10 +121,12 @@ def _naming_failures(engine: "Engine") -> Iterator[None]:
     except AutoparError:
         raise
     except Exception as error:
+        advice = "Check that the model trains on this data in plain PyTorch."
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            advice = "Tune again with a lower --memory, and the largest batch as the example."
         raise CheckFailed(
             f"step {engine.steps + 1} failed on rank {engine.rank}: {described(error)}\n"
-            "Check that the model trains on this data in plain PyTorch. "
-            "AUTOPAR_TRACEBACK=1 shows the whole traceback."
+            f"{advice} AUTOPAR_TRACEBACK=1 shows the whole traceback."
         ) from error
 
 
@@ -145,9 +150,10 @@ def _scheduler(job: "Job") -> Any:
 
 def _data(job: "Job", args: argparse.Namespace) -> dict[str, Any]:
     """The arguments that tell `fit` what to read."""
-    from torch.utils.data import DataLoader, IterableDataset
+    from torch.utils.data import DataLoader
 
     from autopar.runtime.data.batch import count_rows
+    from autopar.runtime.data.streams import is_stream
 
     dataset = job.build_dataset()
     if isinstance(dataset, DataLoader):
@@ -158,13 +164,12 @@ def _data(job: "Job", args: argparse.Namespace) -> dict[str, Any]:
     if dataset is None:
         steps = args.steps or args.epochs or _STEPS_WITHOUT_DATASET
         return {"dataset": [job.batch], "batch_size": 1, "collate_fn": _only, "steps": steps}
-    indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
     return {
         "dataset": dataset,
         "batch_size": count_rows(job.batch),
         "collate_fn": job.definition("collate_fn"),
         "steps": args.steps,
-        "shuffle": indexed and not args.no_shuffle,
+        "shuffle": not is_stream(dataset) and not args.no_shuffle,
         "seed": args.seed,
         "num_workers": args.workers,
     }

@@ -184,7 +184,8 @@ def rehearse_export(model: nn.Module, path: Path) -> None:
         is_file, is_pretrained = path.suffix in _FILE_SUFFIXES, hasattr(model, "save_pretrained")
         if is_pretrained and not is_file:
             try:
-                model.save_pretrained(scratch, state_dict={})  # type: ignore[operator]
+                with mock.patch.object(model, "state_dict", return_value={}):  # As `_writer` does.
+                    model.save_pretrained(scratch, state_dict={})  # type: ignore[operator]
             except (ValueError, TypeError) as error:
                 raise AutoparError(f"the model's save_pretrained would fail: {error}") from None
         elif path.suffix == ".safetensors" or not is_file:

@@ -31,6 +31,7 @@ from autopar.runtime.checkpoint.optimizer_state import (
     restore_numbers,
 )
 from autopar.runtime.checkpoint.storage import Key, Reader, Stored
+from autopar.runtime.data.bookmarks import Lanes
 from autopar.runtime.ranks.agreement import apart, from_rank_zero, gather_on_rank_zero, together
 from autopar.runtime.ranks.random_state import random_state, set_random_state
 from autopar.runtime.state.parameters.boxes import Box, boxes_of_piece, boxes_of_whole
@@ -110,7 +111,7 @@ def _copied(tensors: Boxes, device: torch.device) -> Boxes:
     return copies
 
 
-def rehearse(training: Training, root: Path, scheduler: Any) -> None:
+def rehearse(training: Training, root: Path, scheduler: Any, lanes: Lanes | None) -> None:
     """Raise now, on all ranks, what a later save to `root` would."""
 
     def on_rank_zero() -> None:
@@ -136,6 +137,7 @@ def rehearse(training: Training, root: Path, scheduler: Any) -> None:
 
     background.wait()
     together(lambda: _check_nothing_is_left_out(training))
+    together(lambda: _as_plain_data({"stream_states": lanes}))
     from_rank_zero(lambda: folder.check_writable(root))
     name = from_rank_zero(lambda: folder.begin_save(root, training.steps))
     try:

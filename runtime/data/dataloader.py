@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from autopar.ir.batch import flatten_batch, map_tensors
 from autopar.runtime.data.batch import Batch, RowShare
 from autopar.runtime.data.bookmarks import Bookmarks, Lanes, Mark, Position, key_of
 from autopar.runtime.data.seeding import mixed, seeding
-from autopar.runtime.data.streams import LaneReader, Read, count_lanes
+from autopar.runtime.data.streams import LaneReader, Read, count_lanes, is_stream
 from autopar.runtime.data.workers import read_in_workers
 from autopar.runtime.ranks.agreement import agree
 from autopar.runtime.ranks.links import world_link
@@ -50,9 +50,9 @@ class DataLoader:
         join: Callable[[Any], Batch] | None = None,
     ) -> None:
         """`join` makes a global batch of the ranks' shares."""
-        indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
-        self._streams = isinstance(dataset, data.IterableDataset) or not indexed
-        if isinstance(dataset, data.DataLoader) or not (indexed or hasattr(dataset, "__iter__")):
+        self._streams = is_stream(dataset)
+        is_readable = not self._streams or hasattr(dataset, "__iter__")
+        if isinstance(dataset, data.DataLoader) or not is_readable:
             raise AutoparError(
                 f"a {type(dataset).__name__} is not a dataset of rows. Give one that has "
                 "__getitem__ and __len__, or __iter__. Ready batches go straight to engine.step."

@@ -7,7 +7,7 @@ and a rank reads only the lanes that hold its rows.
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -23,6 +23,11 @@ class Read(NamedTuple):
 
     rows: dict[int, list[Any]]
     states: Lanes
+
+
+def is_stream(dataset: Any) -> bool:
+    is_indexed = hasattr(dataset, "__getitem__") and isinstance(dataset, Sized)
+    return isinstance(dataset, data.IterableDataset) or not is_indexed
 
 
 def count_lanes(dataset: Any, batch_size: int) -> int:

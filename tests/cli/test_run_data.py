@@ -12,7 +12,7 @@ from autopar.cli.main import main
 MODEL = """
 import multiprocessing, torch, tiny_gpt
 from tiny_gpt import build_model, compute_loss, example_batch
-
+ORDER = torch.randperm(tiny_gpt.VOCABULARY)
 class Rows:
     def __init__(self):
         self.rows = tiny_gpt.build_dataset()
@@ -21,7 +21,7 @@ class Rows:
         return len(self.rows)
 
     def __getitem__(self, at):
-        row = self.rows[at]
+        row = self.rows[at] | {{"ids": ORDER[self.rows[at]["ids"]]}}
         if at == 7:
             {at_row_seven}
         return row
@@ -43,11 +43,11 @@ def run(monkeypatch, tmp_path, capfd):
     model, batch = tiny_gpt.build_model(), tiny_gpt.example_batch()
     hand_plan(model, batch, "dp=2", None, tiny_gpt.compute_loss).save("plan.pkl")
 
-    def run(workers, kind="Rows", setup="pass", at_row_seven="pass"):
+    def run(workers, kind="Rows", setup="pass", at_row_seven="pass", flags=""):
         source = MODEL.format(kind=kind, setup=setup, at_row_seven=at_row_seven)
         Path("model.py").write_text(source)
         line = f"run model.py --context plan.pkl --steps 3 --no-shuffle --workers {workers} --json"
-        status, said = main(line.split()), capfd.readouterr()
+        status, said = main([*line.split(), *flags.split()]), capfd.readouterr()
         return status, json.loads(said.out), said.err
 
     return run
@@ -83,6 +83,26 @@ def test_a_bad_row_is_named_without_a_traceback(run, workers, kind, at_row_seven
     status, found, said = run(workers, kind, at_row_seven=at_row_seven)
     assert status and all(cause in found["error"] for cause in causes), said
     assert "Traceback" not in said
+
+
+def test_what_a_worker_cannot_send_is_named(run):
+    status, found, _ = run(1, "Stream", at_row_seven="row['note'] = lambda: 0")
+    assert status == 1 and "a worker failed" in found["error"] and "lambda" in found["error"]
+
+
+def test_a_streams_state_is_tried_before_the_first_step(run):
+    setup = "Stream.load_state_dict, Stream.state_dict = print, lambda self: {'at': Rows()}"
+    status, found, said = run(0, "Stream", setup, flags="--checkpoint ckpt")
+    assert status and "stream states" in found["error"] and "step 1/" not in said
+
+
+def test_a_file_that_changes_the_folder_finds_its_data_and_moves_no_output(run):
+    Path("job").mkdir(), Path("job/rows.txt").touch()
+    source = MODEL.format(kind="Rows", setup="open('rows.txt')", at_row_seven="open('rows.txt')")
+    Path("job/moving.py").write_text(f"{source}import os\nos.chdir('job')\n")
+    line = "run job/moving.py --context plan.pkl --checkpoint ckpt --export out.pt"
+    assert main(line.split()) == 0
+    assert Path("ckpt").is_dir() and Path("out.pt").is_file()
 
 
 def test_the_traceback_is_there_when_asked_for(run, monkeypatch):
