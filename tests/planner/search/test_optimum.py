@@ -15,7 +15,7 @@ from autopar.planner.search.score import Scorer, make_scorer
 from autopar.planner.search.solve import Solver
 from autopar.planner.search.space import LAYERS, MODE, VIRTUAL, Candidate
 
-# These leave some thousand plans.
+# These multiply the plans, and change little.
 PINS = {
     "dp_optimization": {
         "fuse_all_reduce_ops": True,
@@ -27,15 +27,16 @@ PINS = {
 SLOW_NODES = preset("a100-40g", 4, devices_per_node=2, network_gbps_per_node=100)
 WIDE_MLP = functools.partial(mlp, 4, 2048, [8192, 8192, 2048, 8192])
 ON_DEVICES = {"offload.optimizer": False, "offload.activations": False}
+LLAMA = functools.partial(wide_llama, 4, 4096, 4, 1024, vocab_size=32000)
+BF16 = {"amp.dtype": "bf16"}
+FUSED = {"fused_passes.linear_cross_entropy": True, "compile.enable": True}
 CASES = {
-    "two devices": (WIDE_MLP, preset("a100-40g", 2), ON_DEVICES),
-    "two devices and their host": (WIDE_MLP, preset("a100-40g", 2), {}),
-    "two nodes": (lambda: mlp(4, 1024, [4096] * 3, 32000), SLOW_NODES, {}),
-    "llama": (
-        lambda: wide_llama(4, 4096, 4, 1024, vocab_size=32000),
-        SLOW_NODES,
-        {"amp.dtype": "bf16"},
-    ),
+    "two devices": (WIDE_MLP, preset("a100-40g", 2), None, ON_DEVICES),
+    "two devices and their host": (WIDE_MLP, preset("a100-40g", 2), None, {}),
+    "two nodes": (lambda: mlp(4, 1024, [4096] * 3, 32000), SLOW_NODES, None, {}),
+    # With every mesh and every lever at once it has 1.8 million plans, which take hours.
+    "llama on every mesh": (LLAMA, SLOW_NODES, None, BF16 | ON_DEVICES | FUSED),
+    "llama with every lever": (LLAMA, SLOW_NODES, "pp=1", BF16),
 }
 
 
@@ -62,12 +63,13 @@ def every_plan(scorer):
                 yield from [plan.changed({LAYERS: [*layers]}) for layers in some] or [plan]
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "name", ["two devices", *(pytest.param(n, marks=pytest.mark.slow) for n in [*CASES][1:])]
 )
 def test_each_of_20_seeds_comes_within_1_percent_of_the_optimum(name):
-    build, cluster, pins = CASES[name]
-    scorer = make_scorer(build(), cluster, None, PINS | pins)
+    build, cluster, mesh, pins = CASES[name]
+    scorer = make_scorer(build(), cluster, mesh, PINS | pins)
     plans = [scorer.score(plan, "all") for plan in every_plan(scorer)]
     front = pareto_front(plans)
     assert len(plans) > 1000 and len(front) > 3
