@@ -49,6 +49,7 @@ from autopar.frontend.trace.model_state import (
 )
 from autopar.frontend.trace.patch_check import check_patches
 from autopar.frontend.trace.patches import quiet, tracing
+from autopar.frontend.trace.results import flatten_result
 from autopar.frontend.trace.selection import keep_every_row
 from autopar.frontend.trace.tracer import Tracer
 from autopar.frontend.user_code import user_line
@@ -281,7 +282,7 @@ def _trace_with(
                     at: fakes[at] for at, v in inputs.items() if tracer.value_of(fakes[at]) is not v
                 }
                 result = result, left_on_modules(call.model, fields, tracer), written
-            output_leaves, output_spec = flatten_batch(result)
+            output_leaves, output_spec = flatten_result(result)
             output_leaves = [
                 _result(tracer, leaf) if isinstance(leaf, Tensor) else as_symbol(leaf)
                 for leaf in output_leaves

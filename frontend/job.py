@@ -25,7 +25,6 @@ from autopar.ir.batch import flatten_batch
 LossFunction = Callable[[Any, Any], torch.Tensor]
 _REQUIRED = {"build_model": "the nn.Module", "example_batch": "one global batch"}
 _OPTIONAL = ("compute_loss", "build_optimizer", "build_dataset")
-_FOLDER = "__working_directory__"
 _ARGUMENTS = {
     "compute_loss": ("model", "batch"),
     "build_optimizer": ("model",),
@@ -92,11 +91,12 @@ class Job:
         self.sizes: tuple[int | None, int | None] = (None, None)
         self.assumed_sizes: dict[str, int] = {}  # By the flag that was left out.
         self._definitions: dict[str, Any] = {}
+        self._read_in = Path()  # The file may leave it, as it is imported.
 
     @classmethod
     def from_file(cls, path: str | Path, batch: int | None = None, seq: int | None = None) -> "Job":
         """Read a model file, or `hf:MODEL_ID_OR_CONFIG_PATH`. The model is lazy."""
-        source = str(path)
+        source, folder = str(path), Path.cwd()
         definitions: dict[str, Any]
         if source.startswith(PREFIX):
             *functions, assumed = from_config(source, batch, seq)
@@ -121,6 +121,7 @@ class Job:
             raise AutoparError(f"{source}: {error}") from None
         job.name, job.source = name or job.name, source
         job.sizes, job.assumed_sizes, job._definitions = (batch, seq), assumed, definitions
+        job._read_in = folder
         job.optimizer = job.build_optimizer(model)
         source_digests()  # Now, while the files still hold what was imported.
         return job
@@ -162,10 +163,6 @@ class Job:
             _check_function(self.source, name, found)
         return found
 
-    def in_its_folder(self) -> contextlib.AbstractContextManager[None]:
-        """For a model file that changed the working directory as it was imported."""
-        return _in_folder(self._definitions)
-
     def fingerprint_sources(self) -> str | None:
         """A key for a capture cache; None if the Job has no source that would vouch for it."""
         if self.source is None:
@@ -177,8 +174,8 @@ class Job:
         """Lazy weights cannot be sent to another process, so it reads the source again."""
         if self.source is None:
             return super().__reduce_ex__(protocol)
-        module = self._definitions.get("__name__")
-        return _read_again, (module, self.source, *self.sizes), {"batch": self.batch}
+        module = getattr(self._definitions.get("__spec__"), "name", None)
+        return _read_again, (module, self._read_in, self.source, *self.sizes), {"batch": self.batch}
 
     def __repr__(self) -> str:
         count = sum(parameter.numel() for parameter in self.model.parameters())
@@ -186,17 +183,16 @@ class Job:
         return f"Job({self.name}, {count:,} parameters{lazy})"
 
 
-def _read_again(module: str | None, *arguments: Any) -> Job:
-    job = Job.from_file(*arguments)
+def _read_again(module: str | None, folder: Path, *arguments: Any) -> Job:
+    with contextlib.chdir(folder):
+        job = Job.from_file(*arguments)
     if module:  # The sender's name for the file, under which the batch's classes are pickled.
         sys.modules.setdefault(module, sys.modules[job._definitions["__name__"]])
     return job
 
 
 def _read_definitions(path: Path) -> dict[str, Any]:
-    with contextlib.chdir(before := Path.cwd()):  # The command's own paths start here.
-        definitions = dict(vars(import_file(path)))
-        definitions[_FOLDER] = None if Path.cwd() == before else Path.cwd()
+    definitions = dict(vars(import_file(path)))
     functions = [name for name, value in definitions.items() if callable(value)]
     for name, result in _REQUIRED.items():
         if name not in definitions:
@@ -225,16 +221,11 @@ def _check_function(source: str | Path | None, name: str, function: Any) -> None
         ) from None
 
 
-def _in_folder(definitions: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    folder = definitions.get(_FOLDER)
-    return contextlib.chdir(folder) if folder else contextlib.nullcontext()
-
-
 def _call(
     source: str | None, definitions: dict[str, Any], name: str, kind: type, *args: Any
 ) -> Any:
     function = definitions[name]
-    with blaming_user(f"{name}() of {source}"), _in_folder(definitions):
+    with blaming_user(f"{name}() of {source}"):
         result = function(*args)
     line = f":{function.__code__.co_firstlineno}" if hasattr(function, "__code__") else ""
     if not (kind is Optimizer and is_optimizer(result)):

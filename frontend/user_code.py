@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import FunctionType, ModuleType, TracebackType
 from typing import Any
 
 import torch
@@ -117,7 +117,8 @@ def import_file(path: Path) -> ModuleType:
         unique += "_"
     # Pickles and exports name a class by its module, so its own name is best.
     is_free = file.stem.isidentifier() and file.stem not in {*sys.modules, *sys.stdlib_module_names}
-    name = file.stem if is_free else unique
+    found = importlib.util.find_spec(file.stem) if is_free else None  # A package may come first.
+    name = file.stem if found and found.origin == str(file) else unique
     spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(file)))
     assert spec is not None
     module = sys.modules[name] = sys.modules[unique] = importlib.util.module_from_spec(spec)
@@ -171,12 +172,22 @@ def _enter_folder(folder: Path) -> None:
         homes = [home for home in _model_folders if home != folder]
         foreign = any(file == h / f"{top}.py" or file.is_relative_to(h / top) for h in homes)
         if foreign and ((folder / f"{top}.py").exists() or (folder / top).is_dir()):
-            del sys.modules[name]
+            _rename_model_file(sys.modules.pop(name))
             sys.modules.pop(top, None)
     if folder not in _model_folders:
         _model_folders.append(folder)
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
     importlib.invalidate_caches()
+
+
+def _rename_model_file(module: ModuleType) -> None:
+    """It gives up its own name, and what it defines must still pickle."""
+    for unique in (n for n, m in sys.modules.items() if m is module and n.startswith(_PREFIX)):
+        for thing in vars(module).values():
+            if isinstance(thing, type | FunctionType) and thing.__module__ == module.__name__:
+                thing.__module__ = unique
+        assert module.__spec__ is not None
+        module.__name__ = module.__spec__.name = unique
 
 
 def user_modules() -> dict[str, ModuleType]:

@@ -1,15 +1,19 @@
 """A batch as a flat list of leaves, whatever containers hold them."""
 
 import dataclasses
+import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from autopar.errors import CaptureError
 from autopar.torch_internals import pytree
 
+Opens = Callable[[dict[str, Any]], bool]  # Whether to open an object that has these attributes.
 # A tokenizer's notes on each token would travel with every batch. Without them `word_ids` raises.
 _TOKENIZER_NOTES = {"_encodings": None, "_n_sequences": None}
 
@@ -68,24 +72,30 @@ def _attributes(thing: Any) -> dict[str, Any]:
     return found | _TOKENIZER_NOTES if is_encoding else found
 
 
-def _has_tensor(leaves: Iterable[Any]) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in leaves)
+def _holds_tensor(attributes: dict[str, Any]) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(attributes))
 
 
-def _is_container(leaf: Any) -> bool:
-    if isinstance(leaf, Tensor | type | torch.nn.Module) or _is_plain_list(leaf):
+def _is_container(leaf: Any, opens: Opens) -> bool:
+    kind = type(leaf)  # A stand-in for an unread leaf passes for its class.
+    if issubclass(kind, Tensor | type | torch.nn.Module | FunctionType) or _is_plain_list(leaf):
         return False
-    if isinstance(leaf, dict) or dataclasses.is_dataclass(leaf):
+    if issubclass(kind, dict) or dataclasses.is_dataclass(kind):
         return True
-    if isinstance(leaf, Mapping | list | tuple):
+    if issubclass(kind, Mapping | list | tuple):
         items = list(leaf.values() if isinstance(leaf, Mapping) else leaf)
-        if _has_tensor(flatten_batch(items)[0]):
+        if any(isinstance(x, Tensor) for x in flatten_batch(items, opens)[0]):
             return True
-    return _has_tensor(pytree.tree_leaves(_attributes(leaf)))
+    return opens(_attributes(leaf))
 
 
-def _opened(leaf: Any) -> Any:
-    if not _is_container(leaf):
+def _opened(leaf: Any, opens: Opens, within: tuple[int, ...] = ()) -> Any:
+    if id(leaf) in within:
+        raise CaptureError(
+            f"a {type(leaf).__name__} in the batch or the output refers back to itself. "
+            "Give its tensors in a dict instead."
+        )
+    if not _is_container(leaf, opens):
         return leaf
     attributes, items = _attributes(leaf), dict[Any, Any]()
     if isinstance(leaf, list | tuple):
@@ -99,7 +109,8 @@ def _opened(leaf: Any) -> Any:
     blanks = tuple(n for n, held in own.items() if held is None and isinstance(leaf, Mapping))
     names = tuple(name for name in own if name not in blanks)
     values = [*items.values(), *(own[name] for name in names)]
-    opened = _Record(pytree.tree_map(_opened, value, is_leaf=_is_whole) for value in values)
+    inner = functools.partial(_opened, opens=opens, within=(*within, id(leaf)))
+    opened = _Record(pytree.tree_map(inner, value, is_leaf=_is_whole) for value in values)
     is_own_dict = isinstance(leaf, dict) and type(leaf).__dictoffset__ != 0 and vars(leaf) is leaf
     opened.form = _Form(type(leaf), tuple(items), names, mirrors, blanks, is_own_dict)
     return opened
@@ -109,9 +120,9 @@ def _is_whole(node: Any) -> bool:
     """Whether pytree must leave it. It would drop what was set on a model's output, for one."""
     if isinstance(node, Tensor) or type(node) in (dict, list, tuple, _Record):
         return _is_plain_list(node)
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+    if dataclasses.is_dataclass(type(node)):
         return bool(_attributes(node).keys() - {field.name for field in dataclasses.fields(node)})
-    return (type(node) is OrderedDict or isinstance(node, tuple)) and bool(_attributes(node))
+    return (type(node) is OrderedDict or issubclass(type(node), tuple)) and bool(_attributes(node))
 
 
 def _is_plain_list(node: Any) -> bool:
@@ -119,11 +130,11 @@ def _is_plain_list(node: Any) -> bool:
     return type(node) in (list, tuple) and {type(item) for item in node} in ({str}, {int})
 
 
-def flatten_batch(batch: Any) -> tuple[list[Any], pytree.TreeSpec]:
+def flatten_batch(batch: Any, opens: Opens = _holds_tensor) -> tuple[list[Any], pytree.TreeSpec]:
     """A batch's leaves. Mappings, dataclasses and objects that hold tensors are containers too."""
     found, spec = pytree.tree_flatten(batch, _is_whole)
-    if any(map(_is_container, found)):
-        opened = pytree.tree_unflatten([_opened(leaf) for leaf in found], spec)
+    if any(_is_container(leaf, opens) for leaf in found):
+        opened = pytree.tree_unflatten([_opened(leaf, opens) for leaf in found], spec)
         found, spec = pytree.tree_flatten(opened, _is_whole)
     return found, spec
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +28,7 @@ except ImportError:
     raise AutoparError("LightningStrategy needs Lightning: pip install lightning.") from None
 
 _OUTPUT, _OWN = "the result of call", "the metric"
+_UPDATES = "_updates_by_steps"
 
 
 def _step(module: Any, name: str, lists: list[str], *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +63,7 @@ def _step(module: Any, name: str, lists: list[str], *args: Any, **kwargs: Any) -
             noted = SimpleNamespace(append=noting(key, "append"), extend=noting(key, "extend"))
             patches.enter_context(mock.patch.object(module, key, noted))
         # In new containers, since the batch is the step's own.
-        return getattr(module, name)(*pytree.tree_map(lambda x: x, args), **kwargs), made
+        return getattr(module, name)(*map_tensors(args, lambda x: x), **kwargs), made
 
 
 class LightningStrategy(DDPStrategy):
@@ -114,9 +115,7 @@ class LightningStrategy(DDPStrategy):
         for one in (one for one in module.modules() if "_device" in vars(one)):
             one._device = self.root_device
         for metric in (one for one in module.modules() if isinstance(one, Metric)):
-            metric.to(self.root_device)._to_sync = metric.sync_on_compute = (
-                False  # Each sees all rows.
-            )
+            metric.to(self.root_device)
         self.setup_precision_plugin()
 
     def model_to_device(self) -> None:
@@ -162,8 +161,26 @@ class LightningStrategy(DDPStrategy):
                 if kwargs.get("reduce_fx") in ("sum", torch.sum):  # It is of all ranks' rows.
                     kwargs["sync_dist"] = False
                 call = operator.attrgetter(f"{path}.{method}".lstrip("."))(module)
-                known[f"{_OUTPUT} {at}"] = call(*real(args), **real(kwargs))
+                with self._seeing_all_rows(path, known.get(f"{_OWN} {path}")):
+                    known[f"{_OUTPUT} {at}"] = call(*real(args), **real(kwargs))
         return real
+
+    @contextlib.contextmanager
+    def _seeing_all_rows(self, path: str, metric: Any) -> Iterator[None]:
+        """A step's metric must not add up the ranks. A hook's must, so none can be both."""
+        for one in metric.modules() if isinstance(metric, Metric | MetricCollection) else ():
+            if isinstance(one, Metric):
+                one._to_sync = one.sync_on_compute = False
+        if not isinstance(metric, Metric):
+            yield
+            return
+        if metric.update_count not in (0, vars(metric).get(_UPDATES)):
+            raise AutoparError(
+                f"the metric {path} is updated in a step, which sees all ranks' rows, and in a "
+                "hook, which sees one rank's. Give each a metric of its own."
+            )
+        yield
+        vars(metric)[_UPDATES] = metric.update_count
 
     def on_train_start(self) -> None:
         self._hidden.close()

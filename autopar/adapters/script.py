@@ -20,6 +20,7 @@ from autopar.frontend.capture import capture
 from autopar.frontend.job import Job
 from autopar.frontend.optim.several import OneOrSeveral, is_optimizer
 from autopar.frontend.trace.model_state import Function
+from autopar.frontend.trace.results import flatten_result
 from autopar.ir.batch import flatten_batch, map_tensors
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import is_capturing
@@ -38,7 +39,6 @@ from autopar.runtime.state.state_dicts import (
     whole_optimizer_state,
     with_whole_state,
 )
-from autopar.torch_internals import pytree
 
 _MICRO_BATCHES = "gradient_merge.micro_batches"
 _FUSED_LOSS = "fused_passes.linear_cross_entropy"
@@ -87,12 +87,14 @@ def _as_called(model: nn.Module, batch: Any) -> Any:
     """The model's own hooks have run outside, and the script's autocast comes with the batch."""
     method, args, kwargs, autocast = batch
     device = next(model.parameters()).device.type
-    given, form = pytree.tree_flatten((args, kwargs))
+    given, form = flatten_batch((args, kwargs))
     with torch.autocast(device, autocast) if autocast else contextlib.nullcontext():
         result = method(model, *args, **kwargs)
-    now, form_now = pytree.tree_flatten((args, kwargs))
+    now, form_now = flatten_batch((args, kwargs))
     if form != form_now or any(map(operator.is_not, given, now)):
-        raise CaptureError("it changes a list or a dict among its arguments. Return what it adds.")
+        raise CaptureError(
+            "it changes a list, a dict or an object among its arguments. Return what it adds."
+        )
     return result
 
 
@@ -102,7 +104,7 @@ def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _loss_to_plan_for(model: nn.Module, batch: Any) -> Tensor:
     """The model's own, or one that gives every output a gradient."""
-    leaves = flatten_batch(_as_called(model, batch))[0]
+    leaves = flatten_result(_as_called(model, batch))[0]
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     outputs = [x for x in tensors if x.is_floating_point() and x.requires_grad]
     if own := [x for x in outputs if x.ndim == 0]:

@@ -137,6 +137,15 @@ class _Attached:
         ):
             return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
+    def prediction_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """A stream has no length from which to tell how much its last batch counts."""
+        state = self.accelerator.gradient_state
+        if state.end_of_dataloader and state.remainder == -1:
+            from transformers.trainer_pt_utils import find_batch_size
+
+            state.active_dataloader.remainder = find_batch_size(inputs) or -1
+        return super().prediction_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
     def get_total_train_batch_size(self: Any, args: Any) -> int:
         ranks = dist.get_world_size()
         return int(self._train_batch_size * args.gradient_accumulation_steps * ranks)

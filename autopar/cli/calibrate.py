@@ -15,6 +15,7 @@ from typing import Any
 
 from autopar.cli import planning
 from autopar.cli.cluster_tables import show
+from autopar.cli.model_file import read_job
 from autopar.errors import AutoparError
 
 _OF_A_JOB = (
@@ -68,7 +69,6 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
         Cluster.check_replaceable(args.out)
     if args.model:
         from autopar.costmodel.calibration.own_ops import check_same_device
-        from autopar.frontend.job import Job
         from autopar.planner.timed_ops import likely_programs, with_ops_of
 
         if in_job():
@@ -76,7 +76,7 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
                 "a model's ops are timed by one process. Calibrate under torchrun without it, "
                 "and then run `autopar calibrate model.py --cluster FILE --out FILE`."
             )
-        pins, job = planning.pins_of(args), Job.from_file(args.model, args.batch, args.seq)
+        pins, job = planning.pins_of(args), read_job(args)
     if args.cluster:
         check_same_device(cluster := load_cluster(args.cluster, args.devices))
     else:
@@ -89,7 +89,9 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
         print(f"timing the ops of {job.name}...", file=sys.stderr, flush=True)
         cluster = with_ops_of(likely_programs(job, cluster, pins), cluster, args.effort)
         written = [remember(cluster)] if is_cached else []
-    if out := args.out or ("cluster.json" if cluster.nodes > 1 and not args.json else None):
+    if out := args.out or (
+        args.start / "cluster.json" if cluster.nodes > 1 and not args.json else None
+    ):
         Cluster.check_replaceable(out)
         cluster.save(out)
         written.append(out)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from autopar.cli.model_file import read_job
 from autopar.cli.terminal import warn
 from autopar.errors import AutoparError
 
@@ -68,7 +69,7 @@ def on_ranks(work: Callable[..., T], args: argparse.Namespace, *rest: Any) -> T 
 
 
 def read_job_and_plan(args: argparse.Namespace) -> tuple[Any, Any]:
-    from autopar import DistContext, Job
+    from autopar import DistContext
 
     path = args.context or os.environ.get("AUTOPAR_DIST_CONTEXT")
     if not path:
@@ -76,7 +77,7 @@ def read_job_and_plan(args: argparse.Namespace) -> tuple[Any, Any]:
             f"no plan was given. Run autopar-tune {args.model}, and pass its result as --context."
         )
     context = DistContext.load(path)
-    job = Job.from_file(args.model, args.batch, args.seq)
+    job = read_job(args)
     context.check_model({name: tuple(p.shape) for name, p in job.model.named_parameters()})
     return job, context
 

@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from autopar import __version__
@@ -52,6 +53,7 @@ def _parse(argv: Sequence[str]) -> tuple[Any, argparse.Namespace]:
     )
     top.add_argument("--version", action="version", version=f"autopar {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    top.set_defaults(start=Path())  # Where default paths start, should a model file leave it.
     module = None
     for name, summary in COMMANDS.items():
         parser = commands.add_parser(

@@ -68,7 +68,7 @@ def pins_of(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def folder_of(args: argparse.Namespace, name: str) -> Path:
-    folder = Path(args.out or Path("results", name))
+    folder = Path(args.out or args.start / "results" / name)
     if folder.exists() and not folder.is_dir():
         raise AutoparError(f"--out {folder} is a file. Name a folder.")
     return folder

@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from autopar.cli import planning
+from autopar.cli.model_file import read_job
 from autopar.cli.terminal import warn
 
 
@@ -21,13 +22,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.cli.tables import show_plan
     from autopar.costmodel.profiles import load_cluster
-    from autopar.frontend.job import Job
     from autopar.ir.mesh import ProcessMesh
     from autopar.planner.predict import predict
     from autopar.planner.results.result import entry
 
     pins = planning.pins_of(args)
-    job = Job.from_file(args.model, args.batch, args.seq)
+    job = read_job(args)
     devices = args.devices
     if devices is None and args.cluster is None:
         devices = ProcessMesh(**pins["mesh"]).world_size

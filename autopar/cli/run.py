@@ -77,12 +77,11 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
         lambda: args.checkpoint and has_checkpoint(args.checkpoint)
     ):
         engine.load(args.resume, scheduler=scheduler)
-    checkpoint = args.checkpoint and Path(args.checkpoint).absolute()
-    with _naming_failures(engine), job.in_its_folder():
+    with _naming_failures(engine):
         history = engine.fit(
             epochs=args.epochs,
             scheduler=scheduler,
-            checkpoint=checkpoint,
+            checkpoint=args.checkpoint,
             save_every=args.save_every,
             new_data=args.new_data,
             **data,

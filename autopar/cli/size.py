@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from autopar.cli import planning
+from autopar.cli.model_file import read_job
 from autopar.errors import AutoparError
 from autopar.files import check_replaceable, write_atomically
 from autopar.progress import progress_bar
@@ -70,13 +71,12 @@ def execute(args: argparse.Namespace) -> dict[str, Any]:
     budget, gpu, pins = _budget(args), gpu_name(args.gpu), planning.pins_of(args)
 
     from autopar.cli.tables import show_sizes
-    from autopar.frontend.job import Job
     from autopar.planner.report import size
     from autopar.planner.report.page import render_page
     from autopar.planner.sizing import Budget, Sizing
 
     atexit.register(gc.freeze)  # Freeing large searches object by object takes seconds.
-    job = Job.from_file(args.model, args.batch, args.seq)
+    job = read_job(args)
     page = Path(planning.folder_of(args, job.name), _PAGE)
     check_replaceable(page, size.PAGE_MARK)
     with progress_bar("capturing") as show:

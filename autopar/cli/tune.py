@@ -11,6 +11,7 @@ import gc
 from typing import Any
 
 from autopar.cli import planning
+from autopar.cli.model_file import read_job
 from autopar.progress import progress_bar
 from autopar.units import format_seconds
 
@@ -56,13 +57,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> dict[str, Any]:
     from autopar.cli.tables import show_summary
     from autopar.costmodel.profiles import load_cluster
-    from autopar.frontend.job import Job
     from autopar.planner.results.result import check_folder
     from autopar.planner.tune import tune
 
     pins = planning.pins_of(args)
     atexit.register(gc.freeze)  # Freeing a large search object by object takes seconds.
-    job = Job.from_file(args.model, args.batch, args.seq)
+    job = read_job(args)
     folder = planning.folder_of(args, job.name)
     check_folder(folder)
     cluster = load_cluster(args.cluster, args.devices)

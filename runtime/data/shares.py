@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,9 @@ _PADDING = {
     **dict.fromkeys(("decoder_input_ids", "decoder_attention_mask"), 0),
     **dict.fromkeys(("labels", "shift_labels"), -100),
 }
+_CLEAR, _UNKNOWN, _GUILTY = range(3)
+# What has once been no count is a setting, even where a short batch has as many rows.
+_CLEARED: WeakKeyDictionary[nn.Module, set[int]] = WeakKeyDictionary()
 
 
 def own_rows(
@@ -37,7 +41,11 @@ def own_rows(
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     kinds = ", ".join(f"{t.dtype} of {t.ndim} dims" for t in tensors)
     is_rows = len({t.shape[:1] for t in tensors}) == 1 and tensors[0].ndim > 0
-    agree(f"own_rows of {kinds}, by rows: {is_rows}", "All must give shares of one kind.")
+    numbers = sum(type(leaf) is int for leaf in leaves)
+    agree(
+        f"own_rows of {kinds}, whole numbers: {numbers}, by rows: {is_rows}",
+        "All must give shares of one kind.",
+    )
     if not is_rows:
         raise AutoparError("each tensor of a share must have its rows in its first dim.")
     world = world_link(device)
@@ -53,6 +61,8 @@ def own_rows(
                 "the shares hold packed rows of different lengths, and a padding mask would join "
                 "their documents. Pack each share into one row, or all rows to one length."
             )
+    if share.parts > 1:
+        _check_nothing_is_of_the_share(leaves, tensors, model, world, device)
     if is_ragged:
         leaves, spec = flatten_batch(_padded(batch, shapes, longest, model, pad))
     counts = [forms[0][0] for forms in shapes]
@@ -94,6 +104,39 @@ def _all_shapes(
         listed = iter(highest)
         shapes.append([[next(listed) for _ in tensor.shape] for tensor in tensors])
     return shapes
+
+
+def _check_nothing_is_of_the_share(
+    leaves: list[Any], tensors: list[Tensor], model: nn.Module, world: Link, device: torch.device
+) -> None:
+    """A count of a share's rows or tokens, or its rows' numbers, would be wrong for the whole."""
+    rows, cleared = len(tensors[0]), _CLEARED.setdefault(model, set())
+    sizes = {rows, *(tensor.shape[:2].numel() for tensor in tensors)}
+    suspects = dict(enumerate(x for x in leaves if type(x) is int or _is_vector_of_ids(x)))
+    if not (suspects := {at: x for at, x in suspects.items() if at not in cleared}):
+        return
+
+    def verdict(leaf: Any) -> int:
+        if type(leaf) is int:
+            return _GUILTY if leaf in sizes else _CLEAR
+        if leaf.tolist() != [*range(rows)]:
+            return _CLEAR
+        return _GUILTY if rows > 2 else _UNKNOWN  # Two labels often look so by chance.
+
+    verdicts = upload(torch.tensor([*map(verdict, suspects.values())], device="cpu"), device)
+    world.all_reduce(verdicts, dist.ReduceOp.MIN)()
+    for (at, leaf), found in zip(suspects.items(), verdicts.tolist()):
+        if found == _GUILTY:
+            what = f"{leaf}, its number of rows or tokens" if type(leaf) is int else "0, 1, 2, …"
+            raise AutoparError(
+                f"each rank's share holds {what}, which would not be true of the joined batch. "
+                "Work that out in the loss, from the batch's tensors. Keep a setting on the model."
+            )
+        cleared.update([at] * (found == _CLEAR))
+
+
+def _is_vector_of_ids(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim == 1 and leaf.dtype in (torch.int32, torch.int64)
 
 
 def _has_documents(batch: Any, world: Link, device: torch.device) -> bool:

@@ -20,6 +20,7 @@ MICRO = "gradient_merge.micro_batches"
 
 def build():
     import lightning
+    from torchmetrics import SumMetric
     from torchmetrics.classification import MulticlassAccuracy
 
     class Model(lightning.LightningModule):
@@ -27,6 +28,7 @@ def build():
             super().__init__()
             self.net = tiny_gpt.TinyGPT()
             self.accuracy = MulticlassAccuracy(tiny_gpt.VOCABULARY, ignore_index=-100)
+            self.ids = SumMetric()
             self.example_input_array, self.losses = tiny_gpt.example_batch()["ids"], []
 
         def forward(self, ids):
@@ -48,6 +50,8 @@ def build():
 
         def on_validation_batch_end(self, outputs, batch, batch_idx):
             assert torch.is_tensor(outputs["accuracy"])
+            self.ids.update(batch["ids"].sum().float())
+            self.log("ids", self.ids)
             self.log("rows", float(len(batch["ids"])), reduce_fx="sum", sync_dist=True)
 
         def on_validation_epoch_end(self):
@@ -67,10 +71,16 @@ def build():
     return Model()
 
 
-def fit(folder, epochs, plan=None, resume=None):
+def build_with_a_mixed_metric():
+    model, ones = build(), torch.ones(2, dtype=torch.long)
+    model.on_validation_batch_end = lambda *_: model.accuracy.update(ones, ones)
+    return model
+
+
+def fit(folder, epochs, plan=None, resume=None, model=build):
     import lightning
 
-    ranks, model = 1 if plan is None else dist.get_world_size(), built(build)
+    ranks, model = 1 if plan is None else dist.get_world_size(), built(model)
     trainer = lightning.Trainer(
         accelerator="cpu", devices=ranks, max_epochs=epochs, accumulate_grad_batches=2,
         strategy="auto" if plan is None else autopar.LightningStrategy(**plan),
@@ -97,6 +107,8 @@ def on_ranks(folder, plans, expected):
             assert metrics == pytest.approx(expected[0], rel=1e-4)
             assert_tensors_match(weights, expected[1])
             assert_tensors_match({"": predicted}, {"": expected[2][dist.get_rank() :: 2]})
+        with planning(False), pytest.raises(autopar.AutoparError, match="a metric of its own"):
+            fit(folder / "mixed", 1, plans[0], model=build_with_a_mixed_metric)
 
 
 @pytest.mark.parametrize(

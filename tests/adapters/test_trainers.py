@@ -63,11 +63,16 @@ def plain_trainer(folder, ranks):
             )
             return self.accelerator.prepare(rows)
 
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows[22:])
+
     rows = [{"input_ids": ids} for ids in sentences(28)]
+    held_out = {"rows": rows[22:], "stream": Stream()}  # Each ends with a short batch.
     collate = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
     arguments = TrainingArguments(**settings(folder, ranks))
     model = built(small_models.llama)
-    return WithOwnLoader(model, arguments, collate, rows[:22], rows[22:], compute_metrics=accuracy)
+    return WithOwnLoader(model, arguments, collate, rows[:22], held_out, compute_metrics=accuracy)
 
 
 def sft_trainer(folder, ranks, **changes):

@@ -1,5 +1,6 @@
 """A model file's own dataset under `autopar run`: in workers, and with bad rows."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -97,12 +98,18 @@ def test_a_streams_state_is_tried_before_the_first_step(run):
 
 
 def test_a_file_that_changes_the_folder_finds_its_data_and_moves_no_output(run):
+    def command(line):
+        with contextlib.chdir(Path.cwd()):
+            assert main(line.split()) == 0
+
     Path("job").mkdir(), Path("job/rows.txt").touch()
     source = MODEL.format(kind="Rows", setup="open('rows.txt')", at_row_seven="open('rows.txt')")
-    Path("job/moving.py").write_text(f"{source}import os\nos.chdir('job')\n")
-    line = "run job/moving.py --context plan.pkl --checkpoint ckpt --export out.pt"
-    assert main(line.split()) == 0
-    assert Path("ckpt").is_dir() and Path("out.pt").is_file()
+    loss = "compute_loss = lambda *x: tiny_gpt.compute_loss(*x) + len(open('rows.txt').read())"
+    Path("job/moving.py").write_text(f"{source}{loss}\nimport os\nos.chdir('job')\n")
+    command("tune job/moving.py --cluster 1xh100")
+    command("verify job/moving.py --context plan.pkl --steps 1")
+    command("run job/moving.py --context plan.pkl --checkpoint ckpt --export out.pt")
+    assert all(Path(name).exists() for name in ("results/moving", "ckpt", "out.pt"))
 
 
 def test_the_traceback_is_there_when_asked_for(run, monkeypatch):

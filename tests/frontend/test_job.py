@@ -138,6 +138,34 @@ def test_the_fingerprint_follows_what_a_capture_depends_on(tmp_path, monkeypatch
     assert len(set(seen)) == 4
 
 
+OWN_BATCH = """
+import dataclasses, torch
+@dataclasses.dataclass
+class Rows:
+    x: torch.Tensor
+def build_model(): return torch.nn.Linear(2, 2)
+def example_batch(): return Rows(torch.ones(2, 2))
+"""
+
+
+def test_files_of_one_name_both_still_pickle(tmp_path):
+    jobs = []
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        folder.mkdir()
+        (folder / "twin.py").write_text(OWN_BATCH)
+        jobs.append(Job.from_file(folder / "twin.py"))
+    assert type(jobs[1].batch).__module__ == "twin"
+    assert all(type(pickle.loads(pickle.dumps(job.batch))) is type(job.batch) for job in jobs)
+
+
+def test_a_package_keeps_its_name_beside_a_model_file(tmp_path):
+    (tmp_path / "namesake").mkdir()
+    for name in ("__init__.py", "layers.py"):
+        (tmp_path / "namesake" / name).write_text(OWN_BATCH)
+    (tmp_path / "namesake.py").write_text("from namesake.layers import *")
+    assert Job.from_file(tmp_path / "namesake.py").model.in_features == 2
+
+
 def test_each_model_file_gets_its_own_neighbours(tmp_path):
     jobs = [Job.from_file(write(tmp_path / str(width), width=width)) for width in (3, 5)]
     assert [job.model.in_features for job in jobs] == [3, 5]

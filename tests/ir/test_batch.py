@@ -13,6 +13,7 @@ from torch import nn
 from transformers import BatchEncoding
 from transformers.modeling_outputs import CausalLMOutput
 
+from autopar.errors import CaptureError
 from autopar.ir.batch import flatten_batch, map_tensors, with_items
 from autopar.runtime.ranks.launch import run_ranks
 
@@ -150,3 +151,10 @@ def test_new_items_keep_the_attributes_and_leave_the_original():
     batch = Tempered({"x": torch.ones(2)}, 0.1)
     padded = with_items(batch, {"x": torch.ones(3)})
     assert (padded.weight, len(padded["x"]), len(batch["x"])) == (0.1, 3, 2)
+
+
+def test_a_link_to_its_parent_is_refused():
+    batch = Tempered({"inner": Tempered({"x": torch.ones(2)})})
+    batch["inner"].weight = batch
+    with pytest.raises(CaptureError, match="refers back to itself"):
+        flatten_batch(batch)

@@ -36,6 +36,12 @@ def shares_of_any_shape(mesh):
         assert_tensors_match(gradients, {name: p.grad for name, p in serial.named_parameters()})
     with pytest.raises(autopar.AutoparError, match="padding is not known"):
         engine.own_rows({"sound": torch.ones(2, 3 + engine.data_rank)})
+    x = torch.ones(3, 5)
+    for own in (3, 15, torch.arange(3)):
+        with pytest.raises(autopar.AutoparError, match="not be true of the joined batch"):
+            engine.own_rows({"x": x, "own": own})
+    for rows in (3, 2):  # A setting may meet a short batch's count.
+        assert engine.own_rows({"x": x[:rows], "k": 2}).data["k"] == 2
     if dist.get_world_size() > 2:
         with pytest.raises(autopar.AutoparError, match=r"by engine\.data_rank"):
             engine.own_rows(small_models.tokens(dist.get_rank()))
