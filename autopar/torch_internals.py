@@ -36,6 +36,7 @@ from torch._subclasses.fake_tensor import (
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.distributed.distributed_c10d import _abort_process_group as abort_process_group
 from torch.distributed.distributed_c10d import _get_default_store as default_store
+from torch.distributions.transforms import _InverseTransform as InverseTransform
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,

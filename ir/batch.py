@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Transform
 
 from autopar.errors import CaptureError
-from autopar.torch_internals import pytree
+from autopar.torch_internals import InverseTransform, pytree
 
 Opens = Callable[[dict[str, Any]], bool]  # Whether to open an object that has these attributes.
 # A tokenizer's notes on each token would travel with every batch. Without them `word_ids` raises.
@@ -42,6 +43,8 @@ def _base_of(mapping: dict[Any, Any]) -> Any:
 def _rebuild(values: Iterable[Any], form: _Form) -> Any:
     kind, rest = form.kind, iter(values)
     items = dict(zip(form.keys, rest))
+    if kind is torch.Size:
+        return kind(items.values())
     if issubclass(kind, tuple):
         instance = tuple.__new__(kind, items.values())
     elif items and not issubclass(kind, dict | list):
@@ -68,6 +71,8 @@ def _attributes(thing: Any) -> dict[str, Any]:
     found = {**(in_dict or {}), **in_slots}
     if isinstance(thing, defaultdict):
         found["default_factory"] = thing.default_factory
+    if isinstance(thing, Transform) and not isinstance(thing, InverseTransform):
+        found["_inv"] = None  # A cache that links back to it.
     is_encoding = isinstance(thing, Mapping) and found.keys() >= _TOKENIZER_NOTES.keys()
     return found | _TOKENIZER_NOTES if is_encoding else found
 
@@ -80,7 +85,7 @@ def _is_container(leaf: Any, opens: Opens) -> bool:
     kind = type(leaf)  # A stand-in for an unread leaf passes for its class.
     if issubclass(kind, Tensor | type | torch.nn.Module | FunctionType) or _is_plain_list(leaf):
         return False
-    if issubclass(kind, dict) or dataclasses.is_dataclass(kind):
+    if issubclass(kind, dict | torch.Size) or dataclasses.is_dataclass(kind):
         return True
     if issubclass(kind, Mapping | list | tuple):
         items = list(leaf.values() if isinstance(leaf, Mapping) else leaf)
@@ -120,6 +125,8 @@ def _is_whole(node: Any) -> bool:
     """Whether pytree must leave it. It would drop what was set on a model's output, for one."""
     if isinstance(node, Tensor) or type(node) in (dict, list, tuple, _Record):
         return _is_plain_list(node)
+    if type(node) is torch.Size:  # It would come back as a tuple.
+        return True
     if dataclasses.is_dataclass(type(node)):
         return bool(_attributes(node).keys() - {field.name for field in dataclasses.fields(node)})
     return (type(node) is OrderedDict or issubclass(type(node), tuple)) and bool(_attributes(node))
@@ -137,6 +144,14 @@ def flatten_batch(batch: Any, opens: Opens = _holds_tensor) -> tuple[list[Any], 
         opened = pytree.tree_unflatten([_opened(leaf, opens) for leaf in found], spec)
         found, spec = pytree.tree_flatten(opened, _is_whole)
     return found, spec
+
+
+def objects_in(batch: Any) -> Iterator[Any]:
+    """Those that `flatten_batch` opens for their attributes."""
+    for leaf in pytree.tree_leaves(batch, _is_whole):
+        if _is_container(leaf, _holds_tensor):
+            yield leaf
+            yield from objects_in(_attributes(leaf))
 
 
 def classes_in(spec: pytree.TreeSpec) -> list[Any]:

@@ -2,14 +2,14 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopar.adapters.script import ScriptEngine, engine_of
 from autopar.engine import Mesh, StrategyLike
@@ -28,7 +28,6 @@ except ImportError:
     raise AutoparError("LightningStrategy needs Lightning: pip install lightning.") from None
 
 _OUTPUT, _OWN = "the result of call", "the metric"
-_UPDATES = "_updates_by_steps"
 
 
 def _step(module: Any, name: str, lists: list[str], *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +87,7 @@ class LightningStrategy(DDPStrategy):
         self._lists: set[str] = set()  # The module's, that have been seen empty.
         self._runs = 0
         self._hidden = contextlib.ExitStack()
+        self._unsynced = contextlib.ExitStack()
 
     def setup(self, trainer: Any) -> None:
         module: Any = self.model
@@ -116,15 +116,40 @@ class LightningStrategy(DDPStrategy):
             one._device = self.root_device
         for metric in (one for one in module.modules() if isinstance(one, Metric)):
             metric.to(self.root_device)
+        self._keep_metrics_apart(trainer)
         self.setup_precision_plugin()
+
+    def _keep_metrics_apart(self, trainer: Any) -> None:
+        """Each rank's see all rows: those that outlast the run, and those that a hook makes."""
+        held = [self.model, *(x for one in trainer.callbacks for x in vars(one).values())]
+        for one in (one for x in held if isinstance(x, nn.Module) for one in x.modules()):
+            if isinstance(one, Metric):
+                one._to_sync = one.sync_on_compute = False
+        self._unsynced.close()
+        if not trainer.predicting:
+            self._unsynced.enter_context(mock.patch.object(Metric, "sync", lambda *_, **__: None))
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """A logged sum is of all ranks' rows already."""
+        return tensor if reduce_op == "sum" else super().reduce(tensor, group, reduce_op)
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Joined here, so that hooks get the rows that the step's results are of."""
+        batch = super().batch_to_device(batch, *args, **kwargs)
+        module: Any = self.model
+        if module._current_fx_name != "batch_to_device" or module.trainer.predicting:
+            return batch  # A callback may call this on one rank alone.
+        return self._joined(batch)
+
+    def _joined(self, batch: Any) -> Any:
+        share = RowShare((self.world_size,), (self.global_rank,))
+        return own_rows(batch, share, self.engine.device, self.engine.model, whole=True).data
 
     def model_to_device(self) -> None:
         """The Engine places each rank's pieces."""
 
     def _run(self, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:
         engine, trainer = self.engine, self.engine.model.trainer
-        share = RowShare((self.world_size,), (self.global_rank,))
-        whole = own_rows(batch, share, engine.device, engine.model, whole=True).data
         # Training draws by its place in the data, so that a resumed run draws alike.
         draw = 0 if name == "training_step" else self._runs
         seed = hash((engine.seed, trainer.current_epoch, *args, draw))  # type: ignore[union-attr]
@@ -134,7 +159,7 @@ class LightningStrategy(DDPStrategy):
         fields.update(dict.fromkeys(lists))  # Their growing would ask for a capture at each step.
         try:
             result, self._postponed = engine.call(
-                _step, (name, [*lists], whole, *args), kwargs, seed
+                _step, (name, [*lists], batch, *args), kwargs, seed
             )
         finally:
             fields.update(lists)
@@ -158,29 +183,9 @@ class LightningStrategy(DDPStrategy):
             for at, (path, method, args, kwargs) in enumerate(
                 map_tensors(postponed, Tensor.detach)
             ):
-                if kwargs.get("reduce_fx") in ("sum", torch.sum):  # It is of all ranks' rows.
-                    kwargs["sync_dist"] = False
                 call = operator.attrgetter(f"{path}.{method}".lstrip("."))(module)
-                with self._seeing_all_rows(path, known.get(f"{_OWN} {path}")):
-                    known[f"{_OUTPUT} {at}"] = call(*real(args), **real(kwargs))
+                known[f"{_OUTPUT} {at}"] = call(*real(args), **real(kwargs))
         return real
-
-    @contextlib.contextmanager
-    def _seeing_all_rows(self, path: str, metric: Any) -> Iterator[None]:
-        """A step's metric must not add up the ranks. A hook's must, so none can be both."""
-        for one in metric.modules() if isinstance(metric, Metric | MetricCollection) else ():
-            if isinstance(one, Metric):
-                one._to_sync = one.sync_on_compute = False
-        if not isinstance(metric, Metric):
-            yield
-            return
-        if metric.update_count not in (0, vars(metric).get(_UPDATES)):
-            raise AutoparError(
-                f"the metric {path} is updated in a step, which sees all ranks' rows, and in a "
-                "hook, which sees one rank's. Give each a metric of its own."
-            )
-        yield
-        vars(metric)[_UPDATES] = metric.update_count
 
     def on_train_start(self) -> None:
         self._hidden.close()
@@ -204,7 +209,7 @@ class LightningStrategy(DDPStrategy):
     def predict_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         """As under DDP, a rank gets the results of its own rows."""
         with self.precision_plugin.predict_step_context():
-            result = self._run("predict_step", batch, *args, **kwargs)
+            result = self._run("predict_step", self._joined(batch), *args, **kwargs)
         counts = (
             self.all_gather(torch.tensor(count_rows(batch), device=self.root_device))
             .view(-1)
@@ -227,6 +232,7 @@ class LightningStrategy(DDPStrategy):
     def teardown(self) -> None:
         """The pieces stay where they are."""
         self._hidden.close()
+        self._unsynced.close()
         with (
             mock.patch.object(self.lightning_module, "cpu")
             if self.lightning_module

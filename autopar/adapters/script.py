@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions.utils import lazy_property
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -21,7 +23,7 @@ from autopar.frontend.job import Job
 from autopar.frontend.optim.several import OneOrSeveral, is_optimizer
 from autopar.frontend.trace.model_state import Function
 from autopar.frontend.trace.results import flatten_result
-from autopar.ir.batch import flatten_batch, map_tensors
+from autopar.ir.batch import flatten_batch, map_tensors, objects_in
 from autopar.ir.graph import Value
 from autopar.ir.ops.base import is_capturing
 from autopar.ir.plan.context import DistContext
@@ -88,7 +90,10 @@ def _as_called(model: nn.Module, batch: Any) -> Any:
     method, args, kwargs, autocast = batch
     device = next(model.parameters()).device.type
     given, form = flatten_batch((args, kwargs))
-    with torch.autocast(device, autocast) if autocast else contextlib.nullcontext():
+    with (
+        _caching_nothing((args, kwargs)),
+        torch.autocast(device, autocast) if autocast else contextlib.nullcontext(),
+    ):
         result = method(model, *args, **kwargs)
     now, form_now = flatten_batch((args, kwargs))
     if form != form_now or any(map(operator.is_not, given, now)):
@@ -96,6 +101,20 @@ def _as_called(model: nn.Module, batch: Any) -> Any:
             "it changes a list, a dict or an object among its arguments. Return what it adds."
         )
     return result
+
+
+@contextlib.contextmanager
+def _caching_nothing(arguments: Any) -> Iterator[None]:
+    """To read a cached property, as a distribution's `probs`, is no change of an argument."""
+    unread = [
+        (one, name)
+        for one in objects_in(arguments)
+        for name, member in inspect.getmembers_static(type(one))
+        if isinstance(member, functools.cached_property | lazy_property) and name not in vars(one)
+    ]
+    yield
+    for one, name in unread:
+        vars(one).pop(name, None)
 
 
 def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from autopar.adapters.script import ScriptEngine
 from autopar.errors import AutoparError
@@ -138,9 +138,13 @@ class _Attached:
             return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
     def prediction_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """A stream has no length from which to tell how much its last batch counts."""
+        """One device dispatches a stream, and so learns how much its last batch counts."""
         state = self.accelerator.gradient_state
-        if state.end_of_dataloader and state.remainder == -1:
+        if (
+            state.end_of_dataloader
+            and isinstance(state.active_dataloader.dataset, IterableDataset)
+            and self.args.accelerator_config.dispatch_batches is not False
+        ):
             from transformers.trainer_pt_utils import find_batch_size
 
             state.active_dataloader.remainder = find_batch_size(inputs) or -1

@@ -16,8 +16,8 @@ def read_job(args: argparse.Namespace) -> "Job":
     job = Job.from_file(args.model, args.batch, args.seq)
     if Path.cwd() != start:
         args.start = start
-        for flag in ("out", "checkpoint", "resume", "export", "cluster"):
+        for flag in ("out", "cluster"):
             typed = getattr(args, flag, None)
-            if typed and (flag != "cluster" or (start / typed).is_file()):  # Else a preset.
+            if typed and (flag == "out" or (start / typed).is_file()):  # Else a preset.
                 setattr(args, flag, str(start / typed))
     return job

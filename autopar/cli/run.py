@@ -51,8 +51,13 @@ def execute(args: argparse.Namespace) -> dict[str, Any] | None:
         raise AutoparError(
             f"there is no checkpoint in {args.resume}. Give a folder that --checkpoint wrote."
         )
-    document = on_ranks(train, args, args)
-    if document is not None and not args.json:
+    # The model file's code may change the working directory at any time.
+    typed = {flag: getattr(args, flag) for flag in ("checkpoint", "resume", "export")}
+    vars(args).update({flag: Path(path).absolute() for flag, path in typed.items() if path})
+    if (document := on_ranks(train, args, args)) is None:
+        return None
+    document |= {flag: typed[flag] for flag in ("checkpoint", "export")}
+    if not args.json:
         _show(document)
     return document
 
@@ -99,8 +104,6 @@ def train(job: "Job", context: "DistContext", args: argparse.Namespace) -> dict[
         "predicted": engine.context.predicted,
         "expert_imbalance": engine.expert_imbalance(),
         "history": history,
-        "checkpoint": args.checkpoint,
-        "export": args.export,
     }
 
 

@@ -163,4 +163,7 @@ def snapshot(leaf: Any) -> Any:
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return type(a) is type(b) and bool(np.array_equal(a, b))
-    return type(a) is type(b) and bool(a == b)
+    try:
+        return type(a) is type(b) and bool(a == b)
+    except (RuntimeError, ValueError):  # It has compared tensors or arrays deep within.
+        return False

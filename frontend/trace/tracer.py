@@ -335,8 +335,9 @@ class Tracer(TorchDispatchMode):
         if isinstance(leaf, FakeTensor) and hasattr(leaf, "tracked"):
             if leaf.fake_mode is not self.fake_mode:
                 raise CaptureError(
-                    "it reads a tensor that the step before left on a module. Keep it in a "
-                    "buffer of a fixed shape (register_buffer), or pass it in the batch."
+                    "it reads a tensor that the step before left on a module, or in an argument "
+                    "such as a cache. Keep it in a buffer of a fixed shape (register_buffer), or "
+                    "pass it in the batch."
                 )
             return leaf
         if id(leaf) not in self.stand_ins:

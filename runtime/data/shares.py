@@ -25,7 +25,7 @@ _PADDING = {
 }
 _CLEAR, _UNKNOWN, _GUILTY = range(3)
 # What has once been no count is a setting, even where a short batch has as many rows.
-_CLEARED: WeakKeyDictionary[nn.Module, set[int]] = WeakKeyDictionary()
+_CLEARED: WeakKeyDictionary[nn.Module, dict[str, set[int]]] = WeakKeyDictionary()
 
 
 def own_rows(
@@ -41,11 +41,8 @@ def own_rows(
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     kinds = ", ".join(f"{t.dtype} of {t.ndim} dims" for t in tensors)
     is_rows = len({t.shape[:1] for t in tensors}) == 1 and tensors[0].ndim > 0
-    numbers = sum(type(leaf) is int for leaf in leaves)
-    agree(
-        f"own_rows of {kinds}, whole numbers: {numbers}, by rows: {is_rows}",
-        "All must give shares of one kind.",
-    )
+    kinds += f", numbers: {sum(type(leaf) in (int, float) for leaf in leaves)}"
+    agree(f"own_rows of {kinds}, by rows: {is_rows}", "All must give shares of one kind.")
     if not is_rows:
         raise AutoparError("each tensor of a share must have its rows in its first dim.")
     world = world_link(device)
@@ -62,7 +59,8 @@ def own_rows(
                 "their documents. Pack each share into one row, or all rows to one length."
             )
     if share.parts > 1:
-        _check_nothing_is_of_the_share(leaves, tensors, model, world, device)
+        cleared = _CLEARED.setdefault(model, {}).setdefault(kinds, set())
+        _check_nothing_is_of_the_share(leaves, tensors, cleared, world, device)
     if is_ragged:
         leaves, spec = flatten_batch(_padded(batch, shapes, longest, model, pad))
     counts = [forms[0][0] for forms in shapes]
@@ -107,30 +105,36 @@ def _all_shapes(
 
 
 def _check_nothing_is_of_the_share(
-    leaves: list[Any], tensors: list[Tensor], model: nn.Module, world: Link, device: torch.device
+    leaves: list[Any], tensors: list[Tensor], cleared: set[int], world: Link, device: torch.device
 ) -> None:
     """A count of a share's rows or tokens, or its rows' numbers, would be wrong for the whole."""
-    rows, cleared = len(tensors[0]), _CLEARED.setdefault(model, set())
+    rows = len(tensors[0])
     sizes = {rows, *(tensor.shape[:2].numel() for tensor in tensors)}
-    suspects = dict(enumerate(x for x in leaves if type(x) is int or _is_vector_of_ids(x)))
+    suspects = dict(enumerate(x for x in leaves if type(x) in (int, float) or _is_vector_of_ids(x)))
     if not (suspects := {at: x for at, x in suspects.items() if at not in cleared}):
         return
 
     def verdict(leaf: Any) -> int:
-        if type(leaf) is int:
-            return _GUILTY if leaf in sizes else _CLEAR
-        if leaf.tolist() != [*range(rows)]:
+        is_vector = isinstance(leaf, Tensor)
+        if not (leaf.tolist() == [*range(rows)] if is_vector else leaf in sizes):
             return _CLEAR
-        return _GUILTY if rows > 2 else _UNKNOWN  # Two labels often look so by chance.
+        # Two labels, or a factor of 1.0 or 2.0, often look so by chance.
+        is_rare = type(leaf) is int or (rows if is_vector else leaf) > 2
+        return _GUILTY if is_rare else _UNKNOWN
 
     verdicts = upload(torch.tensor([*map(verdict, suspects.values())], device="cpu"), device)
     world.all_reduce(verdicts, dist.ReduceOp.MIN)()
     for (at, leaf), found in zip(suspects.items(), verdicts.tolist()):
         if found == _GUILTY:
-            what = f"{leaf}, its number of rows or tokens" if type(leaf) is int else "0, 1, 2, …"
+            what, or_else = (
+                f"{leaf}, its number of rows or tokens",
+                "a setting, put it on the model",
+            )
+            if isinstance(leaf, Tensor):
+                what, or_else = "0, 1, 2, …, its rows' numbers", "the labels, shuffle the rows"
             raise AutoparError(
                 f"each rank's share holds {what}, which would not be true of the joined batch. "
-                "Work that out in the loss, from the batch's tensors. Keep a setting on the model."
+                f"Work that out in the loss, from the batch's tensors. If it is {or_else}."
             )
         cleared.update([at] * (found == _CLEAR))
 

@@ -50,12 +50,15 @@ def build():
 
         def on_validation_batch_end(self, outputs, batch, batch_idx):
             assert torch.is_tensor(outputs["accuracy"])
-            self.ids.update(batch["ids"].sum().float())
+            self.ids.update(batch["ids"].sum() + outputs["accuracy"])
             self.log("ids", self.ids)
             self.log("rows", float(len(batch["ids"])), reduce_fx="sum", sync_dist=True)
 
         def on_validation_epoch_end(self):
             self.log("worst", torch.stack(self.losses).max())
+            total = SumMetric()
+            total.update(torch.stack(self.losses))
+            self.log("total", total.compute())
             self.losses.clear()
 
         def on_save_checkpoint(self, checkpoint):
@@ -71,9 +74,9 @@ def build():
     return Model()
 
 
-def build_with_a_mixed_metric():
-    model, ones = build(), torch.ones(2, dtype=torch.long)
-    model.on_validation_batch_end = lambda *_: model.accuracy.update(ones, ones)
+def build_with_a_hook_that_differs_by_rank():
+    model = build()
+    model.on_train_batch_start = lambda batch, _: batch["ids"][0].fill_(dist.get_rank()).tolist()
     return model
 
 
@@ -107,8 +110,8 @@ def on_ranks(folder, plans, expected):
             assert metrics == pytest.approx(expected[0], rel=1e-4)
             assert_tensors_match(weights, expected[1])
             assert_tensors_match({"": predicted}, {"": expected[2][dist.get_rank() :: 2]})
-        with planning(False), pytest.raises(autopar.AutoparError, match="a metric of its own"):
-            fit(folder / "mixed", 1, plans[0], model=build_with_a_mixed_metric)
+        with planning(False), pytest.raises(autopar.AutoparError, match="batch"):
+            fit(folder / "odd", 1, plans[0], model=build_with_a_hook_that_differs_by_rank)
 
 
 @pytest.mark.parametrize(

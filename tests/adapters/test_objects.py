@@ -8,7 +8,7 @@ import pytest
 import torch
 from exactness import assert_tensors_match
 from torch import nn
-from torch.distributions import Independent, Normal
+from torch.distributions import Categorical, Independent, Normal, TanhTransform, kl_divergence
 
 import autopar
 from autopar.runtime.ranks.launch import run_ranks
@@ -26,16 +26,22 @@ def sharded(*given):
     return autopar.prepare(*given, mesh={"dp": 2}, strategy={"sharding.stage": 3})
 
 
-def nested(model, x, names):
-    y = model.layers(x)
+def unchecked(logits):
+    return Categorical(logits=logits, validate_args=False)
+
+
+def nested(model, x, names, teacher):
+    y, squash = model.layers(x), TanhTransform(cache_size=1)
+    aux = kl_divergence(teacher, unchecked(y)).mean() + squash.inv(squash(y)).square().mean()
     spread = Independent(Normal(y, 1.0, validate_args=False), 1, validate_args=False)
-    return spread, SimpleNamespace(parts=[SimpleNamespace(aux=y.square().mean())])
+    return spread, SimpleNamespace(parts=[SimpleNamespace(aux=aux)], squash=squash)
 
 
 def trained(prepare):
     model, optimizer = net(nested, prepare)
     for step, x in enumerate(torch.randn(4, 6, 4)):
-        spread, more = model(x, [f"{step}.{row}" for row in range(6)])
+        spread, more = model(x, [f"{step}.{row}" for row in range(6)], unchecked(x))
+        assert spread.event_shape.numel() == 4
         (more.parts[0].aux - spread.log_prob(x).mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -70,6 +76,11 @@ def on_ranks():
         captures = sum(cache.captures for cache in autopar.engine_of(model).programs.values())
         assert captures <= 2  # The names are never read.
         x = torch.ones(4, 4)
+        model = net(lambda model, deep, x: model.layers(x + deep.parts[0].x), sharded)[0]
+        first, second = (
+            SimpleNamespace(parts=[SimpleNamespace(x=x)]) for x in torch.randn(2, 4, 4)
+        )
+        assert not torch.equal(model(first, x), model(second, x))
         for forward, given, cause in (
             (sets_a_field, Rows(x), "among its arguments"),
             (sets_an_item, collections.UserDict(x=x), "among its arguments"),

@@ -174,3 +174,37 @@ def test_a_trainer_matches_one_device_and_resumes(build, plans, tmp_path):
     (expected,) = run_ranks(alone, 1, build, tmp_path / "alone")
     ranks = functools.reduce(int.__mul__, plans[0]["mesh"].values())
     run_ranks(on_ranks, ranks, build, tmp_path, plans, expected)
+
+
+def evaluated(folder):
+    """The batch's first tensor does not tell its rows."""
+    from transformers import Trainer, TrainingArguments, default_data_collator
+
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(rows)
+
+    class Model(torch.nn.Linear):
+        def forward(self, gain, x, labels):
+            logits = super().forward(x * gain)
+            return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+    ranks, found = dist.get_world_size(), []
+    rows = [{"x": torch.arange(4.0).cos() * row, "labels": row % 3} for row in range(11)]
+    undispatched = {"accelerator_config": {"dispatch_batches": False}}
+    for data, options in ((rows, {"dataloader_drop_last": True}), (Stream(), undispatched)):
+        trainer = Trainer(
+            built(lambda: Model(4, 3)),
+            TrainingArguments(**settings(folder, ranks) | {"eval_strategy": "no"}, **options),
+            lambda some: {"gain": torch.ones(1), **default_data_collator(some)},
+            compute_metrics=lambda made: {"rows": len(made.label_ids)},
+        )
+        scores = (autopar.attach(trainer, mesh={"dp": 2}) if ranks > 1 else trainer).evaluate(data)
+        found += [scores["eval_loss"], scores["eval_rows"]]
+    return found
+
+
+def test_an_evaluation_keeps_the_rows_that_one_device_does(tmp_path):
+    (expected,) = run_ranks(evaluated, 1, tmp_path)
+    assert run_ranks(evaluated, 2, tmp_path) == [pytest.approx(expected)] * 2
+    assert expected[1::2] == [8, 11]

@@ -109,7 +109,10 @@ def test_a_file_that_changes_the_folder_finds_its_data_and_moves_no_output(run):
     command("tune job/moving.py --cluster 1xh100")
     command("verify job/moving.py --context plan.pkl --steps 1")
     command("run job/moving.py --context plan.pkl --checkpoint ckpt --export out.pt")
-    assert all(Path(name).exists() for name in ("results/moving", "ckpt", "out.pt"))
+    late = "import os; os.chdir(os.path.dirname(__file__))"
+    Path("job/late.py").write_text(MODEL.format(kind="Rows", setup=late, at_row_seven="pass"))
+    command("run job/late.py --context plan.pkl --checkpoint late")
+    assert all(Path(name).exists() for name in ("results/moving", "ckpt", "out.pt", "late"))
 
 
 def test_the_traceback_is_there_when_asked_for(run, monkeypatch):

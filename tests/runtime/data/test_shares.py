@@ -37,7 +37,8 @@ def shares_of_any_shape(mesh):
     with pytest.raises(autopar.AutoparError, match="padding is not known"):
         engine.own_rows({"sound": torch.ones(2, 3 + engine.data_rank)})
     x = torch.ones(3, 5)
-    for own in (3, 15, torch.arange(3)):
+    engine.own_rows({"x": x, "labels": torch.zeros(3, dtype=torch.int32)})  # It clears no other.
+    for own in (3, 15, 3.0, torch.arange(3)):
         with pytest.raises(autopar.AutoparError, match="not be true of the joined batch"):
             engine.own_rows({"x": x, "own": own})
     for rows in (3, 2):  # A setting may meet a short batch's count.
