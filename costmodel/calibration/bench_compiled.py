@@ -37,16 +37,16 @@ def _both_ways(run: Run, rows: int, device: torch.device) -> Timed:
     return lambda: torch.autograd.grad(run(*inputs), inputs, grad)
 
 
-def _wall_s(call: Timed, rounds: int, device: torch.device) -> float:
+def _wall_s(calls: list[Timed], rounds: int, device: torch.device) -> list[float]:
     """On a CPU a step's matmuls push the host's code out of the caches, and so do these."""
     samples, ballast = [], torch.ones(_COLD_SHAPE if device.type == "cpu" else (1, 1))
-    for _ in range(rounds):
+    for call in calls * rounds:  # In turn, so that a busy spell slows them alike.
         torch.mm(ballast[:16], ballast.t())
         synchronize(device)
         began = time.perf_counter()
         call()
         samples.append(time.perf_counter() - began)
-    return statistics.median(samples)
+    return [statistics.median(samples[at :: len(calls)]) for at in range(len(calls))]
 
 
 def time_compiler(cluster: Cluster) -> Compiler | None:
@@ -70,13 +70,12 @@ def _timed(device: torch.device, launch_s: float) -> Compiler:
     fused, apart = (_both_ways(run, rows, device) for run in (gate, _gate))
     fused()  # This also starts the compiler.
     small, plain = (_both_ways(run, _FEW_ROWS, device) for run in (norm, torch.add))
-    compile_s = max(_wall_s(small, 1, device), Compiler.compile_s)  # A warm cache would hide it.
-    small_s, plain_s = (_wall_s(call, _HOST_ROUNDS, device) for call in (small, plain))
+    compile_s = max(*_wall_s([small], 1, device), Compiler.compile_s)  # A warm cache hides it.
+    small_s, plain_s = _wall_s([small, plain], _HOST_ROUNDS, device)
     timer, host_s = Timer(device), small_s * (device.type == "cpu")
-    ratio = statistics.median(
-        max(timer(fused, _BUDGET_S)[0] - host_s, 1e-9) / timer(apart, _BUDGET_S)[0]
-        for _ in range(5)
-    )
+    pairs = [[timer(run, _BUDGET_S)[0] for run in (fused, apart)] for _ in range(5)]
+    # On a busy machine a small call waits for a core, and can outlast a large one.
+    ratio = statistics.median(max(ours - host_s, ours / 2) / theirs for ours, theirs in pairs)
     calls = 1 + max(small_s - plain_s, 0) / 2 / launch_s
     return Compiler(
         round(calls, 1), round(ratio * _PASSES_APART / _PASSES_FUSED, 2), round(compile_s, 1)

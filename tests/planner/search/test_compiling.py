@@ -12,6 +12,7 @@ from exactness import built
 from small_models import llama, tokens
 
 import autopar
+from autopar.costmodel.calibration import bench_compiled
 from autopar.costmodel.calibration.calibrate import calibrate
 from autopar.costmodel.hardware.compiler import Compiler
 from autopar.costmodel.presets import preset
@@ -78,3 +79,10 @@ def test_calibration_times_the_real_compiler():
     cluster = calibrate(1, progress=False)
     assert cluster.compiler.calls > 1 and 0.05 < cluster.compiler.slowdown < 20
     assert compiled.may_compile(cluster)
+
+
+def test_a_stalled_small_call_does_not_make_kernels_free(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(bench_compiled, "_wall_s", lambda calls, *_: [60.0] * len(calls))
+    monkeypatch.setattr(bench_compiled, "Timer", lambda device: lambda *_: (1e-3,))
+    assert bench_compiled._timed(torch.device("cpu"), 1e-6).slowdown == 0.88
