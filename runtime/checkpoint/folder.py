@@ -45,7 +45,7 @@ def check_writable(path: str | Path) -> None:
 
 def begin_save(root: Path, steps: int) -> str:
     """Make the folder of a new save, and return its name."""
-    name = f"step-{steps}-{uuid.uuid4().hex[:8]}"
+    name = f"step-{steps}-f{uuid.uuid4().hex[:7]}"  # With a letter, unlike a user's date.
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
         index = (root / INDEX).read_bytes() if has_checkpoint(root) else b""
@@ -55,7 +55,7 @@ def begin_save(root: Path, steps: int) -> str:
                 f"{root} holds a checkpoint that autopar did not write, or a damaged one. "
                 "Choose another folder."
             )
-        for save in unnamed:  # What a killed save left behind.
+        for save in [*unnamed, *filter(_is_unsigned, root.iterdir())]:  # Left by a killed save.
             if not (save / MANIFEST).exists():
                 remove_save(save)
         (root / name).mkdir()
@@ -116,6 +116,14 @@ def _is_our_save(entry: Path) -> bool:
         with contextlib.suppress(OSError):
             if mark.encode() in (entry / file).read_bytes():
                 return True
+    return False
+
+
+def _is_unsigned(entry: Path) -> bool:
+    """Empty: a kill came before its signature was written, or after that was removed."""
+    if SAVE_NAME.fullmatch(entry.name) and not (entry.is_symlink() or entry.name[-8:].isdigit()):
+        with contextlib.suppress(OSError):
+            return all(f.name == _SIGNATURE and not f.stat().st_size for f in entry.iterdir())
     return False
 
 

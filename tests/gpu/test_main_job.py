@@ -27,6 +27,8 @@ def tune_run_and_verify(model, folder, *pins):
     cluster = f"{min(torch.cuda.device_count(), 2)}xh100"
     laptop = pretend_gpu.without(os.environ) | {"CUDA_VISIBLE_DEVICES": ""}
     flags = ("--cluster", cluster, "--precision=bf16", "--out", folder, *pins)
+    if pretend_gpu.is_installed():  # It has no Triton.
+        flags += ("--set=compile.enable=false",)
     assert autopar("tune", model, *flags, env=laptop)["best"]["predicted"]["device_type"] == "cuda"
     losses = autopar("run", model, "--context", folder, "--steps=3")["loss"]
     assert len(losses) == 3 and all(0 < loss < 10 for loss in losses)

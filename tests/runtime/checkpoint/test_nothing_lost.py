@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 from autopar.engine import Engine
 from autopar.errors import AutoparError, CheckFailed
 from autopar.runtime.checkpoint.export import load_state_dict, rehearse_export, write_export
+from autopar.runtime.checkpoint.folder import begin_save
 from autopar.runtime.ranks.agreement import MAX_SAMPLES, checksum
 from autopar.runtime.ranks.launch import run_ranks
 from autopar.runtime.ranks.termination import Terminated
@@ -105,6 +106,15 @@ def test_a_save_deletes_only_what_saves_wrote(tmp_path):
     run_ranks(saves_among_other_files, 1, plan("dp=1"), tmp_path)
     assert (theirs / "state.pt").read_text() == "mine" and len(list(tmp_path.glob("step-*"))) == 4
     assert (tmp_path / "step-0-00000000" / "manifest.json").exists()
+
+
+def test_a_save_clears_the_empty_folders_that_a_kill_left(tmp_path):
+    for step in (1, 2):
+        (tmp_path / f"step-{step}-0123abcd").mkdir()
+    (tmp_path / "step-2-0123abcd" / ".autopar").touch()
+    (tmp_path / "step-5000-20260131").mkdir()
+    name = begin_save(tmp_path, 3)
+    assert {entry.name for entry in tmp_path.iterdir()} == {name, "step-5000-20260131"}
 
 
 def test_an_export_replaces_only_exports(tmp_path):
