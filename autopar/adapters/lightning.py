@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -149,6 +149,8 @@ class LightningStrategy(DDPStrategy):
         """The Engine places each rank's pieces."""
 
     def _run(self, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(batch, Iterator):  # Its batches would not be joined.
+            raise AutoparError(f"{name} takes dataloader_iter. Let it take a batch instead.")
         engine, trainer = self.engine, self.engine.model.trainer
         # Training draws by its place in the data, so that a resumed run draws alike.
         draw = 0 if name == "training_step" else self._runs

@@ -136,7 +136,8 @@ def _check_nothing_is_of_the_share(
                 f"each rank's share holds {what}, which would not be true of the joined batch. "
                 f"Work that out in the loss, from the batch's tensors. If it is {or_else}."
             )
-        cleared.update([at] * (found == _CLEAR))
+        if found == _CLEAR:
+            cleared.add(at)
 
 
 def _is_vector_of_ids(leaf: Any) -> bool:

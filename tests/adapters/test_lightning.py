@@ -80,6 +80,12 @@ def build_with_a_hook_that_differs_by_rank():
     return model
 
 
+def build_with_a_step_that_fetches():
+    model = build()
+    type(model).training_step = lambda self, dataloader_iter: next(dataloader_iter)
+    return model
+
+
 def fit(folder, epochs, plan=None, resume=None, model=build):
     import lightning
 
@@ -112,6 +118,8 @@ def on_ranks(folder, plans, expected):
             assert_tensors_match({"": predicted}, {"": expected[2][dist.get_rank() :: 2]})
         with planning(False), pytest.raises(autopar.AutoparError, match="batch"):
             fit(folder / "odd", 1, plans[0], model=build_with_a_hook_that_differs_by_rank)
+        with pytest.raises(autopar.AutoparError, match="takes dataloader_iter"):
+            fit(folder / "fetching", 1, plans[0], model=build_with_a_step_that_fetches)
 
 
 @pytest.mark.parametrize(
